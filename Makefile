@@ -1,0 +1,32 @@
+# `make test VENV=.venv-3.6 TRITON=3.6.0` tests another Triton.
+PYTHON ?= python3
+VENV ?= .venv
+TRITON ?=
+PYTEST_ARGS ?=
+PIP = $(VENV)/bin/python -m pip install --quiet $(if $(TRITON),triton==$(TRITON))
+
+.PHONY: build test lint bench
+
+build: $(VENV)/.build
+	$(VENV)/bin/build-farm build manifests
+
+test: $(VENV)/.test
+	$(VENV)/bin/pytest -n auto --dist loadfile $(PYTEST_ARGS)
+
+lint: $(VENV)/.lint
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy --strict
+	$(VENV)/bin/lint-imports
+
+bench: $(VENV)/.build
+	$(VENV)/bin/python -m benchmarks.build
+
+$(VENV)/.build: pyproject.toml
+	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
+	$(PIP) -e .
+	touch $@
+
+$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.build
+	$(PIP) -e '.[$*]'
+	touch $@

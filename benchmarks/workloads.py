@@ -1,0 +1,37 @@
+"""What the benchmarks compile, as a manifest and as a plain list."""
+
+import itertools
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+PYTHON_PATH = [str(ROOT), str(ROOT / "manifests/kernels")]
+
+
+@dataclass(frozen=True)
+class Workload:
+    kernel: str
+    signature: dict[str, str]
+    matrix: dict[str, list[int]]
+    target: str = "gfx942"
+
+    def configs(self) -> list[dict[str, int]]:
+        return [dict(zip(self.matrix, point, strict=True)) for point in itertools.product(*self.matrix.values())]
+
+    def write_manifest(self, path: Path) -> Path:
+        entry = {"name": "kernel", "kernel": self.kernel, "signature": self.signature, "matrix": self.matrix}
+        top = {"version": 1, "name": "bench", "targets": [self.target], "python_path": PYTHON_PATH}
+        path.write_text(json.dumps(top | {"kernels": [entry]}))
+        return path
+
+
+def small(count: int) -> Workload:
+    signature = {"x": "*fp32:16:small", "y": "*fp32:16:small", "n": "i32"}
+    return Workload("benchmarks.kernels:axpy", signature, {"A": list(range(2, count + 2)), "BLOCK": [1024]})
+
+
+def gemms(target: str = "gfx942") -> Workload:
+    signature = dict.fromkeys(("x", "w", "out"), "*bf16:16:small") | {"M": "i32", "N": "i32:16", "K": "i32:16"}
+    matrix = {"BLOCK_M": [16, 32, 64, 128], "BLOCK_N": [32, 64, 128], "BLOCK_K": [32, 64], "num_warps": [4, 8]}
+    return Workload("example_gemm:gemm_kernel", signature, matrix, target)

@@ -1,0 +1,3 @@
+from build_farm.cli import main
+
+main()

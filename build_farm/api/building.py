@@ -1,0 +1,80 @@
+"""Planning and building. What they need is imported on use, since a light install lacks it."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from build_farm.model.errors import UsageError
+from build_farm.model.release import NAME_RULE, is_name
+from build_farm.model.results import BuildResult, PlannedVariant, Progress
+from build_farm.store.store import Location, store_path
+
+DEFAULT_TIMEOUT = 600.0
+DEFAULT_MEMORY_GIB = 4.0
+
+Manifests = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+
+def plan(manifests: Manifests, *, targets: Sequence[str] = ()) -> list[PlannedVariant]:
+    """The variants that the manifests name. It compiles nothing, and raises ManifestError."""
+    with _full_install():
+        from build_farm.build import planning
+        from build_farm.build.pool import Pool, usable_cores
+
+    with Pool(usable_cores()) as pool:
+        families = planning.plan(_paths(manifests), pool, targets=_names(targets), only=None, timeout=DEFAULT_TIMEOUT)
+    return [variant for family in families for variant in family.variants]
+
+
+def build(
+    manifests: Manifests,
+    *,
+    store: Location = None,
+    targets: Sequence[str] = (),
+    only: str | None = None,
+    tag: str | None = None,
+    jobs: int | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    memory_gib: float = DEFAULT_MEMORY_GIB,
+    progress: Progress | None = None,
+) -> BuildResult:
+    """Build, check and publish. A variant that fails is a value in the result, not an exception."""
+    with _full_install():
+        from build_farm.build.pipeline import Order, run_build
+        from build_farm.build.pool import usable_cores
+        from build_farm.build.scheduling import Caps
+
+    if tag is not None and not is_name(tag):
+        raise UsageError(f"{tag!r} cannot be a tag: use {NAME_RULE}.")
+    for name, number in (("-j", 1 if jobs is None else jobs), ("--timeout", timeout), ("--memory", memory_gib)):
+        if not (math.isfinite(number) and 0 < number <= 1e6):
+            raise UsageError(f"{name} cannot be {number}: give a number above 0, up to 1,000,000.")
+    path = store_path(store)
+    flags = ["--store", path] if store else []
+    flags += ["--timeout", f"{timeout:g}"] if timeout != DEFAULT_TIMEOUT else []
+    flags += ["--memory", f"{memory_gib:g}"] if memory_gib != DEFAULT_MEMORY_GIB else []
+    caps = Caps(timeout, int(memory_gib * 2**30))
+    order = Order(_paths(manifests), path, _names(targets), only, tag, jobs or usable_cores(), caps, flags)
+    return run_build(order, progress)
+
+
+def _paths(manifests: Manifests) -> list[str | os.PathLike[str]]:
+    paths = [manifests] if isinstance(manifests, str | os.PathLike) else list(manifests)
+    if not paths:
+        raise UsageError("name at least one manifest.")
+    return paths
+
+
+def _names(targets: Sequence[str]) -> list[str]:
+    return [targets] if isinstance(targets, str) else list(targets)
+
+
+@contextmanager
+def _full_install() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f"this install cannot build: it lacks `{error.name}`. Install build-farm with its dependencies."
+        ) from None

@@ -1,0 +1,54 @@
+"""Looking into a store."""
+
+import os
+from pathlib import Path
+
+import msgspec
+
+from build_farm.model.encoding import hex_of
+from build_farm.model.errors import UsageError
+from build_farm.model.results import Contents, Verification
+from build_farm.report.documents import contents_document
+from build_farm.store import verification
+from build_farm.store.releases import StoredRelease
+from build_farm.store.store import Location, open_store
+
+
+def show(ref: str, *, store: Location = None) -> Contents:
+    return _contents(open_store(store).release(ref))
+
+
+def verify(ref: str | None = None, *, store: Location = None) -> Verification:
+    """Check one release, or the whole store. What is damaged is listed in the result."""
+    return verification.verify(open_store(store), ref)
+
+
+def export(ref: str, to: str | os.PathLike[str], *, store: Location = None) -> Contents:
+    """Write each code object as a plain file, and then `launch.json`, which describes them."""
+    release = open_store(store).release(ref)
+    contents, folder = _contents(release), Path(to)
+    document = contents_document(contents)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for variant in document["variants"]:
+            suffix = "hsaco" if variant["target"].startswith("gfx") else "cubin"
+            code = release.blob(variant["digest"], variant["target"])
+            variant["file"] = f"{hex_of(variant['digest'])}.{suffix}"
+            _write(folder / variant["file"], code)
+        _write(folder / "launch.json", msgspec.json.format(msgspec.json.encode(document)) + b"\n")
+    except OSError as error:
+        raise UsageError(f"cannot export to {folder}: {error.strerror}. Name a folder that can be written.") from None
+    return contents
+
+
+def _contents(release: StoredRelease) -> Contents:
+    return Contents(release.digest, release.root, tuple(map(release.shard, release.held())))
+
+
+def _write(path: Path, data: bytes) -> None:
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        partial.write_bytes(data)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""Plan, compile in isolated workers, check, and publish. docs/building.md describes the processes."""

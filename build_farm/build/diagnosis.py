@@ -1,0 +1,90 @@
+"""From what a compiler printed, and how it ended, to a failure that says why."""
+
+import re
+import signal
+
+import msgspec
+
+from build_farm.model.variants import Failed
+
+_MAX_LOG_BYTES = 32 * 2**20
+_MAX_LINES, _MAX_LINE = 3, 400
+# An IR dump of megabytes may follow the cause, and no line of it starts like these.
+_ERROR = re.compile(
+    r"^(?:LLVM ERROR: |(?:\S.{0,300}: )?(?:fatal )?error: |\S.*Assertion .* failed|UNREACHABLE).*", re.M
+)
+_ECHOES = ("Failures have been detected while processing", "target emulation unknown")
+_NO_MEMORY = re.compile(
+    r"^.{0,200}(bad_alloc|out of memory|Allocation failed|[Cc]annot allocate memory|MemoryError"
+    r"|Memory allocation failure).*",
+    re.M,
+)
+_AVOID = "change the config, or exclude it for this target"
+
+
+def read_log(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            return file.read(_MAX_LOG_BYTES).decode(errors="replace")
+    except FileNotFoundError:
+        return ""
+
+
+def error_lines(native: str) -> list[str]:
+    lines: dict[str, None] = {}
+    for found in _ERROR.finditer(native):
+        line = re.sub(r"<unknown>:0(:0)?: |^\S+:\d+:\d+: ", "", found[0])
+        # Keep an assertion's file and condition, and drop the C++ signature between them.
+        line = re.sub(r"^\S+: (?:\S*/)?(\S+:\d+): .*: (Assertion )", r"\1: \2", line)
+        if not any(echo in line for echo in _ECHOES):
+            lines[line[:_MAX_LINE]] = None
+        if len(lines) == _MAX_LINES:
+            break
+    return list(lines)
+
+
+def _cause(line: str) -> str:
+    """The line without what differs between two variants that fail for one reason."""
+    return re.sub(r"0x[0-9a-f]+|\bt\d+\b|in function @\S+ [^:]*", "_", line)
+
+
+def unreported_error(native: str) -> Failed | None:
+    """Some compilers print an error, and go on to return a binary that lacks the operation."""
+    lines = error_lines(native)
+    return Failed("compile", "\n".join(lines), _cause(lines[0]), _AVOID) if lines else None
+
+
+def explain(failure: Failed, native: str, memory_bytes: int) -> Failed:
+    """Exceptions such as "PassManager::run failed" leave the real message on descriptor 2."""
+    if found := _NO_MEMORY.search(f"{failure.message}\n{native[:100_000]}" if failure.kind != "source" else ""):
+        return out_of_memory(found[0], memory_bytes)
+    if printed := unreported_error(native):
+        return msgspec.structs.replace(printed, kind=failure.kind)
+    return msgspec.structs.replace(failure, remedy=failure.remedy or _AVOID)
+
+
+def out_of_memory(said: str, memory_bytes: int) -> Failed:
+    cause = f"ran out of memory at the cap of {memory_bytes / 2**30:g} GiB"
+    return Failed("memory", f"{cause}: {said[:_MAX_LINE]}", cause, "raise --memory, or unroll less")
+
+
+def timed_out(seconds: float) -> Failed:
+    cause = f"did not finish within the timeout of {seconds:g} s"
+    return Failed("timeout", cause, cause, "raise --timeout, or use smaller tiles and fewer stages")
+
+
+def ending(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    return f"was killed by {next((s.name for s in signal.Signals if s == -code), f'signal {-code}')}"
+
+
+def died(code: int, native: str, python: str, memory_bytes: int) -> Failed:
+    if found := _NO_MEMORY.search(f"{native[:100_000]}\n{python[-2000:]}"):
+        return out_of_memory(found[0], memory_bytes)
+    how = f"the compiler {ending(code)}"
+    if code == -signal.SIGKILL:
+        cause = f"{how} on every try, as happens when the machine runs out of memory"
+        return Failed("memory", cause, cause, "run fewer jobs at once, with -j")
+    lines = error_lines(native) or [line[:_MAX_LINE] for line in native.strip().splitlines()[-1:]]
+    return Failed("crash", "\n".join([*lines, how]), _cause(lines[0]) if lines else how, _AVOID)

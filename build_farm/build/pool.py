@@ -1,0 +1,115 @@
+"""The processes and threads of one build: started when first needed, and again if they die."""
+
+import math
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Self, TypeVar
+
+from build_farm.build import protocol
+from build_farm.build.diagnosis import ending
+from build_farm.build.processes import EndedError, Process, Zygote
+from build_farm.model.errors import UsageError
+from build_farm.toolchains.contract import Installation
+
+T = TypeVar("T")
+Env = tuple[tuple[str, str], ...]
+
+TRIES = 3
+_START_SECONDS = 300
+
+
+class ClosedError(Exception):
+    """The build is being stopped."""
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, capped by its container's CPU quota."""
+    cores = len(os.sched_getaffinity(0))
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        try:
+            quota, period = map(int, " ".join(Path("/sys/fs/cgroup", f).read_text() for f in files).split())
+        except (OSError, ValueError):
+            continue
+        if quota > 0:
+            return min(cores, math.ceil(quota / period))
+    return cores
+
+
+def retried(attempt: Callable[[], T]) -> T:
+    """Run again what was killed from outside: that says nothing about the kernel."""
+    for _ in range(TRIES - 1):
+        try:
+            return attempt()
+        except EndedError as ended:
+            if not ended.from_outside:
+                raise
+    return attempt()
+
+
+class Pool:
+    def __init__(self, jobs: int) -> None:
+        self.jobs = jobs
+        self.threads = ThreadPoolExecutor(jobs, "build-farm")
+        self._closed = False
+        self._lock = threading.Lock()
+        self._starting: defaultdict[Env | protocol.Site, threading.Lock] = defaultdict(threading.Lock)
+        self._started: list[Zygote] = []
+        self._zygotes: dict[Env, tuple[Zygote, Installation]] = {}
+        self._templates: dict[protocol.Site, Process] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._closed = True
+        for zygote in self._started:
+            zygote.close()
+        self.threads.shutdown(cancel_futures=True)
+        for template in self._templates.values():
+            template.forget()
+
+    def installation(self, env: Env) -> Installation:
+        return retried(lambda: self._zygote(env))[1]
+
+    def template(self, site: protocol.Site) -> Process:
+        with self._lock_for(site):
+            if site not in self._templates or not self._templates[site].alive:
+                self._templates[site] = retried(lambda: self._zygote(site.env)[0].fork())
+                self._templates[site].ask(protocol.Enter(site), type(None), _START_SECONDS)
+            return self._templates[site]
+
+    def worker(self, site: protocol.Site) -> Process:
+        return retried(lambda: self.template(site).fork())
+
+    def _lock_for(self, key: Env | protocol.Site) -> threading.Lock:
+        with self._lock:
+            if self._closed:
+                raise ClosedError
+            return self._starting[key]
+
+    def _zygote(self, env: Env) -> tuple[Zygote, Installation]:
+        with self._lock_for(env):
+            if env not in self._zygotes or not self._zygotes[env][0].alive:
+                with self._lock:
+                    if self._closed:
+                        raise ClosedError
+                    self._started.append(zygote := Zygote(dict(env)))
+                try:
+                    self._zygotes[env] = zygote, zygote.ask(protocol.Describe(), Installation, _START_SECONDS)
+                except EndedError as ended:
+                    raise ended if ended.from_outside else _cannot_start(ended) from None
+            return self._zygotes[env]
+
+
+def _cannot_start(ended: EndedError) -> UsageError:
+    said = (ended.native + ended.python).strip().splitlines()
+    why = said[-1] if said else "it timed out" if ended.code is None else f"it {ending(ended.code)}"
+    return UsageError(
+        f"the compiler cannot start: {why}\nA build needs Triton 3.6 to 3.9. Check the install, and the "
+        "manifest's `env`."
+    )

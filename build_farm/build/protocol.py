@@ -1,0 +1,100 @@
+"""The messages between the coordinator and its processes: one request, one reply, as JSON over a socket."""
+
+import socket
+import struct
+import time
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import msgspec
+from msgspec import Struct
+
+from build_farm.model.errors import Problem
+from build_farm.model.manifest import Entry
+from build_farm.model.targets import Target
+from build_farm.model.variants import Built, Failed
+from build_farm.toolchains.contract import Job
+
+_LENGTH = struct.Struct("<Q")
+
+
+class Site(Struct, frozen=True):
+    """What a process is set up for. Libraries remember the architecture at import, so it has one target."""
+
+    env: tuple[tuple[str, str], ...]
+    folder: str
+    python_path: tuple[str, ...]
+    target: Target
+
+
+class Describe(Struct, tag=True):
+    """Answered with the toolchain's Installation."""
+
+
+class Fork(Struct, tag=True):
+    """Answered with the child's pid. The child serves the socket that comes with this message."""
+
+
+class Reap(Struct, tag=True):
+    """Answered with the child's exit code, negative for a signal."""
+
+    pid: int
+
+
+class Enter(Struct, tag=True):
+    site: Site
+
+
+class Load(Struct, tag=True):
+    entry: Entry
+
+
+class Bind(Struct, tag=True):
+    entry: Entry
+
+
+class Compile(Struct, tag=True):
+    job: Job
+    memory_bytes: int
+
+
+Request: TypeAlias = Describe | Fork | Reap | Enter | Load | Bind | Compile
+
+
+class Loaded(Struct):
+    problem: Problem | None
+
+
+class Done(Struct):
+    outcome: Built | Failed
+    code: bytes = b""
+    # The worker has grown, and a fresh one should take its place.
+    worn: bool = False
+
+
+def log_paths(scratch: str, pid: int) -> tuple[str, str]:
+    """Where a process's descriptor 2 goes, and where all that its Python code prints goes."""
+    return f"{scratch}/{pid}.native", f"{scratch}/{pid}.python"
+
+
+def send(channel: socket.socket, message: object, descriptors: Sequence[int] = ()) -> None:
+    data = msgspec.json.encode(message)
+    socket.send_fds(channel, [_LENGTH.pack(len(data))], descriptors)
+    channel.sendall(data)
+
+
+def receive(channel: socket.socket, timeout: float | None = None) -> tuple[bytearray, list[int]]:
+    """Raises EOFError once the other side is gone, and TimeoutError."""
+    deadline = None if timeout is None else time.monotonic() + timeout
+    channel.settimeout(timeout)
+    head, descriptors, _, _ = socket.recv_fds(channel, _LENGTH.size, 1)
+    if len(head) < _LENGTH.size:
+        raise EOFError
+    data = bytearray(_LENGTH.unpack(head)[0])
+    rest = memoryview(data)
+    while rest:
+        channel.settimeout(deadline and max(deadline - time.monotonic(), 1.0))
+        if not (count := channel.recv_into(rest)):
+            raise EOFError
+        rest = rest[count:]
+    return data, descriptors

@@ -1,0 +1,97 @@
+"""Running jobs on workers, so that no way for one to fail touches another."""
+
+import queue
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+
+from msgspec import Struct
+
+from build_farm.build import diagnosis, protocol
+from build_farm.build.pool import Pool, retried
+from build_farm.build.processes import EndedError, Process
+from build_farm.model.variants import Built, Failed
+from build_farm.toolchains.contract import Job
+
+
+class Caps(Struct, frozen=True):
+    seconds: float
+    memory_bytes: int
+
+
+class Attempt(Struct, frozen=True):
+    outcome: Built | Failed
+    code: bytes = b""
+    # All that a failed job printed.
+    log: str = ""
+
+
+class Slot:
+    """One worker at a time, kept for as long as its jobs succeed and need the same site."""
+
+    def __init__(self, pool: Pool, caps: Caps) -> None:
+        self._pool = pool
+        self._caps = caps
+        self._worker: Process | None = None
+        self._site: protocol.Site | None = None
+
+    def run(self, site: protocol.Site, job: Job) -> Attempt:
+        try:
+            return retried(lambda: self._attempt(site, job))
+        except EndedError as ended:
+            if ended.code is None:
+                failure = diagnosis.timed_out(self._caps.seconds)
+            else:
+                failure = diagnosis.died(ended.code, ended.native, ended.python, self._caps.memory_bytes)
+            return Attempt(failure, log=ended.native + ended.python)
+
+    def retire(self) -> None:
+        if self._worker and self._worker.alive:
+            self._worker.end()
+        self._worker = None
+
+    def _attempt(self, site: protocol.Site, job: Job) -> Attempt:
+        if self._worker is None or not self._worker.alive or site != self._site:
+            self.retire()
+            self._worker, self._site = self._pool.worker(site), site
+        request = protocol.Compile(job, self._caps.memory_bytes)
+        done = self._worker.ask(request, protocol.Done, self._caps.seconds)
+        failed = isinstance(done.outcome, Failed)
+        log = "".join(self._worker.logs()) if failed else ""
+        # MLIR recovers from a failed assertion by a long jump, so trust no process that has seen a failure.
+        if failed or done.worn:
+            self.retire()
+        return Attempt(done.outcome, done.code, log)
+
+
+def run_jobs(
+    pool: Pool, jobs: Sequence[tuple[protocol.Site, Job]], caps: Caps, keep: Callable[[int, Attempt], Built | Failed]
+) -> Iterator[tuple[int, Built | Failed, float]]:
+    """Yield each job's index, outcome and seconds as it ends. `keep` stores an attempt, on the job's thread."""
+    sites = {site: rank for rank, site in enumerate(dict.fromkeys(site for site, _ in jobs))}
+    pending = deque(sorted(range(len(jobs)), key=lambda index: sites[jobs[index][0]]))
+    finished: queue.SimpleQueue[tuple[int, Built | Failed, float] | BaseException] = queue.SimpleQueue()
+
+    def work() -> None:
+        slot = Slot(pool, caps)
+        try:
+            while True:
+                try:
+                    index = pending.popleft()
+                except IndexError:
+                    return
+                started = time.monotonic()
+                outcome = keep(index, slot.run(*jobs[index]))
+                finished.put((index, outcome, time.monotonic() - started))
+        except BaseException as error:
+            finished.put(error)
+        finally:
+            slot.retire()
+
+    for _ in range(min(pool.jobs, len(jobs))):
+        pool.threads.submit(work)
+    for _ in jobs:
+        result = finished.get()
+        if isinstance(result, BaseException):
+            raise result
+        yield result

@@ -1,0 +1,166 @@
+"""The program that every build process runs.
+
+A zygote imports the compiler once. A template, forked from it, poses as one target and imports the user's
+kernels. A worker, forked from a template, compiles. All three serve requests in the same loop.
+"""
+
+import contextlib
+import ctypes
+import faulthandler
+import gc
+import io
+import os
+import resource
+import shutil
+import signal
+import socket
+import sys
+import traceback
+from typing import NoReturn
+
+import msgspec
+
+from build_farm.build import protocol
+from build_farm.build.checks import check_object
+from build_farm.build.diagnosis import explain, out_of_memory, read_log, unreported_error
+from build_farm.model.variants import Failed
+from build_farm.toolchains.contract import Compiler
+from build_farm.toolchains.importing import use_sources
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_STACK_BYTES = 8 * 2**20
+_WORN_BYTES = 256 * 2**20
+
+
+def main(descriptor: int, scratch: str) -> NoReturn:
+    _capture_output(scratch)
+    # Whether deep recursion in LLVM overflows must not depend on the shell's ulimit.
+    _set_limit(resource.RLIMIT_STACK, _STACK_BYTES)
+    _set_limit(resource.RLIMIT_CORE, 0)
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    faulthandler.enable(1)
+    import build_farm.toolchains.triton.compiler  # noqa: F401
+
+    _Server(descriptor, scratch).serve()
+    # The coordinator has gone, perhaps by SIGKILL, so cleaning up falls to us.
+    _end_descendants()
+    shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(0)
+
+
+class _Server:
+    def __init__(self, descriptor: int, scratch: str, compiler: Compiler | None = None) -> None:
+        os.set_inheritable(descriptor, False)
+        self._channel = socket.socket(fileno=descriptor)
+        self._scratch = scratch
+        self._compiler = compiler
+        self._resident = _memory()[1]
+
+    def serve(self) -> None:
+        decoder = msgspec.json.Decoder(protocol.Request)
+        while True:
+            try:
+                data, descriptors = protocol.receive(self._channel)
+            except (EOFError, ConnectionError):
+                return
+            for output in (1, 2):
+                os.ftruncate(output, 0)
+            reply = self._answer(decoder.decode(data), descriptors)
+            with contextlib.suppress(ConnectionError):
+                protocol.send(self._channel, reply)
+
+    def _answer(self, request: protocol.Request, descriptors: list[int]) -> object:
+        from build_farm.toolchains.triton.compiler import TritonCompiler
+        from build_farm.toolchains.triton.installation import installation
+
+        match request:
+            case protocol.Describe():
+                return installation()
+            case protocol.Fork():
+                return self._fork(descriptors[0])
+            case protocol.Reap(pid):
+                return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            case protocol.Enter(site):
+                use_sources(site.folder, site.python_path)
+                self._compiler = TritonCompiler(site.target)
+                return None
+        assert self._compiler is not None
+        match request:
+            case protocol.Load(entry):
+                return protocol.Loaded(self._compiler.load(entry))
+            case protocol.Bind(entry):
+                return self._compiler.bind(entry)
+            case protocol.Compile():
+                return self._compile(self._compiler, request)
+
+    def _fork(self, descriptor: int) -> int:
+        gc.freeze()  # So that the child's collections neither scan nor copy what it inherits.
+        if pid := os.fork():
+            os.close(descriptor)
+            return pid
+        try:
+            self._channel.close()
+            os.setpgid(0, 0)
+            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            _capture_output(self._scratch)
+            _Server(descriptor, self._scratch, self._compiler).serve()
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+
+    def _compile(self, compiler: Compiler, request: protocol.Compile) -> protocol.Done:
+        _set_limit(resource.RLIMIT_AS, _memory()[0] + request.memory_bytes)
+        try:
+            result = compiler.compile(request.job)
+        except MemoryError:
+            result = None
+        finally:
+            _set_limit(resource.RLIMIT_AS, None)
+        if result is None:
+            return protocol.Done(out_of_memory("MemoryError", request.memory_bytes))
+        native = read_log(protocol.log_paths(self._scratch, os.getpid())[0])
+        if isinstance(result, Failed):
+            return protocol.Done(explain(result, native, request.memory_bytes))
+        outcome = unreported_error(native) or check_object(result, request.job.specialization, compiler.target)
+        if isinstance(outcome, Failed):
+            return protocol.Done(outcome)
+        return protocol.Done(outcome, result.code, worn=_memory()[1] - self._resident > _WORN_BYTES)
+
+
+def _capture_output(scratch: str) -> None:
+    """Descriptor 2 is left to native code, so that what a kernel prints is never taken for an error."""
+    for descriptor, path in zip((2, 1), protocol.log_paths(scratch, os.getpid()), strict=True):
+        opened = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        os.dup2(opened, descriptor)
+        os.close(opened)
+    raw = io.FileIO(1, "a", closefd=False)
+    sys.stdout = sys.stderr = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
+
+
+def _memory() -> tuple[int, int]:
+    """This process's address space and resident set, in bytes."""
+    with open("/proc/self/statm") as file:
+        size, resident = file.read().split()[:2]
+    return int(size) * resource.getpagesize(), int(resident) * resource.getpagesize()
+
+
+def _set_limit(kind: int, soft: int | None) -> None:
+    hard = resource.getrlimit(kind)[1]
+    allowed = soft is not None and (hard == resource.RLIM_INFINITY or soft < hard)
+    resource.setrlimit(kind, (soft if allowed and soft is not None else hard, hard))
+
+
+def _prctl(option: int, value: int) -> None:
+    ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), *[ctypes.c_ulong(0)] * 3)
+
+
+def _end_descendants() -> None:
+    import psutil
+
+    # Orphans become our children, so this reaches even those that left their process group.
+    while children := psutil.Process().children():
+        for child in children:
+            os.kill(child.pid, signal.SIGKILL)
+        for child in children:
+            os.waitpid(child.pid, 0)

@@ -1,0 +1,43 @@
+"""The `build-farm` command: parse, call one function of the API, render."""
+
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+from build_farm.cli.commands import commands
+from build_farm.cli.output import emit
+from build_farm.model.errors import BuildFarmError, ManifestError, UsageError
+from build_farm.report.documents import error_document
+from build_farm.report.text import as_text, counted
+
+
+class _InterruptedError(BuildFarmError):
+    exit_code = 130
+
+
+def main() -> NoReturn:
+    arguments = sys.argv[1:]
+    # A CI job is cancelled with SIGTERM.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        sys.exit(commands.main(arguments, prog_name="build-farm", standalone_mode=False))
+    except click.ClickException as usage:
+        usage.show()
+        error: BuildFarmError = UsageError(usage.format_message())
+    except (click.Abort, KeyboardInterrupt):
+        error = _InterruptedError("interrupted; finished work is kept")
+        click.echo(error, err=True)
+    except ManifestError as problems:
+        error = problems
+        click.echo(as_text(f"{error}\n{counted(len(problems.problems), 'manifest error')}"), err=True)
+    except BuildFarmError as raised:
+        error = raised
+        click.echo(as_text(f"error: {error}"), err=True)
+    except OSError as failure:
+        error = BuildFarmError(f"{failure.filename or 'the system'}: {failure.strerror or failure}")
+        click.echo(as_text(f"error: {error}"), err=True)
+    if "--json" in arguments[: arguments.index("--") if "--" in arguments else None]:
+        emit(True, lambda: error_document(error), list)
+    sys.exit(error.exit_code)

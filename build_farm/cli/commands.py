@@ -1,0 +1,111 @@
+"""The commands. Each returns its exit code."""
+
+import click
+
+from build_farm import api
+from build_farm.cli.output import emit, json_option, store_option
+from build_farm.model.errors import StoreError
+from build_farm.report import documents, text
+from build_farm.report.progress import shown_progress
+
+_manifests = click.argument("manifests", metavar="MANIFEST...", nargs=-1, required=True)
+_targets = click.option("--target", "targets", metavar="TARGET", multiple=True, help="Only this target. Repeatable.")
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="build-farm")
+def commands() -> None:
+    """Compile GPU kernels ahead of time, and keep them in a store.
+
+    Exit codes: 0 success; 1 a variant failed; 2 bad usage or manifest; 3 a store is damaged or out of reach.
+    """
+
+
+@commands.command()
+@_manifests
+@store_option
+@_targets
+@click.option("--only", metavar="VARIANT", help="Only the variant with this id, or the entry with this name.")
+@click.option("--tag", metavar="TAG", help="Also point NAME:TAG at the release.")
+@click.option("-j", "--jobs", type=int, help="Compiles at once. Default: all usable cores.")
+@click.option("--timeout", default=api.DEFAULT_TIMEOUT, metavar="SECONDS", show_default=True, help="For each compile.")
+@click.option("--memory", default=api.DEFAULT_MEMORY_GIB, metavar="GIB", show_default=True, help="For each compile.")
+@json_option
+def build(
+    manifests: tuple[str, ...],
+    store: str | None,
+    targets: tuple[str, ...],
+    only: str | None,
+    tag: str | None,
+    jobs: int | None,
+    timeout: float,
+    memory: float,
+    as_json: bool,
+) -> int:
+    """Compile and check every variant, and publish a release.
+
+    A build narrowed by --target or --only never moves the bare NAME.
+    """
+    with shown_progress() as progress:
+        result = api.build(
+            manifests,
+            store=store,
+            targets=targets,
+            only=only,
+            tag=tag,
+            jobs=jobs,
+            timeout=timeout,
+            memory_gib=memory,
+            progress=progress,
+        )
+    if as_json:
+        click.echo(text.as_text("\n".join(text.build_lines(result))), err=True)
+    emit(as_json, lambda: documents.build_document(result), lambda: text.build_lines(result))
+    return 1 if result.failures else 0
+
+
+@commands.command()
+@_manifests
+@_targets
+@json_option
+def plan(manifests: tuple[str, ...], targets: tuple[str, ...], as_json: bool) -> int:
+    """List the variants, and compile nothing."""
+    variants = api.plan(manifests, targets=targets)
+    emit(as_json, lambda: documents.plan_document(variants), lambda: text.plan_lines(variants))
+    return 0
+
+
+@commands.command()
+@click.argument("ref")
+@store_option
+@json_option
+def show(ref: str, store: str | None, as_json: bool) -> int:
+    """List a release's variants and their resources."""
+    contents = api.show(ref, store=store)
+    emit(as_json, lambda: documents.contents_document(contents), lambda: text.contents_lines(contents))
+    return 0
+
+
+@commands.command()
+@click.argument("ref", required=False)
+@store_option
+@json_option
+def verify(ref: str | None, store: str | None, as_json: bool) -> int:
+    """Check every byte of a release, or of all, against its digest."""
+    found = api.verify(ref, store=store)
+    emit(as_json, lambda: documents.verification_document(found), lambda: text.verification_lines(found))
+    return StoreError.exit_code if found.damage else 0
+
+
+@commands.command()
+@click.argument("ref")
+@click.option("--to", required=True, metavar="DIR", help="The folder to write.")
+@store_option
+@json_option
+def export(ref: str, to: str, store: str | None, as_json: bool) -> int:
+    """Write plain .hsaco and .cubin files, and their launch data."""
+    contents = api.export(ref, to, store=store)
+    objects = {variant.built.digest for shard in contents.shards for variant in shard.variants}
+    line = f"Wrote {text.counted(len(objects), 'code object')} and launch.json to {to}"
+    emit(as_json, lambda: documents.contents_document(contents), lambda: [line])
+    return 0

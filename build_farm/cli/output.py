@@ -1,0 +1,16 @@
+"""What the commands share: options, and the choice between JSON and text."""
+
+import json
+from collections.abc import Callable, Iterable
+
+import click
+
+from build_farm.report.documents import Document
+from build_farm.report.text import as_text
+
+store_option = click.option("--store", metavar="STORE", help="Default: $BUILD_FARM_STORE, then ./artifacts.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object on standard output.")
+
+
+def emit(as_json: bool, document: Callable[[], Document], lines: Callable[[], Iterable[str]]) -> None:
+    click.echo(json.dumps(document()) if as_json else as_text("\n".join(lines())))

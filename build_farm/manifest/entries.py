@@ -1,0 +1,135 @@
+"""The entries under `kernels`, and the keys that they share with the top level."""
+
+import math
+import re
+from dataclasses import dataclass
+
+from build_farm.manifest.document import Mapping, Node, Scalar, Sequence
+from build_farm.manifest.fields import Fields, is_absent
+from build_farm.manifest.targets import TargetTable
+from build_farm.model.limits import LIMITABLE
+from build_farm.model.manifest import Entry, Row, Setting
+from build_farm.model.targets import Target
+
+_KEYS = ("name", "kernel", "signature", "configs", "matrix", "exclude", "targets", "limits", "env")
+_RESERVED_ENV = {
+    "TRITON_DISABLE_LINE_INFO": "line info would put source paths into the code objects",
+    "TRITON_INTERPRET": "the interpreter compiles nothing",
+    "TRITON_OVERRIDE_ARCH": "`targets` chooses the architecture",
+    "TRITON_KERNEL_OVERRIDE": "overridden IR is no part of a kernel's identity",
+    "TRITON_INSTRUMENTATION_MODE": "instrumented kernels need Triton's own launcher",
+    "PYTHONPATH": "`python_path` says where modules are",
+}
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """What an entry takes from the top level. `targets` is None where that has no such key."""
+
+    table: TargetTable
+    targets: tuple[Target, ...] | None
+    limits: dict[str, int]
+    env: dict[str, str]
+
+
+def read_entry(node: Node, defaults: Defaults, fields: Fields) -> Entry | None:
+    """The entry, as far as it can be read; None if that is too little to look at its kernel."""
+    keys = fields.record(node, "an entry", _KEYS, required=("name", "kernel"))
+    name, kernel = fields.name(keys.get("name")), fields.text(keys.get("kernel"), "`kernel`")
+    if kernel is not None and not re.fullmatch(r"(.+\.py|\w+(\.\w+)*):\w+(\.\w+)*", kernel):
+        remedy = "write `package.module:function` or `folder/file.py:function`"
+        fields.note(keys["kernel"].at, f"`{kernel}` does not name a kernel", remedy)
+        kernel = None
+
+    targets = defaults.table.select(keys["targets"]) if "targets" in keys else defaults.targets
+    if targets is None and isinstance(node, Mapping):
+        fields.note(node.at, "the entry has no targets", "add `targets: [gfx942]` here or at the top level")
+    for key in ("targets", "configs"):
+        if key in keys and not fields.several(keys[key]):
+            fields.note(keys[key].at, f"`{key}` is empty, so the entry yields nothing", "fill it or remove it")
+
+    entry = Entry(
+        name=name or "",
+        at=node.at,
+        kernel=kernel or "",
+        kernel_at=keys.get("kernel", node).at,
+        signatures=_rows(keys.get("signature"), "`signature`", fields) or (Row({}, node.at),),
+        configs=_rows(keys.get("configs"), "a config", fields) or (Row({}, node.at),),
+        matrix=_matrix(keys.get("matrix"), fields),
+        excludes=tuple(_exclude(rule, defaults.table, fields) for rule in fields.several(keys.get("exclude"))),
+        targets=targets or (),
+        limits=defaults.limits | read_limits(keys.get("limits"), fields),
+        env=defaults.env | read_env(keys.get("env"), fields),
+    )
+    _check_overlap(entry, fields)
+    return entry if kernel else None
+
+
+def combinations(entry: Entry) -> int:
+    """How many variants the entry lists, before `exclude`."""
+    axes = (entry.signatures, entry.configs, entry.targets, *entry.matrix.values())
+    return math.prod(max(len(axis), 1) for axis in axes)
+
+
+def read_limits(node: Node | None, fields: Fields) -> dict[str, int]:
+    counts = {key: fields.count(n, f"`{key}`") for key, n in fields.record(node, "`limits`", LIMITABLE).items()}
+    return {key: count for key, count in counts.items() if count is not None}
+
+
+def read_env(node: Node | None, fields: Fields) -> dict[str, str]:
+    mapping, env = fields.mapping(node, "`env`"), {}
+    for key, value in mapping.items.items():
+        at = mapping.keys[key]
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", key):
+            fields.note(at, f"`{key}` cannot be an environment variable", "use letters, digits and `_`")
+        elif key in _RESERVED_ENV and (key, getattr(value, "text", "")) != ("TRITON_DISABLE_LINE_INFO", "1"):
+            fields.note(at, f"`env` cannot set {key}: {_RESERVED_ENV[key]}", "remove it")
+        elif isinstance(value, Scalar) and is_absent(value):
+            env[key] = value.text
+        else:
+            env[key] = fields.text(value, f"`{key}`") or ""
+    return env
+
+
+def _rows(node: Node | None, what: str, fields: Fields) -> tuple[Row, ...]:
+    return tuple(fields.row(item, what) for item in fields.several(node))
+
+
+def _alternatives(node: Node) -> list[Node]:
+    return node.items if isinstance(node, Sequence) else [node]
+
+
+def _matrix(node: Node | None, fields: Fields) -> dict[str, tuple[Setting, ...]]:
+    mapping, matrix = fields.mapping(node, "`matrix`"), {}
+    for key, values in mapping.items.items():
+        at = mapping.keys[key]
+        matrix[key] = tuple(Setting(fields.value(item), at) for item in _alternatives(values))
+        if not matrix[key]:
+            fields.note(at, f"`{key}` has no values, so the entry yields nothing", "list at least one")
+            matrix[key] = (Setting(None, at),)
+    return matrix
+
+
+def _exclude(node: Node, table: TargetTable, fields: Fields) -> Row:
+    mapping, settings = fields.mapping(node, "an exclude rule"), {}
+    for key, item in mapping.items.items():
+        if key == "target":
+            values = [target.name for target in table.select(item)]
+        else:
+            values = [fields.value(alternative) for alternative in _alternatives(item)]
+        settings[key] = Setting(values, mapping.keys[key])
+    # A rule that could not be read must not exclude everything.
+    return Row(settings if isinstance(node, Mapping) else {"target": Setting([], node.at)}, node.at)
+
+
+def _check_overlap(entry: Entry, fields: Fields) -> None:
+    """A name set in two places would silently lose one of its values."""
+    places = {
+        "signature": {k: s for row in entry.signatures for k, s in row.settings.items() if s.value != "constexpr"},
+        "configs": {key: setting for row in entry.configs for key, setting in row.settings.items()},
+        "matrix": {key: values[0] for key, values in entry.matrix.items()},
+    }
+    for first, second in (("signature", "configs"), ("signature", "matrix"), ("configs", "matrix")):
+        for key in places[first].keys() & places[second].keys():
+            cause = f"`{key}` is set in both `{first}` (line {places[first][key].at.line}) and `{second}`"
+            fields.note(places[second][key].at, cause, "keep one of the two")

@@ -1,0 +1,1 @@
+"""Frozen values, their canonical encoding, and errors. No I/O."""

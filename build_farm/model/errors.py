@@ -1,0 +1,104 @@
+"""Every error that a caller may want to catch, each with its exit code."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+
+class Position(Struct, frozen=True, order=True):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}" if self.line else self.file
+
+
+class Problem(Struct, frozen=True, order=True):
+    """One thing wrong with a manifest: where, what, and what to do."""
+
+    at: Position
+    cause: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.at}  {self.cause}\n  try     {self.remedy}"
+
+
+class BuildFarmError(Exception):
+    exit_code = 1
+
+
+class UsageError(BuildFarmError):
+    exit_code = 2
+
+
+class ManifestError(UsageError):
+    def __init__(self, problems: Iterable[Problem]) -> None:
+        self.problems = tuple(sorted(set(problems)))
+        super().__init__(self.problems)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.problems))
+
+
+class ReleaseNotFoundError(UsageError):
+    """The store is sound, but has no such ref."""
+
+
+class StoreError(BuildFarmError):
+    """A store is out of reach, damaged, or too new."""
+
+    exit_code = 3
+
+
+class DamagedStoreError(StoreError):
+    """Stored bytes are missing, or do not match their digest."""
+
+
+class NewerFormatError(StoreError):
+    """A later build-farm wrote this."""
+
+
+class LaunchError(BuildFarmError):
+    """A kernel could not be chosen, loaded or launched."""
+
+
+class NoDeviceError(LaunchError):
+    """There is no driver library, or it sees no GPU."""
+
+
+class WrongDeviceError(LaunchError):
+    """The release, or this store's part of it, holds nothing for this GPU."""
+
+
+class NoVariantError(LaunchError):
+    """No built variant has this name and config, and admits these arguments."""
+
+
+class AmbiguousVariantError(LaunchError):
+    """The caller must say more to single out a variant."""
+
+
+class ArgumentError(LaunchError, TypeError):
+    """The grid or the arguments of a launch make no sense, whatever was built."""
+
+
+class DriverError(LaunchError):
+    """The GPU driver refused a call."""
+
+
+def did_you_mean(word: str, known: Iterable[str], otherwise: str = "") -> str:
+    """A remedy for a word that is not among `known`: the nearest one, else `otherwise`, else the list."""
+    import difflib
+
+    spellings = {name.lower(): name for name in sorted(known)}
+    if near := difflib.get_close_matches(word.lower(), spellings, n=1):
+        return f"did you mean `{spellings[near[0]]}`?"
+    return otherwise or f"use one of: {listing(spellings.values(), 30)}"
+
+
+def listing(items: Iterable[str], most: int = 12, separator: str = ", ") -> str:
+    unique = list(dict.fromkeys(items))
+    if len(unique) > most:
+        unique[most:] = [f"and {len(unique) - most:,} more"]
+    return separator.join(unique) or "none"

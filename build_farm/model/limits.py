@@ -1,0 +1,60 @@
+"""Whether a kernel fits."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from build_farm.model.targets import Target
+from build_farm.model.variants import Resources
+
+# What a manifest may limit: how a report names it, its unit, and what usually lowers it.
+LIMITABLE = {
+    "lds_bytes": ("LDS", " bytes", "fewer stages or smaller tiles"),
+    "threads": ("threads", "", "a lower num_warps"),
+    "registers": ("registers", "", "smaller tiles or more warps"),
+    "spills": ("spills", "", "smaller tiles or more warps"),
+    "scratch_bytes": ("scratch", " bytes", "smaller tiles or more warps"),
+}
+_RESOURCES = LIMITABLE | {"tensor_memory_columns": ("tensor memory", " columns", "smaller tiles")}
+
+
+class Overrun(Struct, frozen=True):
+    resource: str
+    need: int
+    limit: int
+    # Whose limit it is, as the start of a clause: "gfx942 has".
+    owner: str
+
+    @property
+    def label(self) -> str:
+        return _RESOURCES[self.resource][0]
+
+    @property
+    def remedy(self) -> str:
+        return _RESOURCES[self.resource][2]
+
+    def __str__(self) -> str:
+        unit = _RESOURCES[self.resource][1]
+        return f"{self.label}: needs {self.need:,}{unit}; {self.owner} {self.limit:,}"
+
+
+def overruns(usage: Resources, target: Target, limits: Mapping[str, int]) -> list[Overrun]:
+    """Every limit, of the hardware or of the manifest, that a kernel with this usage exceeds."""
+    has = f"{target.name} has"
+    ceilings = [
+        ("lds_bytes", target.lds_bytes, has),
+        ("threads", target.max_threads, has),
+        ("tensor_memory_columns", target.tensor_memory_columns, has),
+        *((name, limit, "the manifest's limit is") for name, limit in limits.items()),
+    ]
+    if target.backend == "cuda" and usage.registers:
+        # An SM has four banks of 16,384 registers; a warp takes from one, eight a thread at a time.
+        warp_registers = -(-usage.registers // 8) * 8 * target.wave_size
+        most = 4 * (16_384 // warp_registers) * target.wave_size
+        if most < target.max_threads:
+            ceilings.append(("threads", most, f"at {usage.registers} registers each, {has} room for"))
+    return [
+        Overrun(name, getattr(usage, name), limit, owner)
+        for name, limit, owner in ceilings
+        if getattr(usage, name) > limit
+    ]

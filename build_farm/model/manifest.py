@@ -1,0 +1,44 @@
+"""A validated manifest, with the source position of all that a later stage may find fault with."""
+
+from msgspec import Struct
+
+from build_farm.model.errors import Position
+from build_farm.model.targets import Target
+from build_farm.model.values import Value
+
+MAX_VARIANTS = 250_000
+
+
+class Setting(Struct, frozen=True):
+    value: Value
+    at: Position
+
+
+class Row(Struct, frozen=True):
+    """Names with values: a signature, a config, or an exclude rule."""
+
+    settings: dict[str, Setting]
+    at: Position
+
+
+class Entry(Struct, frozen=True):
+    name: str
+    at: Position
+    kernel: str
+    kernel_at: Position
+    signatures: tuple[Row, ...]
+    configs: tuple[Row, ...]
+    matrix: dict[str, tuple[Setting, ...]]
+    # Each value of a rule is a list of alternatives.
+    excludes: tuple[Row, ...]
+    targets: tuple[Target, ...]
+    limits: dict[str, int]
+    env: dict[str, str]
+
+
+class Manifest(Struct, frozen=True):
+    name: str
+    at: Position
+    folder: str
+    python_path: tuple[str, ...]
+    entries: tuple[Entry, ...]

@@ -1,0 +1,72 @@
+"""A release as it is stored: a small root, and a shard for each target and kernel. See docs/store.md."""
+
+import re
+
+from msgspec import Struct
+
+from build_farm.model.encoding import is_digest
+from build_farm.model.errors import UsageError
+from build_farm.model.targets import Target
+from build_farm.model.variants import Built, Kernel, Origin, Specialization, Toolchain
+
+FORMAT = 1
+NAME_RULE = "up to 100 letters, digits, `_`, `.` and `-`, starting with a letter or digit"
+
+
+class Variant(Struct, frozen=True):
+    specialization: Specialization
+    built: Built
+    origins: tuple[Origin, ...]
+
+
+class Shard(Struct, frozen=True):
+    format: int
+    target: str
+    kernel: Kernel
+    # A digest of the manifest's `env`. The values may be secret, so they are not stored.
+    environment: str
+    variants: tuple[Variant, ...]
+
+
+class ShardRef(Struct, frozen=True, order=True):
+    """Enough about a shard to tell, without reading it, whether a launch needs it."""
+
+    target: str
+    name: str
+    module: str
+    source: str
+    digest: str
+    entries: tuple[str, ...]
+    variants: int
+
+
+class Root(Struct, frozen=True):
+    format: int
+    name: str
+    toolchains: tuple[Toolchain, ...]
+    targets: tuple[Target, ...]
+    shards: tuple[ShardRef, ...]
+
+
+class Ref(Struct, frozen=True):
+    name: str
+    tag: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name}:{self.tag}" if self.tag else self.name
+
+
+def is_name(text: str) -> bool:
+    return text != "sha256" and re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}", text) is not None
+
+
+def parse_ref(text: str) -> Ref | str:
+    """A movable name, or a release's digest."""
+    if is_digest(text):
+        return text
+    parts = text.split(":")
+    if len(parts) > 2 or not all(map(is_name, parts)):
+        raise UsageError(
+            f"{text!r} is not a ref. Write NAME, NAME:TAG, or sha256: and 64 hex digits; a name or tag has {NAME_RULE}."
+        )
+    return Ref(*parts)

@@ -1,0 +1,75 @@
+"""What the API returns and reports render."""
+
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+from build_farm.model.errors import Position
+from build_farm.model.release import Root, Shard
+from build_farm.model.targets import Target
+from build_farm.model.values import Config
+from build_farm.model.variants import Built, Failed, Kernel, Origin, Specialization
+
+
+class PlannedVariant(Struct, frozen=True):
+    """`id` is what `--only` takes. It stays the same when the kernel's source changes."""
+
+    id: str
+    release: str
+    at: Position
+    target: Target
+    kernel: Kernel
+    specialization: Specialization
+    origin: Origin
+
+    @property
+    def name(self) -> str:
+        return self.origin.entry
+
+    @property
+    def config(self) -> Config:
+        return self.origin.config
+
+
+class VariantResult(Struct, frozen=True):
+    variant: PlannedVariant
+    status: Literal["built", "cached", "failed"]
+    # A variant that compiles but does not fit has both.
+    built: Built | None = None
+    failure: Failed | None = None
+    # The targets of this build on which the same config is fine, and the command that builds just this one.
+    builds_on: tuple[str, ...] = ()
+    rebuild: str = ""
+
+
+class BuildResult(Struct, frozen=True):
+    releases: dict[str, str]
+    moved: tuple[str, ...]
+    compiled: int
+    variants: tuple[VariantResult, ...]
+
+    @property
+    def failures(self) -> list[VariantResult]:
+        return [result for result in self.variants if result.failure]
+
+
+class Progress(Protocol):
+    """Told of a build's course, from one thread."""
+
+    def planned(self, variants: int, to_compile: int) -> None: ...
+
+    def finished(self, variant: PlannedVariant, outcome: Built | Failed, seconds: float) -> None: ...
+
+
+class Contents(Struct, frozen=True):
+    """A release, with the shards of the targets that this store holds."""
+
+    digest: str
+    root: Root
+    shards: tuple[Shard, ...]
+
+
+class Verification(Struct, frozen=True):
+    releases: int
+    objects: int
+    damage: tuple[str, ...]

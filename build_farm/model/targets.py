@@ -1,0 +1,57 @@
+"""The architectures that we know, with their limits. docs/manifest.md names the sources."""
+
+import re
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+Backend: TypeAlias = Literal["hip", "cuda"]
+KIB = 1024
+
+
+class Target(Struct, frozen=True, omit_defaults=True):
+    """All limits are for one work-group (thread block)."""
+
+    name: str
+    wave_size: int
+    lds_bytes: int
+    max_threads: int = 1024
+    tensor_memory_columns: int = 0
+
+    @property
+    def backend(self) -> Backend:
+        return backend_of(self.name)
+
+    @property
+    def max_waves(self) -> int:
+        return self.max_threads // self.wave_size
+
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("gfx90a", wave_size=64, lds_bytes=64 * KIB),
+        Target("gfx942", wave_size=64, lds_bytes=64 * KIB),
+        Target("gfx950", wave_size=64, lds_bytes=160 * KIB),
+        Target("gfx1100", wave_size=32, lds_bytes=64 * KIB),
+        Target("gfx1201", wave_size=32, lds_bytes=64 * KIB),
+        Target("gfx1250", wave_size=32, lds_bytes=320 * KIB),
+        Target("sm_80", wave_size=32, lds_bytes=163 * KIB),
+        Target("sm_90", wave_size=32, lds_bytes=227 * KIB),
+        Target("sm_100", wave_size=32, lds_bytes=227 * KIB, tensor_memory_columns=512),
+    )
+}
+
+
+def backend_of(name: str) -> Backend:
+    return "hip" if name.startswith("gfx") else "cuda"
+
+
+def target_name(text: str) -> str:
+    """Our name for an architecture as people and drivers spell it: `GFX942`, `gfx942:xnack-`, `sm_90a`."""
+    name = re.sub(r"(:(xnack|sramecc)[+-]?)+$", "", text.strip().lower())
+    return re.sub(r"^sm_?(\d+)a?$", r"sm_\1", name)
+
+
+def is_architecture(name: str) -> bool:
+    return re.fullmatch(r"gfx\d{1,2}[0-9a-f]{2}|sm_\d{2,3}", name) is not None

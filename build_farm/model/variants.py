@@ -1,0 +1,135 @@
+"""A unit of work, and what compiling it yields."""
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+from build_farm.model.arguments import Argument, Constant, show_argument
+from build_farm.model.values import Config, value_key
+
+
+class Toolchain(Struct, frozen=True, order=True):
+    """Named by its Python sources: the native library of one release differs between Python versions."""
+
+    name: str
+    version: str
+    sources: str
+
+
+class Parameter(Struct, frozen=True, omit_defaults=True):
+    name: str
+    constexpr: bool = False
+    default: Constant | None = None
+
+
+class Kernel(Struct, frozen=True, omit_defaults=True):
+    """One kernel function, as a toolchain sees it for one target and environment."""
+
+    toolchain: str
+    module: str
+    name: str
+    source: str
+    parameters: tuple[Parameter, ...]
+    # The back end's compiler options, with their defaults.
+    options: Config
+    # Options that only another vendor's back end knows. A launch may name them, to no effect.
+    foreign_options: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.module}:{self.name}"
+
+
+class Specialization(Struct, frozen=True, omit_defaults=True):
+    """An argument for each parameter of a kernel, and the compiler options that differ from the default."""
+
+    arguments: tuple[Argument, ...]
+    options: Config = {}
+
+    @property
+    def key(self) -> str:
+        return value_key(self)
+
+    def signature(self, kernel: Kernel) -> dict[str, str]:
+        pairs = zip(kernel.parameters, self.arguments, strict=True)
+        return {parameter.name: show_argument(item) for parameter, item in pairs if not parameter.constexpr}
+
+    def settings(self, kernel: Kernel) -> Config:
+        """Every constexpr and every compiler option."""
+        pairs = zip(kernel.parameters, self.arguments, strict=True)
+        constexprs = {p.name: item.value for p, item in pairs if p.constexpr and isinstance(item, Constant)}
+        return kernel.options | self.options | constexprs
+
+
+class Origin(Struct, frozen=True, omit_defaults=True):
+    """Why a variant exists: the manifest entry that asks for it, and with what config."""
+
+    entry: str
+    config: Config
+    # The constexprs that `@heuristics` sets, which a caller of the loader must name.
+    heuristics: tuple[str, ...] = ()
+    # Its `@autotune` config runs host code before each launch, which the loader cannot.
+    pre_hook: bool = False
+
+
+class Descriptor(Struct, frozen=True, omit_defaults=True):
+    """How a host tensor descriptor is passed: as an NVIDIA tensor map, an AMD TDM word, or taken apart."""
+
+    kind: Literal["tma", "tdm", "parts"]
+    block: tuple[int, ...] = ()
+    # parts: the boolean properties that follow the strides.
+    flags: tuple[str, ...] = ()
+    # tma: arguments of cuTensorMapEncodeTiled.
+    element_type: int = 0
+    element_bytes: int = 0
+    swizzle: int = 0
+    packed: bool = False
+    # tdm: the bytes that do not depend on the tensor, in hex.
+    template: str = ""
+
+
+class Launch(Struct, frozen=True, omit_defaults=True):
+    """All that a driver needs beside the code object. `offsets` place the slots of `model.abi`."""
+
+    symbol: str
+    threads: int
+    dynamic_lds_bytes: int
+    offsets: tuple[int, ...]
+    cluster: int = 1
+    cooperative: bool = False
+    early_start: bool = False
+    workspace_bytes: int = 0
+    workspace_alignment: int = 1
+    descriptors: tuple[Descriptor, ...] = ()
+
+
+class Resources(Struct, frozen=True):
+    """LDS and threads are for a work-group; registers, spills and scratch are for a thread."""
+
+    lds_bytes: int
+    threads: int
+    registers: int
+    spills: int
+    scratch_bytes: int
+    scalar_registers: int = 0
+    scalar_spills: int = 0
+    tensor_memory_columns: int = 0
+
+
+class Built(Struct, frozen=True, tag_field="is", tag="built"):
+    digest: str
+    size: int
+    launch: Launch
+    resources: Resources
+
+
+FailureKind: TypeAlias = Literal["source", "compile", "crash", "timeout", "memory", "resources"]
+
+
+class Failed(Struct, frozen=True, omit_defaults=True, tag_field="is", tag="failed"):
+    """Failures with the same kind and `cause` are reported together."""
+
+    kind: FailureKind
+    message: str
+    cause: str
+    remedy: str = ""
+    log: str = ""

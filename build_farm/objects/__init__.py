@@ -1,0 +1,27 @@
+"""Read an HSACO or a cubin: its target, symbols, arguments and resources."""
+
+import io
+
+from elftools.elf.elffile import ELFFile
+
+from build_farm.objects.code import CodeObject, EntryPoint, InvalidObjectError
+from build_farm.objects.cubin import read_cubin
+from build_farm.objects.hsaco import read_hsaco
+
+__all__ = ["CodeObject", "EntryPoint", "InvalidObjectError", "read_object"]
+
+
+def read_object(data: bytes) -> CodeObject:
+    try:
+        elf = ELFFile(io.BytesIO(data))
+        if elf["e_shoff"] + elf["e_shnum"] * elf["e_shentsize"] > len(data):
+            raise InvalidObjectError("it is cut short")
+        if elf["e_machine"] == "EM_AMDGPU":
+            return read_hsaco(elf)
+        if elf["e_machine"] == "EM_CUDA":
+            return read_cubin(elf)
+        raise InvalidObjectError(f"it is for {elf['e_machine']}, not for a GPU")
+    except InvalidObjectError:
+        raise
+    except Exception as error:  # pyelftools raises whatever its parsing of bad bytes runs into.
+        raise InvalidObjectError(f"it is no valid ELF file: {error}") from error

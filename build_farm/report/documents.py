@@ -1,0 +1,99 @@
+"""The objects that `--json` prints. Their fields are public: add to them, and never change one."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from build_farm.model.errors import BuildFarmError, ManifestError
+from build_farm.model.release import FORMAT
+from build_farm.model.results import BuildResult, Contents, PlannedVariant, VariantResult, Verification
+
+Document = dict[str, Any]
+
+
+def plan_document(variants: Iterable[PlannedVariant]) -> Document:
+    return {"variants": [_planned(variant) for variant in variants]}
+
+
+def build_document(result: BuildResult) -> Document:
+    return {
+        "releases": result.releases,
+        "compiled": result.compiled,
+        "variants": [_result(variant) for variant in result.variants],
+    }
+
+
+def contents_document(contents: Contents) -> Document:
+    variants = [
+        {
+            "name": origin.entry,
+            "target": shard.target,
+            "config": origin.config,
+            "kernel": str(shard.kernel),
+            "signature": variant.specialization.signature(shard.kernel),
+            "digest": variant.built.digest,
+            "size": variant.built.size,
+            "resources": msgspec.to_builtins(variant.built.resources),
+            "launch": msgspec.to_builtins(msgspec.structs.asdict(variant.built.launch)),
+        }
+        for shard in contents.shards
+        for variant in shard.variants
+        for origin in variant.origins
+    ]
+    return {
+        "format": FORMAT,
+        "name": contents.root.name,
+        "digest": contents.digest,
+        "toolchains": msgspec.to_builtins(contents.root.toolchains),
+        "targets": [target.name for target in contents.root.targets],
+        "variants": variants,
+    }
+
+
+def verification_document(verification: Verification) -> Document:
+    return msgspec.structs.asdict(verification)
+
+
+def error_document(error: BuildFarmError) -> Document:
+    problems = error.problems if isinstance(error, ManifestError) else ()
+    return {
+        "releases": {},
+        "compiled": 0,
+        "variants": [],
+        "error": {
+            "message": str(error),
+            "problems": [
+                {"file": p.at.file, "line": p.at.line, "cause": p.cause, "remedy": p.remedy} for p in problems
+            ],
+        },
+    }
+
+
+def _planned(variant: PlannedVariant) -> Document:
+    return {
+        "name": variant.name,
+        "target": variant.target.name,
+        "config": variant.config,
+        "id": variant.id,
+        "release": variant.release,
+        "signature": variant.specialization.signature(variant.kernel),
+        "file": variant.at.file,
+        "line": variant.at.line,
+    }
+
+
+def _result(result: VariantResult) -> Document:
+    document = _planned(result.variant) | {"status": result.status}
+    if result.built:
+        document["resources"] = msgspec.to_builtins(result.built.resources)
+    if failure := result.failure:
+        document["failure"] = {
+            "kind": failure.kind,
+            "message": failure.message,
+            "log": failure.log,
+            "rebuild": result.rebuild,
+        }
+    elif result.built:
+        document["digest"] = result.built.digest
+    return document

@@ -1,0 +1,128 @@
+"""Results as plain lines, for a terminal or a CI log."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from build_farm.model.arguments import leaves, parse_type
+from build_farm.model.encoding import hex_of
+from build_farm.model.results import BuildResult, Contents, PlannedVariant, VariantResult, Verification
+from build_farm.model.values import show_config
+from build_farm.model.variants import Origin, Specialization
+
+_VERBS = {
+    "source": "is rejected by the front end",
+    "compile": "does not compile",
+    "crash": "crashes the compiler",
+    "timeout": "timed out",
+    "memory": "ran out of memory",
+    "resources": "does not fit",
+}
+_WARNINGS_SHOWN = 10
+
+
+def as_text(text: str) -> str:
+    """Users' and compilers' words must not steer a terminal, nor start a CI workflow command."""
+    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
+    return re.sub(r"(?m)^(\s*:):|(#)#(?=\[|vso\[)", lambda found: f"{found[1] or found[2]} {found[0][-1]}", text)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def config_line(origin: Origin, specialization: Specialization) -> str:
+    types = (parse_type(leaf) for _, leaf in leaves(specialization.arguments) if isinstance(leaf, str))
+    sizes = "+".join(sorted({type_.size for type_ in types if type_.size}))
+    return f"{show_config(origin.config) or '(no config)'}{f'  ({sizes} tensors)' if sizes else ''}"
+
+
+def plan_lines(variants: Sequence[PlannedVariant]) -> Iterator[str]:
+    rows = [(v.id, v.release, v.name, v.target.name, config_line(v.origin, v.specialization)) for v in variants]
+    yield from _table(("id", "release", "entry", "target", "config"), rows)
+    by_target = Counter(variant.target.name for variant in variants)
+    yield f"{counted(len(variants), 'variant')}: {', '.join(f'{n:,} on {t}' for t, n in by_target.items())}"
+
+
+def build_lines(result: BuildResult) -> Iterator[str]:
+    yield from _warnings(result.variants)
+    groups: dict[tuple[str, str], list[VariantResult]] = {}
+    for failed in result.variants:
+        if failed.failure:
+            groups.setdefault((failed.failure.kind, failed.failure.cause), []).append(failed)
+    for (kind, cause), members in groups.items():
+        yield f"== {counted(len(members), 'failure')}, {kind}: {cause}"
+        for member in members:
+            yield from _failure(member)
+        yield ""
+    counts = Counter(variant.status for variant in result.variants)
+    summary = ", ".join(f"{counts[status]:,} {status}" for status in ("built", "cached", "failed"))
+    yield f"{counted(len(result.variants), 'variant')}: {summary}"
+    for name, digest in result.releases.items():
+        refs = [ref for ref in result.moved if ref.partition(":")[0] == name]
+        yield f"{', '.join(refs)} -> {digest}" if refs else f"a part of {name} is {digest}; no ref was moved"
+    if groups:
+        yield "No release was written. What did build is cached for the next run."
+
+
+def _failure(result: VariantResult) -> Iterator[str]:
+    variant, failure = result.variant, result.failure
+    assert failure is not None
+    yield f"{variant.at}  {variant.name} on {variant.target.name} {_VERBS[failure.kind]}"
+    fields = {
+        "config": config_line(variant.origin, variant.specialization),
+        "error": failure.message,
+        "fits" if failure.kind == "resources" else "builds": ", ".join(result.builds_on),
+        "try": failure.remedy,
+        "log": failure.log,
+        "rebuild": result.rebuild,
+    }
+    for label, text in fields.items():
+        for number, line in enumerate(text.splitlines()):
+            yield f"  {'' if number else label:<8}{line}"
+
+
+def _warnings(results: Iterable[VariantResult]) -> Iterator[str]:
+    spilling = [(r.built.resources.spills, r.variant) for r in results if r.built and not r.failure]
+    spilling = sorted((pair for pair in spilling if pair[0]), key=lambda pair: -pair[0])
+    for spills, variant in spilling[:_WARNINGS_SHOWN]:
+        where = f"{variant.at}  warning: {variant.name} on {variant.target.name}"
+        yield f"{where} spills {counted(spills, 'register')}  {config_line(variant.origin, variant.specialization)}"
+    if len(spilling) > _WARNINGS_SHOWN:
+        yield f"warning: {len(spilling) - _WARNINGS_SHOWN:,} more spill; `limits: {{spills: 0}}` makes each an error"
+
+
+def contents_lines(contents: Contents) -> Iterator[str]:
+    root, held = contents.root, {shard.target for shard in contents.shards}
+    yield f"release    {root.name}  {contents.digest}"
+    yield f"toolchain  {', '.join(f'{toolchain.name} {toolchain.version}' for toolchain in root.toolchains)}"
+    yield f"targets    {', '.join(t.name if t.name in held else f'{t.name} (not in this store)' for t in root.targets)}"
+    yield ""
+    rows = [
+        (
+            origin.entry,
+            shard.target,
+            hex_of(variant.built.digest)[:12],
+            f"{variant.built.resources.lds_bytes:,}",
+            str(variant.built.resources.registers),
+            str(variant.built.resources.spills),
+            config_line(origin, variant.specialization),
+        )
+        for shard in contents.shards
+        for variant in shard.variants
+        for origin in variant.origins
+    ]
+    rows.sort(key=lambda row: row[:2])
+    yield from _table(("entry", "target", "object", "LDS", "registers", "spills", "config"), rows)
+
+
+def verification_lines(verification: Verification) -> Iterator[str]:
+    yield from verification.damage
+    checked = f"{counted(verification.releases, 'release')} and {counted(verification.objects, 'code object')}"
+    yield f"Checked {checked}: {counted(len(verification.damage), 'fault') if verification.damage else 'all sound'}."
+
+
+def _table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(len(row[column]) for row in (heading, *rows)) for column in range(len(heading))]
+    for row in (heading, *rows):
+        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()

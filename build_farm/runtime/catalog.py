@@ -1,0 +1,78 @@
+"""A stored release as this machine's GPUs see it. Shards and code objects are read when first needed."""
+
+import os
+import threading
+import weakref
+from functools import cached_property
+
+from build_farm.model.errors import NoDeviceError, WrongDeviceError, listing
+from build_farm.model.release import Shard, ShardRef, Variant
+from build_farm.model.targets import target_name
+from build_farm.runtime.devices import Context
+from build_farm.runtime.drivers.discovery import find_driver
+from build_farm.runtime.launcher import Launcher
+from build_farm.store.store import Location, open_store
+
+
+class Catalog:
+    def __init__(self, ref: str, store: Location) -> None:
+        self._stored = open_store(store).release(ref)
+        self.root = self._stored.root
+        self.digest = self._stored.digest
+        self._shards: dict[str, Shard] = {}
+        self._functions: dict[tuple[int, str, str], int] = {}
+        self._loading = threading.Lock()
+        _catalogs.add(self)
+
+    def __str__(self) -> str:
+        return f"the release `{self.root.name}`"
+
+    def holds(self) -> str:
+        entries = sorted({entry for shard in self.root.shards for entry in shard.entries})
+        return f"It holds {listing(entries)} for {listing(target.name for target in self.root.targets)}."
+
+    @cached_property
+    def context(self) -> Context:
+        try:
+            return Context(find_driver({target.backend for target in self.root.targets}))
+        except NoDeviceError as error:
+            raise NoDeviceError(f"{self} cannot be launched: {error} {self.holds()}") from None
+
+    def shards_for(self, device: int) -> list[ShardRef]:
+        target = target_name(self.context.driver.architecture(device))
+        if target not in (item.name for item in self.root.targets):
+            raise WrongDeviceError(
+                f"GPU {device} is a {target}, for which {self} was not built. {self.holds()} "
+                f"Add {target} to the manifest's targets."
+            )
+        if target not in self._stored.layout:
+            raise WrongDeviceError(
+                f"GPU {device} is a {target}, and the store {self._stored.location} has {self} only for "
+                f"{listing(self._stored.layout)}."
+            )
+        return [shard for shard in self.root.shards if shard.target == target]
+
+    def shard(self, ref: ShardRef) -> Shard:
+        if ref.digest not in self._shards:
+            self._shards[ref.digest] = self._stored.shard(ref)
+        return self._shards[ref.digest]
+
+    def launcher(self, variant: Variant, target: str, device: int) -> Launcher:
+        built, driver = variant.built, self.context.driver
+        key = (device, built.digest, built.launch.symbol)
+        with self._loading:
+            if key not in self._functions:
+                self._functions[key] = driver.load(self._stored.blob(built.digest, target), built.launch, device)
+        return Launcher(driver, device, self._functions[key], variant.specialization.arguments, built.launch)
+
+
+_catalogs: "weakref.WeakSet[Catalog]" = weakref.WeakSet()
+
+
+def _unlock_in_child() -> None:
+    """The thread that held a lock does not exist in a forked child."""
+    for catalog in _catalogs:
+        catalog._loading = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_unlock_in_child)

@@ -1,0 +1,45 @@
+"""The device and the stream that a launch goes to."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from build_farm.model.errors import ArgumentError
+from build_farm.runtime.drivers.base import Driver
+
+
+class Context:
+    """It follows torch once the program has made torch use the GPU, and the driver's defaults until then."""
+
+    def __init__(self, driver: Driver) -> None:
+        self.driver = driver
+        self.device: Callable[[], int] = self._device_until_torch
+        self.stream: Callable[[int], int] = self._stream_until_torch
+
+    def _device_until_torch(self) -> int:
+        return self.device() if self._follow_torch() else self.driver.current_device()
+
+    def _stream_until_torch(self, device: int) -> int:
+        return self.stream(device) if self._follow_torch() else 0
+
+    def _follow_torch(self) -> bool:
+        torch: Any = sys.modules.get("torch")
+        cuda = getattr(torch, "cuda", None)
+        if cuda is None or not cuda.is_initialized():
+            return False
+        # The private forms cost a tenth of the public ones.
+        native = getattr(torch, "_C", None)
+        self.stream = getattr(native, "_cuda_getCurrentRawStream", lambda at: cuda.current_stream(at).cuda_stream)
+        self.device = getattr(native, "_cuda_getDevice", cuda.current_device)
+        return True
+
+
+def stream_handle(stream: Any) -> int:
+    """The raw handle of an integer, a ctypes pointer, or a stream of torch, CuPy or cuda-python."""
+    if hasattr(stream, "__cuda_stream__"):
+        stream = stream.__cuda_stream__()[1]
+    for name in ("cuda_stream", "ptr", "value"):
+        stream = getattr(stream, name, stream) or 0
+    if not isinstance(stream, int) or not 0 <= stream < 2**64:
+        raise ArgumentError(f"stream= takes a raw handle, or a torch or CuPy stream, not {stream!r}")
+    return stream

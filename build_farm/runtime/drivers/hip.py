@@ -1,0 +1,81 @@
+"""libamdhip64, from ROCm 6 on."""
+
+import ctypes
+import struct
+from ctypes import c_char_p, c_int, c_void_p
+from typing import Any, ClassVar
+
+from build_farm.model.variants import Launch
+from build_farm.runtime.drivers.base import CLUSTER_DIMENSION, COOPERATIVE, Driver, Fire, attribute
+
+# Offsets in hipDeviceProp_tR0600. That layout is frozen, which HIP's attribute numbers are not.
+PROPERTIES_BYTES = 1472
+ARCHITECTURE_OFFSET = 1160
+PROPERTY_OFFSETS = {
+    "max_shared_mem": 296,
+    "max_num_regs": 304,
+    "warpSize": 308,
+    "sm_clock_rate": 348,
+    "multiprocessor_count": 388,
+    "mem_clock_rate": 608,
+    "mem_bus_width": 612,
+    "max_threads_per_sm": 624,
+    "cooperativeLaunch": 688,
+}
+
+
+class Hip(Driver):
+    backend = "hip"
+    _names: ClassVar = {
+        "init": "hipInit",
+        "count": "hipGetDeviceCount",
+        "module": "hipModuleLoadData",
+        "function": "hipModuleGetFunction",
+        "pointer": "hipPointerGetAttribute",
+        "allocate": "hipMallocAsync",
+        "free": "hipFreeAsync",
+    }
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        super().__init__(library)
+        # HIP may read a module's image as late as its first launch.
+        self._images: list[bytes] = []
+
+    def current_device(self) -> int:
+        return self._get(c_int, "hipGetDevice")
+
+    def architecture(self, device: int) -> str:
+        return str(self.properties(device)["arch"])
+
+    def properties(self, device: int) -> dict[str, Any]:
+        data = ctypes.create_string_buffer(PROPERTIES_BYTES)
+        self._call("hipGetDevicePropertiesR0600", data, device)
+        found = {name: struct.unpack_from("<i", data, at)[0] for name, at in PROPERTY_OFFSETS.items()}
+        return found | {"arch": data.raw[ARCHITECTURE_OFFSET:].partition(b"\0")[0].decode()}
+
+    def load(self, code: bytes, launch: Launch, device: int) -> int:
+        self._images.append(code)
+        return self._load_function(code, launch.symbol)
+
+    def attributes(self, launch: Launch) -> list[bytes]:
+        return [attribute(CLUSTER_DIMENSION, launch.cluster, 1, 1), attribute(COOPERATIVE, launch.cooperative)]
+
+    def firing(self, function: int, launch: Launch, config: int, parameters: int) -> Fire:
+        handle, values = c_void_p(function), c_void_p(parameters)
+        if launch.cluster > 1:
+            extended, settings = self._function("hipDrvLaunchKernelEx"), c_void_p(config)
+            return lambda x, y, z, stream: extended(settings, handle, values, None)
+        call = self._function("hipModuleLaunchCooperativeKernel" if launch.cooperative else "hipModuleLaunchKernel")
+        threads, lds = launch.threads, launch.dynamic_lds_bytes
+        return lambda x, y, z, stream: call(handle, x, y, z, threads, 1, 1, lds, c_void_p(stream), values, None)
+
+    def device_address(self, address: int) -> int | None:
+        found = super().device_address(address)
+        if found is None:
+            self._function("hipGetLastError")()  # HIP keeps the error, and torch would take it for its own.
+        return found
+
+    def describe(self, status: int) -> str:
+        explain = self._function("hipGetErrorString")
+        explain.restype = c_char_p
+        return f"{(explain(status) or b'unknown error').decode()} ({status})"

@@ -1,0 +1,1 @@
+"""Code objects, releases, refs and the build cache. docs/store.md describes the format."""

@@ -1,0 +1,98 @@
+"""Storage in a directory. It takes no locks: every write is a rename."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from build_farm.model.errors import StoreError
+
+_REMEDIES = {
+    "ENOSPC": "Free some space, or name another store.",
+    "EDQUOT": "Free some space, or name another store.",
+    "EACCES": "Check the folder's permissions.",
+    "EROFS": "Name a store that can be written.",
+}
+
+
+@contextmanager
+def _explained(verb: str, path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        import errno
+
+        remedy = _REMEDIES.get(errno.errorcode.get(error.errno or 0, ""), "Check the store's path.")
+        raise StoreError(f"cannot {verb} {path}: {error.strerror}. {remedy}") from None
+
+
+class _File:
+    def __init__(self, descriptor: int, path: str) -> None:
+        self._descriptor = descriptor
+        self._path = path
+        self._close = os.close  # `os` may be gone when the interpreter exits.
+        self.size = os.fstat(descriptor).st_size
+
+    def read(self, offset: int, size: int) -> bytes:
+        # pread keeps no position, so threads and forked children can share the descriptor.
+        with _explained("read", self._path):
+            return os.pread(self._descriptor, max(min(size, self.size - offset), 0), offset)
+
+    def __del__(self) -> None:
+        self._close(self._descriptor)
+
+
+class Directory:
+    def __init__(self, path: str) -> None:
+        self.location = path
+        self._root = os.path.abspath(path)
+
+    def path(self, name: str) -> str:
+        return os.path.join(self._root, name)
+
+    def open(self, name: str) -> _File | None:
+        with _explained("read", self.path(name)), suppress(FileNotFoundError):
+            return _File(os.open(self.path(name), os.O_RDONLY), self.path(name))
+        return None
+
+    def read(self, name: str) -> bytes | None:
+        file = self.open(name)
+        return file.read(0, file.size) if file else None
+
+    def write(self, name: str, data: bytes, *, durable: bool = True) -> None:
+        path, partial = self.path(name), self.path(f"tmp/{os.urandom(12).hex()}")
+        with _explained("write", path):
+            try:
+                for folder in (os.path.dirname(partial), os.path.dirname(path)):
+                    os.makedirs(folder, exist_ok=True)
+                with open(partial, "wb") as file:
+                    file.write(data)
+                    if durable:
+                        file.flush()
+                        os.fsync(file.fileno())
+                os.replace(partial, path)
+            except BaseException:
+                with suppress(OSError):
+                    os.unlink(partial)
+                raise
+            if durable:
+                folder_descriptor = os.open(os.path.dirname(path), os.O_RDONLY)
+                with suppress(OSError):  # Some network file systems cannot sync a folder.
+                    os.fsync(folder_descriptor)
+                os.close(folder_descriptor)
+
+    def list(self, folder: str) -> list[str]:
+        def fail(error: OSError) -> None:
+            if not isinstance(error, FileNotFoundError):
+                raise error
+
+        top = self.path(folder)
+        with _explained("list", top):
+            return sorted(
+                os.path.join(parent, name)[len(top) + 1 :]
+                for parent, _, names in os.walk(top, onerror=fail)
+                for name in names
+            )
+
+    def delete(self, name: str) -> None:
+        with _explained("delete", self.path(name)), suppress(FileNotFoundError):
+            os.unlink(self.path(name))

@@ -1,0 +1,1 @@
+"""One sub-package for each compiler. No other package imports one."""

@@ -1,0 +1,207 @@
+"""A function's syntax as plain data that is the same on every Python version, and the names that it reads."""
+
+import ast
+import linecache
+from functools import cache
+from types import CodeType, FunctionType
+from typing import Any
+
+from msgspec import Struct
+
+from build_farm.model.encoding import fingerprint
+
+Function = ast.FunctionDef | ast.Lambda
+_IGNORED_FIELDS = frozenset({"ctx", "type_comment", "kind", "decorator_list"})
+
+
+class Read(Struct, frozen=True):
+    """A name, with the attributes that follow it, that may come from outside the function."""
+
+    chain: tuple[str, ...]
+    # The function may have assigned the name before this point.
+    shadowed: bool
+
+
+class Syntax(Struct, frozen=True):
+    digest: str
+    reads: tuple[Read, ...]
+    # What the function's own import statements bind: name -> (module as written, attribute or "").
+    imports: dict[str, tuple[str, str]]
+
+
+@cache
+def syntax_of_source(source: str) -> Syntax:
+    node = ast.parse(source).body[0]
+    assert isinstance(node, ast.FunctionDef)
+    return _syntax(node)
+
+
+def syntax_of_function(function: FunctionType) -> Syntax | None:
+    """None for a function that has no source, such as one that `exec` made."""
+    code = function.__code__
+    source = "".join(linecache.getlines(code.co_filename, function.__globals__))
+    nodes = [node for node in _functions(source).get(code.co_firstlineno, ()) if _holds(node, code)]
+    return _syntax(nodes[-1]) if nodes else None
+
+
+@cache
+def _functions(source: str) -> dict[int, list[Function]]:
+    """A file's functions by first line, outer before inner."""
+    found: dict[int, list[Function]] = {}
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, Function):
+            first = min(part.lineno for part in [node, *getattr(node, "decorator_list", ())])
+            found.setdefault(first, []).append(node)
+    return found
+
+
+def _holds(node: Function, code: CodeType) -> bool:
+    if isinstance(node, ast.FunctionDef):
+        return node.name == code.co_name
+    # Several lambdas may share a line: ours is the one whose body has the code's instructions.
+    body = node.body
+    start, end = (body.lineno, body.col_offset), (body.end_lineno or 0, body.end_col_offset or 0)
+    places = [(line or 0, column or 0) for line, _, column, last in code.co_positions() if column or last]
+    return code.co_name == "<lambda>" and (not places or any(start <= place < end for place in places))
+
+
+def _syntax(node: Function) -> Syntax:
+    reader = _Reader(node)
+    return Syntax(fingerprint(_encode(node)), tuple(reader.reads), reader.imports)
+
+
+def _is_docstring(node: object) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(getattr(node.value, "value", None), str)
+
+
+def _encode(node: Any) -> Any:
+    if isinstance(node, list):
+        return [_encode(item) for item in node if not _is_docstring(item)]
+    if not isinstance(node, ast.AST):
+        return node
+    if isinstance(node, ast.Constant):
+        return [type(node.value).__name__, ascii(node.value)]
+    if isinstance(node, ast.JoinedStr):
+        return ["JoinedStr", _encode_pieces(node)]
+    # Later versions add fields, which are empty in code that earlier ones can parse.
+    fields = {
+        name: _encode(value)
+        for name, value in ast.iter_fields(node)
+        if name not in _IGNORED_FIELDS and value is not None and value != []
+    }
+    return [type(node).__name__, fields]
+
+
+def _encode_pieces(node: ast.JoinedStr) -> list[Any]:
+    """Python versions cut the text of an f-string into pieces in different places."""
+    pieces: list[Any] = [""]
+    for piece in node.values:
+        if isinstance(piece, ast.Constant):
+            pieces[-1] += str(piece.value)
+        elif isinstance(piece, ast.FormattedValue):
+            spec = piece.format_spec
+            spec = ast.JoinedStr([spec]) if isinstance(spec, ast.Constant) else spec
+            pieces += [[_encode(piece.value), piece.conversion, _encode(spec)], ""]
+    return pieces
+
+
+class _Reader(ast.NodeVisitor):
+    """Walks a body in the order in which it runs.
+
+    Triton does not scope as Python does: until a kernel assigns a name, it reads the global of that name.
+    """
+
+    def __init__(self, function: Function) -> None:
+        self.reads: dict[Read, None] = {}
+        self.imports: dict[str, tuple[str, str]] = {}
+        self._certain: set[str] = set()
+        self._possible: set[str] = set()
+        self._body(function)
+
+    def _body(self, function: Function) -> None:
+        parameters = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
+        self._branch(function.body if isinstance(function.body, list) else [function.body], parameters)
+
+    def _branch(self, nodes: list[Any], bound: set[str] | None = None) -> set[str]:
+        """Visit code that may not run, and return what it assigns."""
+        before = self._certain
+        self._certain = before | (bound or set())
+        for node in nodes:
+            self.visit(node)
+        assigned, self._certain = self._certain, before
+        return assigned
+
+    def _read(self, chain: tuple[str, ...]) -> None:
+        if chain[0] not in self._certain:
+            self.reads[Read(chain, chain[0] in self._possible)] = None
+
+    def visit_Name(self, node: ast.Name) -> None:
+        if isinstance(node.ctx, ast.Store):
+            self._certain.add(node.id)
+            self._possible.add(node.id)
+        else:
+            self._read((node.id,))
+
+    def visit_Attribute(self, node: ast.Attribute) -> None:
+        attributes: list[str] = []
+        root: ast.expr = node
+        while isinstance(root, ast.Attribute):
+            attributes, root = [root.attr, *attributes], root.value
+        if isinstance(root, ast.Name):
+            self._read((root.id, *attributes))
+        else:
+            self.visit(root)
+
+    def visit_Assign(self, node: ast.Assign) -> None:
+        for part in (node.value, *node.targets):
+            self.visit(part)
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> None:
+        for part in (node.annotation, node.value, node.target) if node.value else ():
+            self.visit(part)
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> None:
+        if isinstance(node.target, ast.Name):
+            self._read((node.target.id,))
+        self.visit(node.value)
+        self.visit(node.target)
+
+    def visit_NamedExpr(self, node: ast.NamedExpr) -> None:
+        self.visit(node.value)
+        self._branch([node.target])
+
+    def visit_If(self, node: ast.If) -> None:
+        self.visit(node.test)
+        self._certain = self._branch(node.body) & self._branch(node.orelse)
+
+    def visit_For(self, node: ast.For) -> None:
+        self.visit(node.iter)
+        self._branch([node.target, *node.body])
+        self._branch(node.orelse)
+
+    def visit_While(self, node: ast.While) -> None:
+        self.visit(node.test)
+        self._branch(node.body)
+        self._branch(node.orelse)
+
+    def _comprehension(self, node: ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp) -> None:
+        clauses = [part for clause in node.generators for part in (clause.iter, clause.target, *clause.ifs)]
+        self._branch(clauses + ([node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt]))
+
+    visit_ListComp = visit_SetComp = visit_GeneratorExp = visit_DictComp = _comprehension
+
+    def _nested(self, node: Function) -> None:
+        for part in (*getattr(node, "decorator_list", ()), *node.args.defaults, *node.args.kw_defaults):
+            if part:
+                self.visit(part)
+        self._body(node)
+
+    visit_FunctionDef = visit_Lambda = _nested
+
+    def visit_Import(self, node: ast.Import) -> None:
+        for alias in node.names:
+            self.imports[alias.asname or alias.name.partition(".")[0]] = (alias.name, "")
+
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> None:
+        for alias in node.names:
+            self.imports[alias.asname or alias.name] = ("." * node.level + (node.module or ""), alias.name)

@@ -1,0 +1,149 @@
+"""Triton behind the toolchain contract."""
+
+import traceback
+from collections import namedtuple
+from typing import Any
+
+from triton._C.libtriton import ir
+from triton.compiler.compiler import ASTSource
+from triton.compiler.errors import CompilationError
+from triton.experimental.gluon._runtime import GluonASTSource
+
+from build_farm.model.arguments import Argument, Constant, Group, leaves, parse_type
+from build_farm.model.errors import Problem
+from build_farm.model.manifest import Entry
+from build_farm.model.targets import Target
+from build_farm.model.variants import Failed, Launch
+from build_farm.toolchains.contract import Binding, Compiled, Job
+from build_farm.toolchains.importing import NotImportableError, import_object
+from build_farm.toolchains.triton import compat, constants
+from build_farm.toolchains.triton.binding import Binder
+from build_farm.toolchains.triton.identity import Identity, identify
+from build_farm.toolchains.triton.kernels import Decorated, backend_for, option_defaults, undecorate
+from build_farm.toolchains.triton.posing import pose_as
+
+
+class TritonCompiler:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self._kernels: dict[str, tuple[Decorated, Identity]] = {}
+        pose_as(target)
+
+    def load(self, entry: Entry) -> Problem | None:
+        try:
+            _import_kernel(entry.kernel)
+        except NotImportableError as error:
+            return Problem(entry.kernel_at, str(error), error.remedy)
+        return None
+
+    def bind(self, entry: Entry) -> Binding:
+        return Binder(entry, *self._identified(entry.kernel), self.target).bind()
+
+    def _identified(self, name: str) -> tuple[Decorated, Identity]:
+        if name not in self._kernels:
+            decorated = _import_kernel(name)
+            self._kernels[name] = decorated, identify(decorated.jit)
+        return self._kernels[name]
+
+    def compile(self, job: Job) -> Compiled | Failed:
+        # These are the steps of `triton.compile`, less its cache: that would keep a binary that came with an
+        # error, and it prints each stage's IR to disk.
+        backend = backend_for(self.target)
+        in_front_end = True
+        try:
+            decorated, identity = self._identified(job.kernel)
+            if identity.digest != job.source:
+                cause = "the kernel's source changed during the build"
+                return Failed("source", cause, cause, "build again")
+            source = _source(decorated.jit, job.specialization.arguments, backend)
+            options = backend.parse_options(self._options(decorated.jit, job))
+            context = ir.context()
+            ir.load_dialects(context)
+            backend.load_dialects(context)
+            codegen = backend.get_codegen_implementation(options)
+            module = source.make_ir(backend.target, options, codegen, backend.get_module_map(), context)
+            in_front_end = False
+            stages: dict[str, Any] = {}
+            backend.add_stages(stages, options, source.language)
+            metadata = {"target": backend.target, **vars(options)}
+            for stage in stages.values():
+                module = stage(module, metadata)
+            return self._compiled(job, module, metadata)
+        except MemoryError:
+            raise
+        except Exception as error:
+            return _failure(error, in_front_end)
+
+    def _options(self, jit: Any, job: Job) -> dict[str, Any]:
+        options: dict[str, Any] = {"debug": bool(jit.debug or option_defaults(self.target)["debug"])}
+        for name, value in job.specialization.options.items():
+            if name == "extern_libs":
+                options[name] = {library: job.files[file["file"]] for library, file in value.items()}
+            else:
+                options[name] = constants.decode(value)
+        return options
+
+    def _compiled(self, job: Job, code: bytes, metadata: dict[str, Any]) -> Compiled:
+        waves = metadata["num_warps"]  # Warp specialization adds to the number that was asked for.
+        types = (parse_type(leaf) for _, leaf in leaves(job.specialization.arguments) if isinstance(leaf, str))
+        metas = metadata.get("tensordesc_meta") or [None] * sum(type_.kind == "descriptor" for type_ in types)
+        workspace_bytes, workspace_alignment = compat.workspace(metadata)
+        launch = Launch(
+            symbol=metadata["name"],
+            threads=waves * self.target.wave_size,
+            dynamic_lds_bytes=metadata["shared"],
+            offsets=(),
+            cluster=metadata["num_ctas"],
+            cooperative=bool(metadata["launch_cooperative_grid"]),
+            early_start=bool(metadata.get("launch_pdl")),
+            workspace_bytes=workspace_bytes,
+            workspace_alignment=workspace_alignment,
+            descriptors=tuple(compat.descriptor(meta, self.target.backend, waves) for meta in metas),
+        )
+        return Compiled(code, launch, metadata.get("tmem_size") or 0)
+
+
+def _import_kernel(name: str) -> Decorated:
+    found = import_object(name)
+    decorated = undecorate(found)
+    if decorated is None:
+        cause = f"`{name}` is a {type(found).__name__}, not a kernel"
+        raise NotImportableError(cause, "name a function under @triton.jit or @gluon.jit")
+    return decorated
+
+
+def _source(jit: Any, arguments: tuple[Argument, ...], backend: Any) -> Any:
+    values, attributes = {}, {}
+    for path, leaf in leaves(arguments):
+        if isinstance(leaf, Constant):
+            values[path] = constants.decode(leaf.value)
+        else:
+            type_ = parse_type(leaf)
+            attributes[path] = backend.parse_attr("D" * type_.aligned + "S" * (type_.size == "small"))
+    signature = dict(zip(jit.arg_names, map(_signature, arguments), strict=True))
+    return (GluonASTSource if jit.is_gluon() else ASTSource)(jit, signature, values, attributes)
+
+
+def _signature(argument: Argument) -> Any:
+    if isinstance(argument, Group):
+        items = tuple(map(_signature, argument.items))
+        make: Any = namedtuple
+        return make("Fields", argument.fields)(*items) if argument.fields else items
+    return "constexpr" if isinstance(argument, Constant) else parse_type(argument).base
+
+
+def _failure(error: Exception, in_front_end: bool) -> Failed:
+    traceback.print_exception(error)
+    chain: list[BaseException] = [error]
+    while chain[-1].__cause__:
+        chain.append(chain[-1].__cause__)
+    if isinstance(chain[-1], MemoryError):
+        raise chain[-1]
+    # An error in a helper is wrapped once for each caller; the innermost shows the line at fault.
+    located = [link for link in chain if isinstance(link, CompilationError)]
+    if located:
+        cause = located[-1].error_message or f"{type(chain[-1]).__name__}: {chain[-1]}"
+        excerpt = str(located[-1]).removesuffix(cause).rstrip().splitlines()[-2:]
+        return Failed("source", "\n".join([cause, *excerpt]), cause.strip().partition("\n")[0])
+    message = f"{type(error).__name__}: {error}".partition("\nRepro command")[0].strip()
+    return Failed("source" if in_front_end else "compile", message, message.partition("\n")[0])

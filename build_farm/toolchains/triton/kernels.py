@@ -1,0 +1,82 @@
+"""A Triton kernel with its decorators taken off, and the compiler options of each back end."""
+
+import dataclasses
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from triton.backends.compiler import GPUTarget
+from triton.compiler.compiler import make_backend
+from triton.runtime.autotuner import Autotuner, Heuristics
+from triton.runtime.jit import JITFunction
+
+from build_farm.model.arguments import Constant
+from build_farm.model.targets import TARGETS, Target
+from build_farm.model.values import Config, value_key
+from build_farm.model.variants import Kernel, Parameter
+from build_farm.toolchains.triton.constants import encode
+
+# Fields of a back end's options that the target decides, or that need Triton's own launcher.
+RESERVED_OPTIONS = frozenset({"arch", "backend_name", "warp_size", "ir_override", "instrumentation_mode"})
+
+
+@dataclasses.dataclass(frozen=True)
+class Decorated:
+    jit: Any
+    heuristics: tuple[str, ...]
+    autotuner: Any
+
+
+def undecorate(found: Any) -> Decorated | None:
+    heuristics: list[str] = []
+    autotuner = None
+    for _ in range(16):  # Libraries add wrappers of their own, which keep the kernel in `fn` as Triton's do.
+        if isinstance(found, JITFunction):
+            return Decorated(found, tuple(heuristics), autotuner)
+        if isinstance(found, Heuristics):
+            heuristics += found.values
+        elif isinstance(found, Autotuner):
+            autotuner = found
+        found = getattr(found, "fn", None) or getattr(found, "__wrapped__", None)
+    return None
+
+
+def gpu_target(name: str, wave_size: int) -> Any:
+    if name.startswith("gfx"):
+        return GPUTarget("hip", name, wave_size)
+    return GPUTarget("cuda", int(name.removeprefix("sm_")), wave_size)
+
+
+@cache
+def backend_for(target: Target) -> Any:
+    return make_backend(gpu_target(target.name, target.wave_size))
+
+
+@cache
+def option_defaults(target: Target) -> Config:
+    options = backend_for(target).parse_options({})
+    names = sorted({field.name for field in dataclasses.fields(options)} - RESERVED_OPTIONS)
+    return {name: None if name == "extern_libs" else encode(getattr(options, name)) for name in names}
+
+
+def all_options() -> set[str]:
+    return {*option_defaults(TARGETS["gfx942"]), *option_defaults(TARGETS["sm_90"])}
+
+
+def changed_options(given: Mapping[str, Any], defaults: Config) -> Config:
+    """Those of `given` that this back end knows and that differ from its defaults, as Triton reads them."""
+    return {
+        name: value
+        for name, value in sorted(given.items())
+        if name in defaults and value is not None and value_key(value) != value_key(defaults[name])
+    }
+
+
+def describe(jit: Any, source: str, target: Target) -> Kernel:
+    parameters = tuple(
+        Parameter(p.name, p.is_constexpr, Constant(encode(p.default)) if p.has_default else None) for p in jit.params
+    )
+    defaults = option_defaults(target)
+    options = defaults | {"debug": bool(jit.debug or defaults["debug"])}
+    foreign = tuple(sorted(all_options() - options.keys()))
+    return Kernel("triton", jit.__module__, jit.__name__, source, parameters, options, foreign)

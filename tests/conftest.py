@@ -1,0 +1,67 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import settings
+
+from tests.support.project import SCALE, SCALE_ENTRY, Project
+from tests.support.stand_ins import Recorder, compile_stand_in
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
+
+@pytest.fixture
+def project(tmp_path):
+    (tmp_path / "project").mkdir()
+    return Project(tmp_path / "project")
+
+
+@pytest.fixture(scope="session")
+def _built_once(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("built"))
+    project.kernels(SCALE)
+    project.manifest(SCALE_ENTRY, targets="gfx942, sm_90")
+    project.report = project.build()
+    return project
+
+
+@pytest.fixture
+def built(_built_once, project):
+    """A copy of a project whose `scale` kernel is built, in two configs, for gfx942 and sm_90."""
+    shutil.copytree(_built_once.folder, project.folder, dirs_exist_ok=True)
+    project.report = _built_once.report
+    return project
+
+
+@pytest.fixture(scope="session")
+def hip_library(tmp_path_factory):
+    return compile_stand_in("hip_stand_in.c", "amd", tmp_path_factory.mktemp("hip") / "libamdhip64.so")
+
+
+@pytest.fixture(scope="session")
+def cuda_library(tmp_path_factory):
+    return compile_stand_in("cuda_stand_in.c", "nvidia", tmp_path_factory.mktemp("cuda") / "libcuda.so.1")
+
+
+@pytest.fixture
+def _recorder(tmp_path, monkeypatch):
+    (tmp_path / "driver").mkdir()
+    monkeypatch.setenv("STAND_IN_DIR", str(tmp_path / "driver"))
+    return Recorder(tmp_path / "driver")
+
+
+@pytest.fixture
+def hip(hip_library, _recorder, monkeypatch):
+    """This process and its children see one gfx942."""
+    monkeypatch.setenv("BUILD_FARM_HIP_LIBRARY", str(hip_library))
+    monkeypatch.setenv("TRITON_LIBHIP_PATH", str(hip_library))
+    monkeypatch.setenv("STAND_IN_ARCH", "gfx942:sramecc+:xnack-")
+    return _recorder
+
+
+@pytest.fixture
+def cuda(cuda_library, _recorder, monkeypatch):
+    monkeypatch.setenv("BUILD_FARM_CUDA_LIBRARY", str(cuda_library))
+    return _recorder

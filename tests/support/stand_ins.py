@@ -1,0 +1,60 @@
+"""Building the stand-in driver libraries, and reading what they recorded."""
+
+import hashlib
+import importlib.util
+import io
+import json
+import subprocess
+from pathlib import Path
+
+import msgspec
+from elftools.elf.elffile import ELFFile
+
+
+def compile_stand_in(source, backend, output):
+    headers = Path(importlib.util.find_spec("triton").origin).parent / "backends" / backend / "include"
+    flags = ["-D_GNU_SOURCE", "-shared", "-fPIC", "-Werror=incompatible-pointer-types", "-Wl,-Bsymbolic"]
+    subprocess.run(["cc", *flags, f"-I{headers}", Path(__file__).with_name(source), "-o", output], check=True)
+    return output
+
+
+class Recorder:
+    def __init__(self, folder):
+        self.folder = Path(folder)
+
+    def calls(self, kind):
+        log = self.folder / "calls"
+        calls = map(json.loads, log.read_text().splitlines() if log.exists() else [])
+        return [call for call in calls if call["call"] == kind]
+
+    def launches(self):
+        """With the code object's digest in place of its file."""
+        launches = self.calls("launch")
+        for launch in launches:
+            if "file" in launch:
+                launch["digest"] = (
+                    "sha256:" + hashlib.sha256((self.folder / launch.pop("file")).read_bytes()).hexdigest()
+                )
+        return launches
+
+    def slots(self, index=-1):
+        """One launch's argument bytes, cut at the offsets in the ELF note."""
+        launch = self.calls("launch")[index]
+        elf = ELFFile(io.BytesIO((self.folder / launch["file"]).read_bytes()))
+        note = msgspec.msgpack.decode(next(elf.get_section_by_name(".note").iter_notes())["n_descdata"])
+        data = bytes.fromhex(launch["arguments"])
+        arguments = [a for a in note["amdhsa.kernels"][0][".args"] if not a[".value_kind"].startswith("hidden")]
+        return [data[a[".offset"] : a[".offset"] + a[".size"]] for a in arguments]
+
+
+class Tensor:
+    """A device tensor of any size, with no memory behind it."""
+
+    def __init__(self, dtype="float32", address=0x10000, size=1024):
+        self.dtype, self.address, self.size = dtype, address, size
+
+    def data_ptr(self):
+        return self.address
+
+    def ptr_range(self):
+        return self.size

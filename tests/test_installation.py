@@ -1,0 +1,73 @@
+"""The project as its users get it: from a wheel, from a git URL, and without its build dependencies."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+from importlib.metadata import distribution
+from pathlib import Path
+
+import pytest
+
+from tests.support.project import REPOSITORY, SCALE, SCALE_ENTRY
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def clone(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("clone")
+    shutil.copytree(REPOSITORY / "build_farm", folder / "build_farm", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(REPOSITORY / name, folder)
+    git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for step in (["init"], ["add", "."], ["commit", "-m", "Snapshot"]):
+        run(*git, *step)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(clone, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, clone)
+    return next(folder.glob("*.whl"))
+
+
+def install(folder, source, dependencies):
+    """A new environment. To spare a download, the dependencies are links to those that run this test."""
+    run(sys.executable, "-m", "venv", "--without-pip", folder)
+    run(sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", "--no-deps", source)
+    site = Path(sysconfig.get_path("purelib", vars={"base": str(folder)}))
+    for name in dependencies:
+        found = distribution(name)
+        for top in {path.parts[0] for path in found.files} - {"..", "__pycache__"}:
+            (site / top).symlink_to(found.locate_file(top))
+    return folder / "bin"
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_outside_the_checkout_builds(project, tmp_path, wheel, clone, source):
+    requirements = [line for line in distribution("build-farm").requires if "extra" not in line]
+    names = [line.replace("<", ">").partition(">")[0] for line in requirements]
+    scripts = install(tmp_path / "env", wheel if source == "wheel" else f"git+file://{clone}", names)
+    project.kernels(SCALE)
+    project.manifest(SCALE_ENTRY, targets="gfx950, sm_90")
+    assert "4 built" in run(scripts / "build-farm", "build", "demo.yaml", cwd=project.folder, env={})
+
+
+def test_a_light_install_verifies_and_launches_and_says_that_it_cannot_build(built, tmp_path, wheel, hip):
+    scripts = install(tmp_path / "env", wheel, ["click", "msgspec", "zstandard"])
+    assert "all sound" in run(scripts / "build-farm", "verify", cwd=built.folder)
+    launch = """
+import types, build_farm
+array = types.SimpleNamespace(__cuda_array_interface__={"data": (16, False), "typestr": "<f4", "shape": (5,)})
+build_farm.open_release("demo").kernel("scale", BLOCK=64)[(1,)](array, 5)
+"""
+    run(scripts / "python", "-I", "-c", launch, cwd=built.folder)
+    assert len(hip.launches()) == 1
+    refused = subprocess.run([scripts / "build-farm", "build", "demo.yaml"], cwd=built.folder, capture_output=True)
+    assert (refused.returncode, b"this install cannot build" in refused.stderr) == (2, True)
