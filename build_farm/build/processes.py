@@ -132,14 +132,20 @@ class Zygote(Process):
         native, python = super().logs()
         return native, read_log(f"{self._scratch}/start") + python
 
-    def close(self) -> None:
-        """End the whole family. Any thread that waits for one of them wakes with EndedError."""
+    def end(self, *, thoroughly: bool = False) -> int:
+        """It ends its whole family once we hang up, so it is killed only if it does not."""
         with contextlib.suppress(OSError):
             self._channel.shutdown(socket.SHUT_RDWR)
         try:
-            self._popen.wait(10)
+            return self._popen.wait(0 if thoroughly else 10)
         except subprocess.TimeoutExpired:
-            self.end(thoroughly=True)
+            return super().end(thoroughly=True)
+        finally:
+            self.alive = False
+
+    def close(self) -> None:
+        """Any thread that waits for one of the family wakes with EndedError."""
+        self.end()
         with self._lock:
             self.forget()
         shutil.rmtree(self._scratch, ignore_errors=True)

@@ -14,11 +14,11 @@ pytestmark = pytest.mark.triton
 
 # A constexpr_function runs inside the compile, so it can stand for a compiler that misbehaves.
 MOODY = """
-import os, subprocess, time
 from triton.language import core
 
 @triton.constexpr_function
 def behave(mood):
+    import os, subprocess, time
     if mood == "hang":
         child = subprocess.Popen(["sleep", "600"], start_new_session=True)
         with open("pids.new", "w") as file:

@@ -58,7 +58,7 @@ class Project:
 
     def run(self, *arguments, expect=0, **options):
         process = self.start(*arguments, **options)
-        out, err = process.communicate(timeout=600)
+        out, err = process.communicate(timeout=300)
         assert process.returncode == expect, out + err
         assert "Traceback" not in err, err
         return subprocess.CompletedProcess(process.args, process.returncode, out, err)
@@ -84,7 +84,7 @@ def statuses(report):
     return {name: "+".join(sorted(kinds)) for name, kinds in found.items()}
 
 
-def wait_for(condition, seconds=120):
+def wait_for(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
