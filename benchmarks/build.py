@@ -56,16 +56,15 @@ def cold_build(title: str, workload: Workload, rounds: int) -> None:
     print(f"cold build, {title}: ours {spread(times[ours])}, pool {spread(times[warm_pool])}: {ratio:.2f}x as fast")
 
 
-def store_size(target: str) -> None:
+def store_size(title: str, workload: Workload) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        ours(workloads.gemms(target), Path(folder))
+        ours(workload, Path(folder))
         store = Path(folder, "store")
         sizes = {v.built.digest: v.built.size for s in api.show("bench", store=store).shards for v in s.variants}
         packs, whole = (sum(p.stat().st_size for p in store.glob(g) if p.is_file()) for g in ("packs/*", "**/*"))
     raw = sum(sizes.values())
-    print(
-        f"size, {len(sizes)} GEMMs, {target}: raw {raw:,} B; packs {raw / packs:.1f}x, store {raw / whole:.1f}x smaller"
-    )
+    ratios = f"packs {raw / packs:.1f}x, whole store {raw / whole:.1f}x smaller"
+    print(f"size, {len(sizes)} {title}, {workload.target}: raw {raw:,} B; {ratios}")
 
 
 def memory(count: int) -> None:
@@ -94,7 +93,8 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=3)
     rounds = parser.parse_args().rounds
     cold_build("200 small kernels", workloads.small(200), rounds)
-    cold_build("48 GEMMs", workloads.gemms(), rounds)
-    for target in ("gfx942", "gfx950", "gfx1250", "sm_90"):
-        store_size(target)
+    cold_build("48 GEMMs", workloads.gemms(workloads.TILES), rounds)
+    for target in ("gfx942", "sm_90"):
+        store_size("of a sweep", workloads.gemms(workloads.SWEEP, target))
+        store_size("tiles", workloads.gemms(workloads.TILES, target))
     memory(2000)

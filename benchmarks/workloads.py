@@ -31,7 +31,12 @@ def small(count: int) -> Workload:
     return Workload("benchmarks.kernels:axpy", signature, {"A": list(range(2, count + 2)), "BLOCK": [1024]})
 
 
-def gemms(target: str = "gfx942") -> Workload:
+# No two of these share a loop, which is the worst case for compression.
+TILES = {"BLOCK_M": [16, 32, 64, 128], "BLOCK_N": [32, 64, 128], "BLOCK_K": [32, 64], "num_warps": [4, 8]}
+# A tuner also sweeps knobs that change little of the code.
+SWEEP = {"BLOCK_M": [64, 128], "BLOCK_N": [64, 128], "BLOCK_K": [32, 64], "num_warps": [4, 8], "GROUP_M": [1, 4, 8]}
+
+
+def gemms(matrix: dict[str, list[int]], target: str = "gfx942") -> Workload:
     signature = dict.fromkeys(("x", "w", "out"), "*bf16:16:small") | {"M": "i32", "N": "i32:16", "K": "i32:16"}
-    matrix = {"BLOCK_M": [16, 32, 64, 128], "BLOCK_N": [32, 64, 128], "BLOCK_K": [32, 64], "num_warps": [4, 8]}
-    return Workload("example_gemm:gemm_kernel", signature, matrix, target)
+    return Workload("example_gemm:gemm_kernel", signature, {"GROUP_M": [8]} | matrix, target)

@@ -1,6 +1,23 @@
 """One function for each thing that a user does. Whatever a command does, a Python caller can do here."""
 
-from build_farm.api.building import DEFAULT_MEMORY_GIB, DEFAULT_TIMEOUT, build, plan
-from build_farm.api.inspecting import export, show, verify
+from build_farm._lazy import TYPE_CHECKING, lazy_attributes
 
-__all__ = ["DEFAULT_MEMORY_GIB", "DEFAULT_TIMEOUT", "build", "export", "plan", "show", "verify"]
+if TYPE_CHECKING:
+    from build_farm.api.building import build, plan
+    from build_farm.api.checking import preflight
+    from build_farm.api.inspecting import export, show, verify
+    from build_farm.api.recording import record
+    from build_farm.api.serving import environment
+else:
+    __getattr__ = lazy_attributes(
+        globals(),
+        {
+            "build_farm.api.building": ("build", "plan"),
+            "build_farm.api.checking": ("preflight",),
+            "build_farm.api.inspecting": ("export", "show", "verify"),
+            "build_farm.api.recording": ("record",),
+            "build_farm.api.serving": ("environment",),
+        },
+    )
+
+__all__ = ["build", "environment", "export", "plan", "preflight", "record", "show", "verify"]

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from build_farm.model.errors import UsageError
 from build_farm.model.release import NAME_RULE, is_name
-from build_farm.model.results import BuildResult, PlannedVariant, Progress
+from build_farm.model.results import BuildResult, Plan, Progress
 from build_farm.store.store import Location, store_path
 
 DEFAULT_TIMEOUT = 600.0
@@ -16,15 +16,17 @@ DEFAULT_MEMORY_GIB = 4.0
 Manifests = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
-def plan(manifests: Manifests, *, targets: Sequence[str] = ()) -> list[PlannedVariant]:
+def plan(manifests: Manifests, *, targets: Sequence[str] = ()) -> Plan:
     """The variants that the manifests name. It compiles nothing, and raises ManifestError."""
     with _full_install():
         from build_farm.build import planning
         from build_farm.build.pool import Pool, usable_cores
 
     with Pool(usable_cores()) as pool:
-        families = planning.plan(_paths(manifests), pool, targets=_names(targets), only=None, timeout=DEFAULT_TIMEOUT)
-    return [variant for family in families for variant in family.variants]
+        families, warnings = planning.plan(
+            _paths(manifests), pool, targets=_names(targets), only=None, timeout=DEFAULT_TIMEOUT
+        )
+    return Plan(tuple(variant for family in families for variant in family.variants), warnings)
 
 
 def build(

@@ -9,22 +9,28 @@ from build_farm.model.results import VariantResult
 
 
 def shards_of(families: Iterable[tuple[Family, Sequence[VariantResult]]]) -> list[Shard]:
-    grouped: dict[str, tuple[Family, dict[str, list[VariantResult]]]] = {}
+    grouped: dict[str, list[tuple[Family, Sequence[VariantResult]]]] = {}
     for family, results in families:
         key = canonical((family.site.target.name, family.kernel, family.site.env))
-        _, same = grouped.setdefault(key, (family, {}))
-        for result in results:
-            same.setdefault(result.variant.specialization.key, []).append(result)
-    return [
-        Shard(
-            FORMAT,
-            family.site.target.name,
-            family.kernel,
-            fingerprint(family.site.env),
-            tuple(_variant(same[key]) for key in sorted(same)),
-        )
-        for family, same in grouped.values()
-    ]
+        grouped.setdefault(key, []).append((family, results))
+    return list(map(_shard, grouped.values()))
+
+
+def _shard(members: Sequence[tuple[Family, Sequence[VariantResult]]]) -> Shard:
+    same: dict[str, list[VariantResult]] = {}
+    for result in (result for _, results in members for result in results):
+        same.setdefault(result.variant.specialization.key, []).append(result)
+    winners = {canonical(winner): winner for family, _ in members for winner in family.binding.winners}
+    first = members[0][0]
+    return Shard(
+        FORMAT,
+        first.site.target.name,
+        first.kernel,
+        fingerprint(first.site.env),
+        tuple(_variant(same[key]) for key in sorted(same)),
+        # The runtime takes the first that matches, so those with more conditions come first.
+        tuple(winners[key] for key in sorted(winners, key=lambda key: (-len(winners[key].when), key))),
+    )
 
 
 def _variant(results: list[VariantResult]) -> Variant:

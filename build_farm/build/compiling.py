@@ -55,7 +55,7 @@ def compile_all(
         return attempt.outcome
 
     jobs = [
-        (family.site, Job(family.entry.kernel, family.kernel.source, variant.specialization, family.files))
+        (family.site, Job(family.entry.kernel, family.kernel.source, variant.specialization, family.binding.files))
         for family, variant in map(wanted.__getitem__, missing)
     ]
     fresh: dict[str, dict[str, Built]] = {group: {} for group in groups}
@@ -86,9 +86,7 @@ def compile_all(
 
 
 def _keys(families: Sequence[Family], pool: Pool) -> list[list[Key]]:
-    installations = {env: pool.installation(env) for env in {family.site.env for family in families}}
-    digests = {item: keys.installation_digest(item, pool.threads) for item in set(installations.values())}
-    groups = (keys.group_key(family, digests[installations[family.site.env]]) for family in families)
+    groups = (keys.group_key(family, pool.installation(family.site.env)) for family in families)
     return [
         [(group, keys.job_key(variant.specialization)) for variant in family.variants]
         for family, group in zip(families, groups, strict=True)

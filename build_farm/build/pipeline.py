@@ -34,14 +34,16 @@ class Order(Struct, frozen=True):
 
 def run_build(order: Order, progress: Progress | None) -> BuildResult:
     with Pool(order.jobs) as pool:
-        families = plan(order.manifests, pool, targets=order.targets, only=order.only, timeout=order.caps.seconds)
+        families, warnings = plan(
+            order.manifests, pool, targets=order.targets, only=order.only, timeout=order.caps.seconds
+        )
         store = open_store(order.store, create=True)
         objects = Objects(store.storage)
         compilation = compile_all(families, pool, store.storage, objects, order.caps, progress)
         toolchains = {family.site.env: pool.installation(family.site.env).toolchain for family in families}
     results = [result for own in compilation.results for result in own]
     if any(result.failure for result in results):
-        return BuildResult({}, (), compilation.compiled, _with_advice(results, order))
+        return BuildResult({}, (), compilation.compiled, _with_advice(results, order), warnings)
 
     members: dict[str, list[tuple[Family, list[VariantResult]]]] = {}
     for family, own in zip(families, compilation.results, strict=True):
@@ -63,7 +65,7 @@ def run_build(order: Order, progress: Progress | None) -> BuildResult:
     moved = [Ref(name, tag) for name in releases for tag in tags]
     for ref in moved:
         store.move(ref, releases[ref.name])
-    return BuildResult(releases, tuple(map(str, moved)), compilation.compiled, tuple(results))
+    return BuildResult(releases, tuple(map(str, moved)), compilation.compiled, tuple(results), warnings)
 
 
 def _with_advice(results: Sequence[VariantResult], order: Order) -> tuple[VariantResult, ...]:

@@ -31,15 +31,14 @@ class Family(Struct, frozen=True):
     entry: Entry
     site: protocol.Site
     kernel: Kernel
-    symbols: tuple[str, ...]
-    files: dict[str, str]
+    binding: Binding
     variants: tuple[PlannedVariant, ...]
 
 
 def plan(
     paths: Iterable[str | os.PathLike[str]], pool: Pool, *, targets: Collection[str], only: str | None, timeout: float
-) -> list[Family]:
-    """Raises ManifestError with every problem of every manifest."""
+) -> tuple[list[Family], tuple[Problem, ...]]:
+    """The families, and the warnings. Raises ManifestError with every problem of every manifest."""
     manifests, problems = read_manifests(paths)
     wanted = set() if problems else _wanted(targets, manifests)
     # An entry with no target that we know is still looked at, for the sake of its other problems.
@@ -64,9 +63,7 @@ def plan(
         if binding.problems or binding.variants or wanted:
             settled.add(id(entry))
         if binding.kernel and (variants := _variants(manifest, entry, site.target, binding, only)):
-            families.append(
-                Family(manifest.name, entry, site, binding.kernel, binding.symbols, binding.files, variants)
-            )
+            families.append(Family(manifest.name, entry, site, binding.kernel, binding, variants))
     for entry in (entry for _, entry, _ in work if id(entry) not in settled and entry.targets):
         cause = f"the entry `{entry.name}` yields nothing: `exclude` removes every variant"
         problems.append(Problem(entry.at, cause, "loosen `exclude`, or remove the entry"))
@@ -74,7 +71,7 @@ def plan(
         raise ManifestError(problems)
     if not families:
         raise _nothing_selected(only, manifests)
-    return families
+    return families, tuple(warning for manifest in manifests for warning in manifest.warnings)
 
 
 def _wanted(targets: Collection[str], manifests: Sequence[Manifest]) -> set[str]:

@@ -12,12 +12,12 @@ import sys
 import tempfile
 import threading
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 import psutil
 
-import build_farm
 from build_farm.build import protocol
 from build_farm.build.diagnosis import read_log
 
@@ -158,7 +158,7 @@ def _module_path() -> list[str]:
     """Ours, less the current and the script's folder: a build must not depend on where it was started."""
     local = {os.getcwd(), os.path.dirname(os.path.realpath(sys.argv[0]))}
     paths = [os.path.abspath(path) for path in sys.path if os.path.abspath(path) not in local]
-    return [*paths, os.path.dirname(os.path.dirname(os.path.abspath(build_farm.__file__)))]
+    return [*paths, str(Path(__file__).absolute().parents[2])]
 
 
 def _clean_environment(scratch: str) -> dict[str, str]:

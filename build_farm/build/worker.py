@@ -16,6 +16,7 @@ import signal
 import socket
 import sys
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn
 
 import msgspec
@@ -24,8 +25,9 @@ from build_farm.build import protocol
 from build_farm.build.checks import check_object
 from build_farm.build.diagnosis import explain, out_of_memory, read_log, unreported_error
 from build_farm.model.variants import Failed
-from build_farm.toolchains.contract import Compiler
+from build_farm.toolchains.contract import Compiler, Installation
 from build_farm.toolchains.importing import use_sources
+from build_farm.toolchains.triton.native import native_digest, native_files
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _STACK_BYTES = 8 * 2**20
@@ -39,9 +41,12 @@ def main(descriptor: int, scratch: str) -> NoReturn:
     _set_limit(resource.RLIMIT_CORE, 0)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     faulthandler.enable(1)
-    import build_farm.toolchains.triton.compiler  # noqa: F401
+    with ThreadPoolExecutor(1) as beside:
+        native = beside.submit(native_digest, native_files())
+        import build_farm.toolchains.triton.compiler  # noqa: F401
+        from build_farm.toolchains.triton.installation import installation
 
-    _Server(descriptor, scratch).serve()
+    _Server(descriptor, scratch, installation(native.result())).serve()
     # The coordinator has gone, perhaps by SIGKILL, so cleaning up falls to us.
     _end_descendants()
     shutil.rmtree(scratch, ignore_errors=True)
@@ -49,10 +54,13 @@ def main(descriptor: int, scratch: str) -> NoReturn:
 
 
 class _Server:
-    def __init__(self, descriptor: int, scratch: str, compiler: Compiler | None = None) -> None:
+    def __init__(
+        self, descriptor: int, scratch: str, installation: Installation, compiler: Compiler | None = None
+    ) -> None:
         os.set_inheritable(descriptor, False)
         self._channel = socket.socket(fileno=descriptor)
         self._scratch = scratch
+        self._installation = installation
         self._compiler = compiler
         self._resident = _memory()[1]
 
@@ -71,11 +79,10 @@ class _Server:
 
     def _answer(self, request: protocol.Request, descriptors: list[int]) -> object:
         from build_farm.toolchains.triton.compiler import TritonCompiler
-        from build_farm.toolchains.triton.installation import installation
 
         match request:
             case protocol.Describe():
-                return installation()
+                return self._installation
             case protocol.Fork():
                 return self._fork(descriptors[0])
             case protocol.Reap(pid):
@@ -103,7 +110,7 @@ class _Server:
             os.setpgid(0, 0)
             _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             _capture_output(self._scratch)
-            _Server(descriptor, self._scratch, self._compiler).serve()
+            _Server(descriptor, self._scratch, self._installation, self._compiler).serve()
         except BaseException:
             traceback.print_exc()
         finally:

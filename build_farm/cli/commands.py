@@ -3,6 +3,8 @@
 import click
 
 from build_farm import api
+from build_farm.api.building import DEFAULT_MEMORY_GIB, DEFAULT_TIMEOUT
+from build_farm.cli import serving
 from build_farm.cli.output import emit, json_option, store_option
 from build_farm.model.errors import StoreError
 from build_farm.report import documents, text
@@ -21,6 +23,10 @@ def commands() -> None:
     """
 
 
+for command in (serving.run, serving.record, serving.preflight):
+    commands.add_command(command)
+
+
 @commands.command()
 @_manifests
 @store_option
@@ -28,8 +34,8 @@ def commands() -> None:
 @click.option("--only", metavar="VARIANT", help="Only the variant with this id, or the entry with this name.")
 @click.option("--tag", metavar="TAG", help="Also point NAME:TAG at the release.")
 @click.option("-j", "--jobs", type=int, help="Compiles at once. Default: all usable cores.")
-@click.option("--timeout", default=api.DEFAULT_TIMEOUT, metavar="SECONDS", show_default=True, help="For each compile.")
-@click.option("--memory", default=api.DEFAULT_MEMORY_GIB, metavar="GIB", show_default=True, help="For each compile.")
+@click.option("--timeout", default=DEFAULT_TIMEOUT, metavar="SECONDS", show_default=True, help="For each compile.")
+@click.option("--memory", default=DEFAULT_MEMORY_GIB, metavar="GIB", show_default=True, help="For each compile.")
 @json_option
 def build(
     manifests: tuple[str, ...],
@@ -70,8 +76,8 @@ def build(
 @json_option
 def plan(manifests: tuple[str, ...], targets: tuple[str, ...], as_json: bool) -> int:
     """List the variants, and compile nothing."""
-    variants = api.plan(manifests, targets=targets)
-    emit(as_json, lambda: documents.plan_document(variants), lambda: text.plan_lines(variants))
+    planned = api.plan(manifests, targets=targets)
+    emit(as_json, lambda: documents.plan_document(planned), lambda: text.plan_lines(planned))
     return 0
 
 

@@ -59,7 +59,7 @@ Node: TypeAlias = Scalar | Sequence | Mapping
 def read_document(path: Path, problems: list[Problem]) -> Node | None:
     """The file's tree, or None where it is past reading. All that is wrong goes to `problems`."""
     try:
-        text = _quote_pointers(_read_text(path), str(path), problems)
+        text = _quote_pointers(read_text(path, MAX_BYTES), str(path), problems)
         return _Composer(str(path), text, problems).document()
     except ManifestError as error:
         problems.extend(error.problems)
@@ -70,15 +70,16 @@ def _refuse(at: Position, cause: str, remedy: str) -> ManifestError:
     return ManifestError([Problem(at, cause, remedy)])
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path, most: int) -> str:
+    """A text file however it was saved, with plain line ends. Raises ManifestError."""
     whole = Position(str(path), 0)
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            data = file.read(most + 1)
     except OSError as error:
-        raise _refuse(whole, f"cannot be read: {error.strerror}", "name a manifest, or a folder of them") from None
-    if len(data) > MAX_BYTES:
-        raise _refuse(whole, f"is larger than the limit of {MAX_BYTES:,} bytes", "split it, or use `matrix`")
+        raise _refuse(whole, f"cannot be read: {error.strerror}", "check the path") from None
+    if len(data) > most:
+        raise _refuse(whole, f"is larger than the limit of {most:,} bytes", "split it")
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if wide else "utf-8-sig")

@@ -1,17 +1,25 @@
 """The entries under `kernels`, and the keys that they share with the top level."""
 
+import difflib
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 from build_farm.manifest.document import Mapping, Node, Scalar, Sequence
 from build_farm.manifest.fields import Fields, is_absent
+from build_farm.manifest.recordings import read_recording
 from build_farm.manifest.targets import TargetTable
 from build_farm.model.limits import LIMITABLE
-from build_farm.model.manifest import Entry, Row, Setting
+from build_farm.model.manifest import Entry, Pin, Row, Setting
 from build_farm.model.targets import Target
 
-_KEYS = ("name", "kernel", "signature", "configs", "matrix", "exclude", "targets", "limits", "env")
+_COMMON_KEYS = ("name", "targets", "limits", "env")
+_KEYS = {
+    "kernel": ("signature", "configs", "matrix", "exclude", "winners"),
+    "recording": (),
+}
 _RESERVED_ENV = {
     "TRITON_DISABLE_LINE_INFO": "line info would put source paths into the code objects",
     "TRITON_INTERPRET": "the interpreter compiles nothing",
@@ -30,29 +38,27 @@ class Defaults:
     targets: tuple[Target, ...] | None
     limits: dict[str, int]
     env: dict[str, str]
+    # The manifest's folder, as the user spelled it.
+    folder: Path
 
 
-def read_entry(node: Node, defaults: Defaults, fields: Fields) -> Entry | None:
-    """The entry, as far as it can be read; None if that is too little to look at its kernel."""
-    keys = fields.record(node, "an entry", _KEYS, required=("name", "kernel"))
-    name, kernel = fields.name(keys.get("name")), fields.text(keys.get("kernel"), "`kernel`")
-    if kernel is not None and not re.fullmatch(r"(.+\.py|\w+(\.\w+)*):\w+(\.\w+)*", kernel):
-        remedy = "write `package.module:function` or `folder/file.py:function`"
-        fields.note(keys["kernel"].at, f"`{kernel}` does not name a kernel", remedy)
-        kernel = None
-
+def read_entry(node: Node, defaults: Defaults, fields: Fields) -> tuple[Entry, list[Entry]]:
+    """The entry as written, and what there is to build of it: nothing if too little can be read."""
+    written = node.items if isinstance(node, Mapping) else {}
+    kind = next((kind for kind in _KEYS if kind in written), None) or _nearest_kind(written)
+    keys = fields.record(node, f"a `{kind}` entry", (*_COMMON_KEYS, kind, *_KEYS[kind]), required=("name", kind))
     targets = defaults.table.select(keys["targets"]) if "targets" in keys else defaults.targets
-    if targets is None and isinstance(node, Mapping):
+    if targets is None and isinstance(node, Mapping) and kind != "recording":
         fields.note(node.at, "the entry has no targets", "add `targets: [gfx942]` here or at the top level")
     for key in ("targets", "configs"):
         if key in keys and not fields.several(keys[key]):
             fields.note(keys[key].at, f"`{key}` is empty, so the entry yields nothing", "fill it or remove it")
 
     entry = Entry(
-        name=name or "",
+        name=fields.name(keys.get("name")) or "",
         at=node.at,
-        kernel=kernel or "",
-        kernel_at=keys.get("kernel", node).at,
+        kernel=fields.text(keys.get(kind), f"`{kind}`") or "",
+        kernel_at=keys.get(kind, node).at,
         signatures=_rows(keys.get("signature"), "`signature`", fields) or (Row({}, node.at),),
         configs=_rows(keys.get("configs"), "a config", fields) or (Row({}, node.at),),
         matrix=_matrix(keys.get("matrix"), fields),
@@ -60,9 +66,28 @@ def read_entry(node: Node, defaults: Defaults, fields: Fields) -> Entry | None:
         targets=targets or (),
         limits=defaults.limits | read_limits(keys.get("limits"), fields),
         env=defaults.env | read_env(keys.get("env"), fields),
+        winners=tuple(_pin(item, fields) for item in fields.several(keys.get("winners"))),
     )
+    if not entry.kernel:
+        return entry, []
+    if kind == "recording":
+        path = defaults.folder / entry.kernel
+        return entry, read_recording(path, entry, defaults.table, fields, chosen="targets" in keys)
     _check_overlap(entry, fields)
-    return entry if kernel else None
+    return entry, [entry] if fields.is_place(entry.kernel, entry.kernel_at) else []
+
+
+def _nearest_kind(keys: Iterable[str]) -> str:
+    near = (difflib.get_close_matches(key, _KEYS, n=1, cutoff=0.75) for key in keys)
+    return next(filter(None, near), ["kernel"])[0]
+
+
+def _pin(node: Node, fields: Fields) -> Pin:
+    keys = fields.record(node, "a winner", ("when", "config"), required=("config",))
+    when, config = (
+        fields.row(keys[key], f"`{key}`") if key in keys else Row({}, node.at) for key in ("when", "config")
+    )
+    return Pin(when, config)
 
 
 def combinations(entry: Entry) -> int:

@@ -17,6 +17,10 @@ def is_absent(node: Node | None) -> bool:
 class Fields:
     def __init__(self, problems: list[Problem]) -> None:
         self.problems = problems
+        self.warnings: list[Problem] = []
+
+    def warn(self, at: Position, cause: str, remedy: str) -> None:
+        self.warnings.append(Problem(at, cause, remedy))
 
     def note(self, at: Position, cause: str, remedy: str) -> None:
         self.problems.append(Problem(at, cause, remedy))
@@ -67,6 +71,13 @@ class Fields:
         if node and text is not None and not is_name(text):
             self.note(node.at, f"{text!r} cannot be a name", f"use {NAME_RULE}")
         return text
+
+    def is_place(self, text: str, at: Position) -> bool:
+        if re.fullmatch(r"(.+\.py|\w+(\.\w+)*):\w+(\.\w+)*", text):
+            return True
+        remedy = "write `package.module:function` or `folder/file.py:function`"
+        self.note(at, f"`{text}` does not name a kernel or function", remedy)
+        return False
 
     def count(self, node: Node, what: str, least: int = 0) -> int | None:
         if isinstance(node, Scalar) and type(node.value) is int and node.value >= least:

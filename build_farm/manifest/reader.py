@@ -59,12 +59,19 @@ def _read(path: Path, fields: Fields) -> Manifest | None:
         table.select(keys["targets"]) if fields.several(keys.get("targets")) else None,
         read_limits(keys.get("limits"), fields),
         read_env(keys.get("env"), fields),
+        path.parent,
     )
     nodes = fields.several(keys.get("kernels"))
     if not nodes and not is_absent(keys.get("kernels")):
         fields.note(keys["kernels"].at, "`kernels` is empty, so the manifest yields nothing", "add an entry")
-    entries = [entry for node in nodes if (entry := read_entry(node, defaults, fields))]
-    _check_unique(entries, "entry", fields)
+    fields.warnings = []
+    read = [read_entry(node, defaults, fields) for node in nodes]
+    _check_unique((written for written, _ in read), "entry", fields)
+    entries = [entry for _, own in read for entry in own]
+    if recorded := next((entry for entry in entries if entry.recorded), None):
+        for target in set(defaults.targets or ()).difference(*(entry.targets for entry in entries)):
+            cause = f"nothing is built for {target.name}: a recording describes only the target that it was made on"
+            fields.warn(recorded.at, cause, f"record on {target.name} too, or list it in this entry's `targets`")
     folder = Path(os.path.abspath(path)).parent
     return Manifest(
         name=fields.name(keys.get("name")) or "",
@@ -72,6 +79,7 @@ def _read(path: Path, fields: Fields) -> Manifest | None:
         folder=str(folder),
         python_path=_python_path(keys.get("python_path"), folder, fields),
         entries=tuple(entries),
+        warnings=tuple(sorted(set(fields.warnings))),
     )
 
 

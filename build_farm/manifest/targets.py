@@ -5,7 +5,7 @@ import msgspec
 from build_farm.manifest.document import Node
 from build_farm.manifest.fields import Fields
 from build_farm.model.errors import Position, did_you_mean
-from build_farm.model.targets import TARGETS, Target, backend_of, is_architecture, target_name
+from build_farm.model.targets import TARGETS, Target, backend_of, is_architecture, target_name, wave_size_of
 
 _NUMBERS = ("wave_size", "lds_bytes", "max_threads", "tensor_memory_columns")
 
@@ -21,11 +21,13 @@ class TargetTable:
             self._define(target_name(key), node, mapping.keys[key])
 
     def find(self, node: Node) -> Target | None:
-        text = self._fields.text(node, "a target") or ""
+        return self.named(self._fields.text(node, "a target") or "", node.at)
+
+    def named(self, text: str, at: Position) -> Target | None:
         if target := self._known.get(target_name(text)):
             return target
         remedy = did_you_mean(target_name(text), self._known) + " To add a target, use `define_targets`."
-        self._fields.note(node.at, f"unknown target `{text}`", remedy)
+        self._fields.note(at, f"unknown target `{text}`", remedy)
         return None
 
     def select(self, node: Node | None) -> tuple[Target, ...]:
@@ -47,7 +49,7 @@ class TargetTable:
         if like and like.backend != backend_of(name):
             self._fields.note(at, f"`{name}` and `{like.name}` are of different vendors", "change `like`")
         # The architecture fixes the wave size; a wrong one would launch the wrong number of threads.
-        wave_size = 64 if name.startswith("gfx") and len(name) == len("gfx942") else 32
+        wave_size = wave_size_of(name)
         if numbers.get("wave_size", wave_size) != wave_size:
             self._fields.note(at, f"kernels for `{name}` have waves of {wave_size}", "remove `wave_size`")
         changes = numbers | {"wave_size": wave_size}

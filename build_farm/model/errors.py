@@ -59,7 +59,7 @@ class NewerFormatError(StoreError):
     """A later build-farm wrote this."""
 
 
-class LaunchError(BuildFarmError):
+class LaunchError(BuildFarmError, RuntimeError):
     """A kernel could not be chosen, loaded or launched."""
 
 
@@ -75,11 +75,23 @@ class NoVariantError(LaunchError):
     """No built variant has this name and config, and admits these arguments."""
 
 
+class MissError(NoVariantError):
+    """A program asked for what no active release holds, and may not compile it."""
+
+
+class StaleKernelError(MissError):
+    """The release holds this kernel, but as another source or another compiler made it."""
+
+
+class CompileRefusedError(MissError):
+    """A program went to a compiler by another way than launching a kernel."""
+
+
 class AmbiguousVariantError(LaunchError):
     """The caller must say more to single out a variant."""
 
 
-class ArgumentError(LaunchError, TypeError):
+class ArgumentError(LaunchError, TypeError, ValueError):
     """The grid or the arguments of a launch make no sense, whatever was built."""
 
 

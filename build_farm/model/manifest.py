@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from build_farm.model.errors import Position
+from build_farm.model.errors import Position, Problem
 from build_farm.model.targets import Target
 from build_farm.model.values import Value
 
@@ -21,6 +21,13 @@ class Row(Struct, frozen=True):
     at: Position
 
 
+class Pin(Struct, frozen=True):
+    """An `@autotune` winner."""
+
+    when: Row
+    config: Row
+
+
 class Entry(Struct, frozen=True):
     name: str
     at: Position
@@ -34,6 +41,9 @@ class Entry(Struct, frozen=True):
     targets: tuple[Target, ...]
     limits: dict[str, int]
     env: dict[str, str]
+    winners: tuple[Pin, ...] = ()
+    # Each config is one launch that was seen, with its argument types, so `@autotune` adds nothing to it.
+    recorded: bool = False
 
 
 class Manifest(Struct, frozen=True):
@@ -42,3 +52,4 @@ class Manifest(Struct, frozen=True):
     folder: str
     python_path: tuple[str, ...]
     entries: tuple[Entry, ...]
+    warnings: tuple[Problem, ...] = ()

@@ -7,7 +7,7 @@ from msgspec import Struct
 from build_farm.model.encoding import is_digest
 from build_farm.model.errors import UsageError
 from build_farm.model.targets import Target
-from build_farm.model.variants import Built, Kernel, Origin, Specialization, Toolchain
+from build_farm.model.variants import Built, Kernel, Origin, Specialization, Toolchain, Winner
 
 FORMAT = 1
 NAME_RULE = "up to 100 letters, digits, `_`, `.` and `-`, starting with a letter or digit"
@@ -19,13 +19,14 @@ class Variant(Struct, frozen=True):
     origins: tuple[Origin, ...]
 
 
-class Shard(Struct, frozen=True):
+class Shard(Struct, frozen=True, omit_defaults=True):
     format: int
     target: str
     kernel: Kernel
     # A digest of the manifest's `env`. The values may be secret, so they are not stored.
     environment: str
     variants: tuple[Variant, ...]
+    winners: tuple[Winner, ...] = ()
 
 
 class ShardRef(Struct, frozen=True, order=True):

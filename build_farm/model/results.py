@@ -4,7 +4,7 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
-from build_farm.model.errors import Position
+from build_farm.model.errors import Position, Problem
 from build_farm.model.release import Root, Shard
 from build_farm.model.targets import Target
 from build_farm.model.values import Config
@@ -31,6 +31,11 @@ class PlannedVariant(Struct, frozen=True):
         return self.origin.config
 
 
+class Plan(Struct, frozen=True):
+    variants: tuple[PlannedVariant, ...]
+    warnings: tuple[Problem, ...]
+
+
 class VariantResult(Struct, frozen=True):
     variant: PlannedVariant
     status: Literal["built", "cached", "failed"]
@@ -47,6 +52,7 @@ class BuildResult(Struct, frozen=True):
     moved: tuple[str, ...]
     compiled: int
     variants: tuple[VariantResult, ...]
+    warnings: tuple[Problem, ...]
 
     @property
     def failures(self) -> list[VariantResult]:
@@ -73,3 +79,21 @@ class Verification(Struct, frozen=True):
     releases: int
     objects: int
     damage: tuple[str, ...]
+
+
+class Finding(Struct, frozen=True):
+    """One thing that a preflight looked at."""
+
+    subject: str
+    status: Literal["ok", "mismatch", "unchecked"]
+    detail: str
+
+
+class Recorded(Struct, frozen=True):
+    """How a recorded command ended, and what its recording now holds."""
+
+    exit_code: int
+    variants: int
+    winners: int
+    # The reason for each kernel that no release can serve.
+    unservable: dict[str, str]

@@ -47,6 +47,11 @@ def backend_of(name: str) -> Backend:
     return "hip" if name.startswith("gfx") else "cuda"
 
 
+def wave_size_of(name: str) -> int:
+    """Of the code that Triton makes: waves are 64 wide up to gfx9, and 32 elsewhere."""
+    return 64 if name.startswith("gfx") and len(name) == len("gfx942") else 32
+
+
 def target_name(text: str) -> str:
     """Our name for an architecture as people and drivers spell it: `GFX942`, `gfx942:xnack-`, `sm_90a`."""
     name = re.sub(r"(:(xnack|sramecc)[+-]?)+$", "", text.strip().lower())

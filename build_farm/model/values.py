@@ -55,6 +55,10 @@ def value_key(value: object) -> str:
     return canonical(json.loads(text, object_hook=without_place))
 
 
+def agrees(part: Mapping[str, Value], whole: Mapping[str, Value]) -> bool:
+    return all(name in whole and value_key(whole[name]) == value_key(value) for name, value in part.items())
+
+
 def show_value(value: Value) -> str:
     match value:
         case list() | tuple() | {"list": _}:

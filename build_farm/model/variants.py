@@ -71,6 +71,13 @@ class Origin(Struct, frozen=True, omit_defaults=True):
     pre_hook: bool = False
 
 
+class Winner(Struct, frozen=True):
+    """The `@autotune` config to take without timing, where the arguments have these values and dtypes."""
+
+    when: Config
+    config: Config
+
+
 class Descriptor(Struct, frozen=True, omit_defaults=True):
     """How a host tensor descriptor is passed: as an NVIDIA tensor map, an AMD TDM word, or taken apart."""
 

@@ -1,19 +1,19 @@
 """The objects that `--json` prints. Their fields are public: add to them, and never change one."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
 
-from build_farm.model.errors import BuildFarmError, ManifestError
+from build_farm.model.errors import BuildFarmError, ManifestError, Problem
 from build_farm.model.release import FORMAT
-from build_farm.model.results import BuildResult, Contents, PlannedVariant, VariantResult, Verification
+from build_farm.model.results import BuildResult, Contents, Finding, Plan, PlannedVariant, VariantResult, Verification
 
 Document = dict[str, Any]
 
 
-def plan_document(variants: Iterable[PlannedVariant]) -> Document:
-    return {"variants": [_planned(variant) for variant in variants]}
+def plan_document(plan: Plan) -> Document:
+    return {"variants": [_planned(variant) for variant in plan.variants], "warnings": _problems(plan.warnings)}
 
 
 def build_document(result: BuildResult) -> Document:
@@ -21,6 +21,7 @@ def build_document(result: BuildResult) -> Document:
         "releases": result.releases,
         "compiled": result.compiled,
         "variants": [_result(variant) for variant in result.variants],
+        "warnings": _problems(result.warnings),
     }
 
 
@@ -61,13 +62,16 @@ def error_document(error: BuildFarmError) -> Document:
         "releases": {},
         "compiled": 0,
         "variants": [],
-        "error": {
-            "message": str(error),
-            "problems": [
-                {"file": p.at.file, "line": p.at.line, "cause": p.cause, "remedy": p.remedy} for p in problems
-            ],
-        },
+        "error": {"message": str(error), "problems": _problems(problems)},
     }
+
+
+def preflight_document(findings: Sequence[Finding]) -> Document:
+    return {"ok": all(item.status != "mismatch" for item in findings), "findings": msgspec.to_builtins(findings)}
+
+
+def _problems(problems: Iterable[Problem]) -> list[Document]:
+    return [{"file": p.at.file, "line": p.at.line, "cause": p.cause, "remedy": p.remedy} for p in problems]
 
 
 def _planned(variant: PlannedVariant) -> Document:

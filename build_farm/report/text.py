@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from build_farm.model.arguments import leaves, parse_type
 from build_farm.model.encoding import hex_of
-from build_farm.model.results import BuildResult, Contents, PlannedVariant, VariantResult, Verification
+from build_farm.model.errors import Problem
+from build_farm.model.results import BuildResult, Contents, Finding, Plan, Recorded, VariantResult, Verification
 from build_farm.model.values import show_config
 from build_farm.model.variants import Origin, Specialization
 
@@ -37,7 +38,13 @@ def config_line(origin: Origin, specialization: Specialization) -> str:
     return f"{show_config(origin.config) or '(no config)'}{f'  ({sizes} tensors)' if sizes else ''}"
 
 
-def plan_lines(variants: Sequence[PlannedVariant]) -> Iterator[str]:
+def _warning_lines(warnings: Iterable[Problem]) -> Iterator[str]:
+    return (str(Problem(item.at, f"warning: {item.cause}", item.remedy)) for item in warnings)
+
+
+def plan_lines(plan: Plan) -> Iterator[str]:
+    variants = plan.variants
+    yield from _warning_lines(plan.warnings)
     rows = [(v.id, v.release, v.name, v.target.name, config_line(v.origin, v.specialization)) for v in variants]
     yield from _table(("id", "release", "entry", "target", "config"), rows)
     by_target = Counter(variant.target.name for variant in variants)
@@ -45,7 +52,8 @@ def plan_lines(variants: Sequence[PlannedVariant]) -> Iterator[str]:
 
 
 def build_lines(result: BuildResult) -> Iterator[str]:
-    yield from _warnings(result.variants)
+    yield from _warning_lines(result.warnings)
+    yield from _spills(result.variants)
     groups: dict[tuple[str, str], list[VariantResult]] = {}
     for failed in result.variants:
         if failed.failure:
@@ -82,7 +90,7 @@ def _failure(result: VariantResult) -> Iterator[str]:
             yield f"  {'' if number else label:<8}{line}"
 
 
-def _warnings(results: Iterable[VariantResult]) -> Iterator[str]:
+def _spills(results: Iterable[VariantResult]) -> Iterator[str]:
     spilling = [(r.built.resources.spills, r.variant) for r in results if r.built and not r.failure]
     spilling = sorted((pair for pair in spilling if pair[0]), key=lambda pair: -pair[0])
     for spills, variant in spilling[:_WARNINGS_SHOWN]:
@@ -120,6 +128,19 @@ def verification_lines(verification: Verification) -> Iterator[str]:
     yield from verification.damage
     checked = f"{counted(verification.releases, 'release')} and {counted(verification.objects, 'code object')}"
     yield f"Checked {checked}: {counted(len(verification.damage), 'fault') if verification.damage else 'all sound'}."
+
+
+def preflight_lines(findings: Sequence[Finding]) -> Iterator[str]:
+    yield from _table(("status", "subject", ""), [(item.status, item.subject, item.detail) for item in findings])
+    mismatches = sum(item.status == "mismatch" for item in findings)
+    yield f"Not ready: {mismatches:,} of these do not match." if mismatches else "Ready."
+
+
+def recorded_lines(recorded: Recorded, file: str) -> Iterator[str]:
+    yield f"{file} holds {counted(recorded.variants, 'variant')} and {counted(recorded.winners, 'autotune winner')}."
+    if recorded.unservable:
+        yield "No release can serve these. To let them compile in production, name their modules with --allow:"
+        yield from (f"  {kernel}: {why}" for kernel, why in recorded.unservable.items())
 
 
 def _table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:

@@ -1,16 +1,16 @@
 """A stored release as this machine's GPUs see it. Shards and code objects are read when first needed."""
 
 import os
-import threading
-import weakref
 from functools import cached_property
 
 from build_farm.model.errors import NoDeviceError, WrongDeviceError, listing
 from build_farm.model.release import Shard, ShardRef, Variant
 from build_farm.model.targets import target_name
+from build_farm.model.variants import Built
 from build_farm.runtime.devices import Context
 from build_farm.runtime.drivers.discovery import find_driver
 from build_farm.runtime.launcher import Launcher
+from build_farm.runtime.locks import ForkSafeLock
 from build_farm.store.store import Location, open_store
 
 
@@ -18,11 +18,11 @@ class Catalog:
     def __init__(self, ref: str, store: Location) -> None:
         self._stored = open_store(store).release(ref)
         self.root = self._stored.root
+        self.location = os.path.abspath(self._stored.location)
         self.digest = self._stored.digest
         self._shards: dict[str, Shard] = {}
         self._functions: dict[tuple[int, str, str], int] = {}
-        self._loading = threading.Lock()
-        _catalogs.add(self)
+        self._loading = ForkSafeLock()
 
     def __str__(self) -> str:
         return f"the release `{self.root.name}`"
@@ -58,21 +58,20 @@ class Catalog:
         return self._shards[ref.digest]
 
     def launcher(self, variant: Variant, target: str, device: int) -> Launcher:
-        built, driver = variant.built, self.context.driver
+        function = self._function(variant.built, target, device)
+        return Launcher(self.context.driver, device, function, variant.specialization.arguments, variant.built.launch)
+
+    def preload(self, device: int) -> int:
+        """Load every code object for `device`, which is current, and return how many there are."""
+        shards = map(self.shard, self.shards_for(device))
+        return len({self._function(v.built, shard.target, device) for shard in shards for v in shard.variants})
+
+    def code(self, built: Built, target: str) -> bytes:
+        return self._stored.blob(built.digest, target)
+
+    def _function(self, built: Built, target: str, device: int) -> int:
         key = (device, built.digest, built.launch.symbol)
         with self._loading:
             if key not in self._functions:
-                self._functions[key] = driver.load(self._stored.blob(built.digest, target), built.launch, device)
-        return Launcher(driver, device, self._functions[key], variant.specialization.arguments, built.launch)
-
-
-_catalogs: "weakref.WeakSet[Catalog]" = weakref.WeakSet()
-
-
-def _unlock_in_child() -> None:
-    """The thread that held a lock does not exist in a forked child."""
-    for catalog in _catalogs:
-        catalog._loading = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_unlock_in_child)
+                self._functions[key] = self.context.driver.load(self.code(built, target), built.launch, device)
+            return self._functions[key]

@@ -45,7 +45,7 @@ def fact_of(value: Any) -> Fact:
         return Fact("pointer", aligned=(value.value or 0) % ALIGNMENT == 0)
     if hasattr(value, "data_ptr"):
         element = element_of(value.dtype) or str(value.dtype) if hasattr(value, "dtype") else ""
-        return Fact("pointer", None, element, 0, value.data_ptr() % ALIGNMENT == 0, _extent(value) <= SMALL_BYTES)
+        return Fact("pointer", None, element, 0, value.data_ptr() % ALIGNMENT == 0, extent_of(value) <= SMALL_BYTES)
     if hasattr(value, "__cuda_array_interface__"):
         return _array_fact(value)
     if hasattr(value, "block_shape") and hasattr(value, "base"):
@@ -58,7 +58,7 @@ def fact_of(value: Any) -> Fact:
     )
 
 
-def _extent(tensor: Any) -> float:
+def extent_of(tensor: Any) -> float:
     """A view may reach all of its storage, so that is what counts, as it does for Triton."""
     if hasattr(tensor, "ptr_range"):
         return int(tensor.ptr_range())
@@ -88,7 +88,7 @@ def address_of(value: Any, driver: Driver) -> int:
         if isinstance(value, ctypes.c_void_p):
             return value.value or 0
         interface = getattr(value, "__cuda_array_interface__", None)
-        return int(interface["data"][0] if interface else value)
+        return int(interface["data"][0] if interface else value or 0)
     address = int(value.data_ptr())
     if not address or getattr(value, "is_cuda", True):
         return address

@@ -6,7 +6,14 @@ from functools import partial
 from typing import Any
 
 from build_farm.model.arguments import ALIGNMENT, SMALL_BYTES, Constant, leaves, parse_type
-from build_farm.model.errors import ArgumentError, WrongDeviceError, did_you_mean, listing
+from build_farm.model.errors import (
+    AmbiguousVariantError,
+    ArgumentError,
+    NoVariantError,
+    WrongDeviceError,
+    did_you_mean,
+    listing,
+)
 from build_farm.model.values import show_value
 from build_farm.runtime.catalog import Catalog
 from build_farm.runtime.devices import stream_handle
@@ -65,6 +72,7 @@ class _OnDevice:
         refs = catalog.shards_for(device)
         self._target = refs[0].target
         self._what = f"`{name}` on {self._target}"
+        name, _, function = name.partition(":")
         candidates = [
             Candidate(shard.kernel, variant, origin)
             for shard in (catalog.shard(ref) for ref in refs if name in ref.entries)
@@ -77,6 +85,12 @@ class _OnDevice:
             raise WrongDeviceError(
                 f"GPU {device} is a {self._target}, and {catalog} holds `{name}` only for {elsewhere}."
             )
+        functions = listing(sorted(f"{name}:{candidate.kernel.name}" for candidate in candidates))
+        candidates = [candidate for candidate in candidates if function in ("", candidate.kernel.name)]
+        if not candidates:
+            raise NoVariantError(f"there is no {self._what}. The release holds {functions}.")
+        if len({candidate.kernel.source for candidate in candidates}) > 1:
+            raise AmbiguousVariantError(f"{self._what} has several kernels. Name one of {functions}.")
         self._candidates = by_config(candidates, config, self._what)
         self._parameters = self._candidates[0].kernel.parameters
         self.settings = self._candidates[0].settings

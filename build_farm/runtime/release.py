@@ -23,14 +23,21 @@ class Release:
         return f"<Release {self.name} {self.digest}>"
 
     def kernel(self, entry: str, /, **config: Any) -> Kernel:
-        """The manifest entry's kernel, in the one config that has these constexprs and options."""
+        """The manifest entry's kernel, in the one config that has these constexprs and options.
+
+        For an entry that has several kernels, write `ENTRY:FUNCTION`.
+        """
         key = (entry, repr(config))
         if key not in self._kernels:
-            if entry not in self.entries:
+            if entry.partition(":")[0] not in self.entries:
                 hint = did_you_mean(entry, self.entries, "check the name.")
                 raise NoVariantError(f"{self._catalog} has no entry `{entry}`; {hint} {self._catalog.holds()}")
             self._kernels[key] = Kernel(self._catalog, entry, config)
         return self._kernels[key]
+
+    def preload(self) -> int:
+        """Load every code object for the current device now, and return how many there are."""
+        return self._catalog.preload(self._catalog.context.device())
 
 
 def open_release(ref: str, store: Location = None) -> Release:

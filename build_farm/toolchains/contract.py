@@ -7,13 +7,13 @@ from msgspec import Struct
 from build_farm.model.errors import Position, Problem
 from build_farm.model.manifest import Entry
 from build_farm.model.targets import Target
-from build_farm.model.variants import Failed, Kernel, Launch, Origin, Specialization, Toolchain
+from build_farm.model.variants import Failed, Kernel, Launch, Origin, Specialization, Toolchain, Winner
 
 
 class Installation(Struct, frozen=True):
     toolchain: Toolchain
-    # The native files that decide the code. Their content keys the build cache.
-    files: tuple[str, ...]
+    # A digest of its native files. It keys the build cache only, since it differs between Python versions.
+    native: str
 
 
 class Bound(Struct, frozen=True):
@@ -32,6 +32,7 @@ class Binding(Struct, frozen=True):
     symbols: tuple[str, ...] = ()
     # The file behind each content digest that an option names.
     files: dict[str, str] = {}
+    winners: tuple[Winner, ...] = ()
 
 
 class Job(Struct, frozen=True):

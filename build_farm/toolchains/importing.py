@@ -46,7 +46,7 @@ def use_sources(folder: str, python_path: Sequence[str]) -> None:
 
     os.chdir(folder)
     sys.dont_write_bytecode = True
-    sys.path[:0] = python_path
+    sys.path[:] = [*python_path, *sys.path, folder]
     sys.path_hooks.insert(0, hook)
     sys.path_importer_cache.clear()
 

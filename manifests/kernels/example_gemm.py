@@ -5,11 +5,11 @@ import triton.language as tl
 
 
 @triton.jit
-def tile_of(M, N, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
-    """This program's rows and columns. Programs go down a band of eight tiles first, to share w in L2."""
-    per_band = 8 * tl.cdiv(N, BLOCK_N)
-    top = tl.program_id(0) // per_band * 8
-    height = tl.minimum(tl.cdiv(M, BLOCK_M) - top, 8)
+def tile_of(M, N, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, GROUP_M: tl.constexpr):
+    """This program's rows and columns. Programs go down a band of GROUP_M tiles first, to share w in L2."""
+    per_band = GROUP_M * tl.cdiv(N, BLOCK_N)
+    top = tl.program_id(0) // per_band * GROUP_M
+    height = tl.minimum(tl.cdiv(M, BLOCK_M) - top, GROUP_M)
     place = tl.program_id(0) % per_band
     rows = (top + place % height) * BLOCK_M + tl.arange(0, BLOCK_M)
     columns = place // height * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -36,8 +36,10 @@ def store_tile(out, tile, rows, columns, M, N):
 
 
 @triton.jit
-def gemm_kernel(x, w, out, M, N, K, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr):
-    rows, columns = tile_of(M, N, BLOCK_M, BLOCK_N)
+def gemm_kernel(
+    x, w, out, M, N, K, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr = 8
+):
+    rows, columns = tile_of(M, N, BLOCK_M, BLOCK_N, GROUP_M)
     store_tile(out, product(x, w, rows, columns, M, N, K, BLOCK_K, tl.float32), rows, columns, M, N)
 
 
@@ -46,7 +48,7 @@ def scaled_gemm_kernel(
     x, w, x_scale, w_scale, out, M, N, K, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr
 ):
     """int8 operands, with a scale for each row of x and for each row of w."""
-    rows, columns = tile_of(M, N, BLOCK_M, BLOCK_N)
+    rows, columns = tile_of(M, N, BLOCK_M, BLOCK_N, 8)
     total = product(x, w, rows, columns, M, N, K, BLOCK_K, tl.int32).to(tl.float32)
     scales = tl.load(x_scale + rows % M)[:, None] * tl.load(w_scale + columns % N)[None, :]
     store_tile(out, total * scales, rows, columns, M, N)

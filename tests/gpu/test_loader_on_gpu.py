@@ -70,7 +70,7 @@ def test_every_scalar_type(torch, launches):
     launches.kernel("scalars")[(1,)](ours, *values, *rest)
     scalars[(1,)](theirs, *values, *rest)
     assert torch.equal(ours, theirs)
-    assert ours.tolist() == pytest.approx([*values, 32, -2.5, 6.5], rel=1e-2)
+    assert ours.tolist() == pytest.approx([*map(float, values), 32, -2.5, 6.5], rel=1e-2)
 
 
 @pytest.mark.parametrize("entry", ["copy", "cluster", "early_start"])

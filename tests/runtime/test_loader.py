@@ -9,7 +9,7 @@ import pytest
 
 import build_farm
 from tests.support.project import REPOSITORY, SCALE, Project
-from tests.support.stand_ins import Tensor
+from tests.support.tensors import Tensor
 
 pytestmark = pytest.mark.triton
 
@@ -273,7 +273,7 @@ def test_launching_imports_no_compiler_and_writes_nothing(built, hip):
     before = {path: path.stat().st_mtime_ns for path in built.store.rglob("*")}
     script = """
         import sys, build_farm
-        from tests.support.stand_ins import Tensor
+        from tests.support.tensors import Tensor
         build_farm.open_release("demo").kernel("scale", BLOCK=64)[(1,)](Tensor(), 5)
         print(*{name.partition(".")[0] for name in sys.modules})
     """

@@ -8,7 +8,7 @@ import pytest
 
 import build_farm
 from build_farm import api
-from tests.support.stand_ins import Tensor
+from tests.support.tensors import Tensor
 
 
 def pack_of(project, target):

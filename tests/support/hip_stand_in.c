@@ -55,6 +55,7 @@ static unsigned number_after(const unsigned char **at, const unsigned char *end,
 }
 
 hipError_t hipInit(unsigned flags) { return hipSuccess; }
+hipError_t hipDeviceSynchronize(void) { return hipSuccess; }
 hipError_t hipGetLastError(void) { return hipSuccess; }
 const char *hipGetErrorString(hipError_t error) { return "refused by the stand-in"; }
 hipError_t hipDriverGetVersion(int *version) { return *version = HIP_VERSION, hipSuccess; }

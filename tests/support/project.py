@@ -66,6 +66,16 @@ class Project:
     def python(self, script, *arguments, **options):
         return self.run(*arguments, program=[self.write("script.py", script)], **options)
 
+    def served(self, script, *options, refs=("demo",), **keywords):
+        """Run a script under `build-farm run`, where any use of a compiler would fail or leave a trace."""
+        cache = self.folder / "triton-cache"
+        env = {"TRITON_CACHE_DIR": str(cache), "CC": "/nowhere/cc"} | keywords.pop("env", {})
+        done = self.run(
+            "run", *refs, *options, "--", sys.executable, self.write("script.py", script), env=env, **keywords
+        )
+        assert not cache.exists()
+        return done
+
     def json(self, *arguments, **options):
         return json.loads(self.run(*arguments, "--json", **options).stdout)
 

@@ -34,8 +34,18 @@ class Driver(ABC):
     def __init__(self, library: ctypes.CDLL) -> None:
         self._library = library
         self._call(self._names["init"], 0)
-        if not self._get(c_int, self._names["count"]):
+        if not self.device_count():
             raise DriverError("it sees no GPU")
+
+    def device_count(self) -> int:
+        return self._get(c_int, self._names["count"])
+
+    def synchronize(self) -> None:
+        self._call(self._names["synchronize"])
+
+    @abstractmethod
+    def set_device(self, device: int) -> None:
+        """For this thread."""
 
     @abstractmethod
     def current_device(self) -> int: ...

@@ -36,12 +36,16 @@ class Cuda(Driver):
         "pointer": "cuPointerGetAttribute",
         "allocate": "cuMemAllocAsync",
         "free": "cuMemFreeAsync",
+        "synchronize": "cuCtxSynchronize",
     }
 
     def current_device(self) -> int:
         device = c_int()
         # A thread that has no context yet is on device 0, as CUDA's runtime has it.
         return 0 if self._function("cuCtxGetDevice")(byref(device)) else device.value
+
+    def set_device(self, device: int) -> None:
+        self.attach(device)
 
     def attach(self, device: int) -> bool:
         if self._get(c_void_p, "cuCtxGetCurrent") and self.current_device() == device:

@@ -34,6 +34,7 @@ class Hip(Driver):
         "pointer": "hipPointerGetAttribute",
         "allocate": "hipMallocAsync",
         "free": "hipFreeAsync",
+        "synchronize": "hipDeviceSynchronize",
     }
 
     def __init__(self, library: ctypes.CDLL) -> None:
@@ -43,6 +44,9 @@ class Hip(Driver):
 
     def current_device(self) -> int:
         return self._get(c_int, "hipGetDevice")
+
+    def set_device(self, device: int) -> None:
+        self._call("hipSetDevice", device)
 
     def architecture(self, device: int) -> str:
         return str(self.properties(device)["arch"])

@@ -13,8 +13,8 @@ from build_farm.model.encoding import digest_of
 from build_farm.model.errors import Position, Problem, did_you_mean
 from build_farm.model.manifest import MAX_VARIANTS, Entry, Row, Setting
 from build_farm.model.targets import Target
-from build_farm.model.values import Config, Value, show_value, value_key
-from build_farm.model.variants import Origin, Specialization
+from build_farm.model.values import Config, Value, agrees, show_value, value_key
+from build_farm.model.variants import Origin, Specialization, Winner
 from build_farm.toolchains.contract import Binding, Bound
 from build_farm.toolchains.importing import NotImportableError
 from build_farm.toolchains.triton import constants
@@ -63,8 +63,25 @@ class Binder:
             if len(variants) > MAX_VARIANTS:
                 self._note(self._entry.at, f"the entry yields over {MAX_VARIANTS:,} variants", "shrink `matrix`")
                 break
+        winners = self._winners([bound.specialization.settings(self._kernel) for bound in variants.values()])
         found = () if self._problems else tuple(variants.values())
-        return Binding(self._kernel, found, tuple(self._problems), self._identity.symbols, self._files)
+        return Binding(self._kernel, found, tuple(self._problems), self._identity.symbols, self._files, winners)
+
+    def _winners(self, built: list[Config]) -> tuple[Winner, ...]:
+        winners, exists = [], {}
+        for pin in self._entry.winners:
+            when, config = ({n: self._value(s) for n, s in row.settings.items()} for row in (pin.when, pin.config))
+            config = {name: value for name, value in config.items() if name not in self._kernel.foreign_options}
+            if (key := value_key(config)) not in exists:
+                exists[key] = any(agrees(config, settings) for settings in built)
+            if exists[key]:
+                winners.append(Winner(when, config))
+            elif built and not self._entry.recorded and not self._problems:
+                cause = f"this winner is none of the entry's configs on {self._target.name}"
+                self._note(pin.config.at, cause, "pin a config that is built")
+            if self._decorated.autotuner is None and not self._entry.recorded:
+                self._note(pin.config.at, f"{self._kernel.name} has no @autotune", "remove `winners`")
+        return tuple(winners)
 
     def _note(self, at: Position, cause: str, remedy: str) -> None:
         self._problems.add(Problem(at, cause, remedy))
@@ -80,6 +97,8 @@ class Binder:
         known = {*self._parameters, *self._options}
         rows = [(row.settings, known) for row in entry.configs]
         rows += [({name: values[0] for name, values in entry.matrix.items()}, known)]
+        rows += [(pin.config.settings, known) for pin in entry.winners]
+        rows += [(pin.when.settings, set(self._parameters)) for pin in entry.winners]
         rows += [(row.settings, {*known, "target"}) for row in entry.excludes]
         for settings, allowed in rows:
             for name in settings.keys() - allowed:
@@ -113,7 +132,7 @@ class Binder:
             for config, pre_hook in configs
             if all(value_key(config[name].value) == key for name, key in chosen.items() if name in config)
         ]
-        if agreeing and not (tuned and tuned <= given.keys()):
+        if agreeing and not self._entry.recorded and not (tuned and tuned <= given.keys()):
             return agreeing
         return [({}, any(pre_hook for _, pre_hook in agreeing or configs))]
 
@@ -132,7 +151,8 @@ class Binder:
         return {
             name: self._option(name, item) if name == "extern_libs" else item.value
             for name, item in config.items()
-            if name in self._parameters or name in self._kernel.options
+            if name in self._kernel.options
+            or (name in self._parameters and (self._parameters[name].is_constexpr or not self._entry.recorded))
         }
 
     def _value(self, setting: Setting) -> Value:
@@ -167,6 +187,8 @@ class Binder:
             return str(parse_type(value))
         if isinstance(value, list):
             return Group(tuple(self._typed(item, at) for item in value))
+        if isinstance(value, dict) and value.keys() == {"constant"}:
+            return Constant(self._value(Setting(value["constant"], at)))
         if isinstance(value, dict) and value and value.keys().isdisjoint({"ref", "dtype", "float"}):
             return Group(tuple(self._typed(item, at) for item in value.values()), tuple(value))
         return Constant(self._value(Setting(value, at)))
@@ -222,7 +244,7 @@ class Binder:
         if name == "extern_libs" and value is not None:
             return self._extern_libs(setting)
         if type(default) is bool and type(value) is int and value in (0, 1):
-            return bool(value)
+            return value
         if type(default) in (bool, int, str) and value is not None and type(value) is not type(default):
             cause = f"the option `{name}` cannot be {show_value(value)}"
             self._note(setting.at, cause, f"give a value like its default, {show_value(default)}")

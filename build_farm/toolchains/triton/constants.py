@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import importlib
+import os
 import sys
 from typing import Any
 
@@ -44,8 +45,17 @@ def encode(value: Any, place: str = "") -> Value:
 
 
 def _named(value: Any, place: str = "") -> dict[str, Any]:
-    own = f"{getattr(value, '__module__', '')}:{getattr(value, '__qualname__', '')}"
+    own = f"{module_name(getattr(value, '__module__', None) or '')}:{getattr(value, '__qualname__', '')}"
     return {"ref": place or own, "source": identify(value).digest}
+
+
+def module_name(name: str) -> str:
+    """The name under which another process imports a module. Only the main one has two."""
+    if name not in ("__main__", "__mp_main__"):
+        return name
+    module = sys.modules.get(name)
+    file = getattr(module, "__file__", None) or name
+    return getattr(getattr(module, "__spec__", None), "name", None) or os.path.basename(file).removesuffix(".py")
 
 
 def decode(value: Value) -> Any:

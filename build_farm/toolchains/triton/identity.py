@@ -8,6 +8,7 @@ import enum
 import functools
 import importlib
 import inspect
+import operator
 import os
 import sys
 from collections.abc import Mapping, Sequence, Set
@@ -31,11 +32,19 @@ class Identity(Struct, frozen=True):
     digest: str
     # A `noinline` helper's symbol has its module's name in it, so that name decides bytes, though not meaning.
     symbols: tuple[str, ...]
+    # The variables that were read: their namespaces, their names, and what they held.
+    variables: tuple[tuple[Any, ...], ...]
+
+    def holds(self) -> bool:
+        """False once one of those variables has been assigned. Cheap enough for every launch."""
+        namespaces, names, values = self.variables
+        return all(map(operator.is_, map(dict.get, namespaces, names), values))
 
 
 def identify(value: object) -> Identity:
     walk = _Walk()
-    return Identity(fingerprint(walk.encode(value)), tuple(walk.symbols))
+    digest = fingerprint(walk.encode(value))
+    return Identity(digest, tuple(walk.symbols), tuple(zip(*walk.variables.values(), strict=True)) or ((), (), ()))
 
 
 def _is_library(module: object) -> bool:
@@ -69,6 +78,7 @@ def _may_be_global(value: object) -> bool:
 class _Walk:
     def __init__(self) -> None:
         self.symbols: list[str] = []
+        self.variables: dict[tuple[int, str], tuple[dict[str, Any], str, object]] = {}
         # Definitions are numbered as they are met, which ends recursion. The values keep the ids in use.
         self._definitions: dict[int, tuple[int, object]] = {}
         self._open: list[int] = []
@@ -112,6 +122,7 @@ class _Walk:
         return self._class(value) if isinstance(value, type) else self._module(value)
 
     def _jit(self, jit: Any) -> Any:
+        self._watch(vars(jit), "_src", jit.src)
         if getattr(jit, "noinline", False):
             self.symbols.append(f"{jit.__module__}.{jit.__qualname__}")
         parameters = [
@@ -138,8 +149,23 @@ class _Walk:
             value = _imported(function, name, *syntax.imports[name]) if name in syntax.imports else _ABSENT
             value = scope.get(name, _ABSENT) if value is _ABSENT else value
             if value is not _ABSENT and (not read.shadowed or (jit and _may_be_global(value))):
-                reads.append([read.chain, self.encode(_follow(value, read))])
+                self._watch(function.__globals__, name, value)
+                reads.append([read.chain, self.encode(self._follow(value, read))])
         return [syntax.digest, defaults, reads]
+
+    def _follow(self, value: Any, read: Read) -> Any:
+        """`consts.SCALE` depends on that one member of the module, and on nothing else in it."""
+        for attribute in read.chain[1:]:
+            if not isinstance(value, ModuleType):
+                break
+            module, value = value, getattr(value, attribute, None)
+            if not _is_library(module.__name__):
+                self._watch(vars(module), attribute, value)
+        return value
+
+    def _watch(self, namespace: dict[str, Any], name: str, value: object) -> None:
+        if namespace.get(name) is value and not isinstance(value, ModuleType):
+            self.variables[id(namespace), name] = namespace, name, value
 
     def _module(self, module: ModuleType) -> Any:
         """A module that is used whole, as in `getattr(consts, NAME)`: any of its members may be read."""
@@ -228,15 +254,6 @@ def _scope(function: FunctionType) -> Mapping[str, Any]:
         except ValueError:
             continue  # Not assigned yet.
     return function.__globals__ | closure if closure else function.__globals__
-
-
-def _follow(value: Any, read: Read) -> Any:
-    """`consts.SCALE` depends on that one member of the module, and on nothing else in it."""
-    for attribute in read.chain[1:]:
-        if not isinstance(value, ModuleType):
-            break
-        value = getattr(value, attribute, None)
-    return value
 
 
 def _imported(function: FunctionType, name: str, module: str, attribute: str) -> Any:

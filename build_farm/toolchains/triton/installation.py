@@ -1,7 +1,6 @@
 """Which Triton this is."""
 
 import hashlib
-import os
 from pathlib import Path
 
 import triton
@@ -10,8 +9,6 @@ from build_farm.model.encoding import fingerprint
 from build_farm.model.variants import Toolchain
 from build_farm.toolchains.contract import Installation
 from build_farm.toolchains.triton import compat
-
-_NATIVE = ("_C/libtriton*.so", "backends/*/bin/ptxas*", "backends/*/lib/*.bc", "backends/*/lib/libtriton*.so")
 
 
 def toolchain() -> Toolchain:
@@ -22,15 +19,7 @@ def toolchain() -> Toolchain:
     return Toolchain("triton", triton.__version__, fingerprint(sources))
 
 
-def installation() -> Installation:
+def installation(native: str) -> Installation:
     if not compat.SUPPORTED:
         raise RuntimeError(f"Triton {triton.__version__} is not supported")
-    root = Path(triton.__file__).parent
-    files = sorted(str(path) for pattern in _NATIVE for path in root.glob(pattern))
-    # A manifest's `env` may swap in another ptxas or libdevice.
-    files += [
-        value
-        for name, value in sorted(os.environ.items())
-        if name.startswith("TRITON_") and name.endswith("_PATH") and os.path.isfile(value)
-    ]
-    return Installation(toolchain(), tuple(map(os.path.abspath, files)))
+    return Installation(toolchain(), native)

@@ -65,11 +65,12 @@ def all_options() -> set[str]:
 
 def changed_options(given: Mapping[str, Any], defaults: Config) -> Config:
     """Those of `given` that this back end knows and that differ from its defaults, as Triton reads them."""
-    return {
-        name: value
+    known = {
+        name: bool(value) if type(defaults[name]) is bool else value
         for name, value in sorted(given.items())
-        if name in defaults and value is not None and value_key(value) != value_key(defaults[name])
+        if name in defaults and value is not None
     }
+    return {name: value for name, value in known.items() if value_key(value) != value_key(defaults[name])}
 
 
 def describe(jit: Any, source: str, target: Target) -> Kernel:

@@ -1,0 +1,38 @@
+"""The lines of a recording. Each stands alone, so that `sort -u` merges recordings. See docs/recording.md."""
+
+import json
+
+import msgspec
+from msgspec import Struct
+
+from build_farm.model.arguments import Argument, Group
+from build_farm.model.values import Config, Value
+
+RECORDING_FORMAT = 1
+
+
+class Line(Struct, frozen=True, omit_defaults=True):
+    """A variant (`config`), an autotune winner (`when` and `winner`), or a compile that cannot be served."""
+
+    format: int
+    kernel: str
+    target: str
+    signature: Config | None = None
+    config: Config | None = None
+    when: Config | None = None
+    winner: Config | None = None
+    unservable: str = ""
+
+    def __str__(self) -> str:
+        # Fields stay in order, so that a kernel's lines sort together.
+        return json.dumps(msgspec.to_builtins(self))
+
+
+def written(argument: Argument) -> Value:
+    """An argument as a manifest's signature spells it."""
+    if isinstance(argument, str):
+        return argument
+    if isinstance(argument, Group):
+        items = list(map(written, argument.items))
+        return dict(zip(argument.fields, items, strict=True)) if argument.fields else items
+    return {"constant": argument.value} if isinstance(argument.value, str | list | dict) else argument.value

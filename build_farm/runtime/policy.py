@@ -1,0 +1,80 @@
+"""How a process serves, and the environment variables that carry that to its children."""
+
+import os
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+from build_farm.model.errors import UsageError
+
+OnMiss: TypeAlias = Literal["error", "compile"]
+
+
+class Source(Struct, frozen=True):
+    ref: str
+    store: str | None
+
+
+class Policy(Struct, frozen=True):
+    releases: tuple[Source, ...] = ()
+    on_miss: OnMiss = "error"
+    exact: bool = False
+    allow: tuple[str, ...] = ()
+    preload: bool = False
+    miss_log: str = ""
+    record: str = ""
+
+    def allows(self, module: str) -> bool:
+        return any(fnmatchcase(module, name) or module.startswith(f"{name}.") for name in self.allow)
+
+    @property
+    def strict(self) -> bool:
+        return bool(self.releases) and self.on_miss == "error"
+
+
+def to_environment(policy: Policy) -> dict[str, str]:
+    def spelled(source: Source) -> str:
+        return f"{source.ref}@{source.store.replace('%', '%25').replace(',', '%2C')}" if source.store else source.ref
+
+    return {
+        "BUILD_FARM_RELEASE": ",".join(map(spelled, policy.releases)),
+        "BUILD_FARM_ON_MISS": policy.on_miss,
+        "BUILD_FARM_EXACT": str(int(policy.exact)),
+        "BUILD_FARM_ALLOW": ",".join(policy.allow),
+        "BUILD_FARM_PRELOAD": str(int(policy.preload)),
+        "BUILD_FARM_MISS_LOG": policy.miss_log,
+        "BUILD_FARM_RECORD": policy.record,
+    }
+
+
+def from_environment(env: Mapping[str, str]) -> Policy:
+    def items(name: str) -> tuple[str, ...]:
+        return tuple(filter(None, map(str.strip, env.get(name, "").split(","))))
+
+    def flag(name: str) -> bool:
+        text = env.get(name, "").strip().lower()
+        if text not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
+            raise UsageError(f"{name} cannot be {env[name]!r}: set it to 1 or 0.")
+        return text in ("1", "true", "yes", "on")
+
+    def path(name: str) -> str:
+        return os.path.abspath(env[name]) if env.get(name) else ""
+
+    pairs = (item.partition("@")[::2] for item in items("BUILD_FARM_RELEASE"))
+    return Policy(
+        tuple(Source(ref, store.replace("%2C", ",").replace("%25", "%") or None) for ref, store in pairs),
+        checked_on_miss(env.get("BUILD_FARM_ON_MISS") or "error", "BUILD_FARM_ON_MISS"),
+        flag("BUILD_FARM_EXACT"),
+        items("BUILD_FARM_ALLOW"),
+        flag("BUILD_FARM_PRELOAD"),
+        path("BUILD_FARM_MISS_LOG"),
+        path("BUILD_FARM_RECORD"),
+    )
+
+
+def checked_on_miss(text: str, what: str) -> OnMiss:
+    if text not in ("error", "compile"):
+        raise UsageError(f"{what} cannot be {text!r}: it is `error` or `compile`.")
+    return "error" if text == "error" else "compile"

@@ -1,0 +1,16 @@
+"""Imported at Python's start where the environment names a release or a recording.
+
+build_farm.pth does that for an installed build-farm; `sitecustomize`, which `activate` and `run` put on
+PYTHONPATH, does it for every other. Nothing happens until the program imports Triton.
+"""
+
+from build_farm.toolchains.watching import when_imported
+
+
+def _activate() -> None:
+    from build_farm.api.serving import activate_from_environment
+
+    activate_from_environment()
+
+
+when_imported("triton", _activate)

@@ -1,0 +1,92 @@
+"""What takes the place of `JITFunction.run`: every `kernel[grid](...)` comes through here."""
+
+import enum
+from typing import Any
+
+import triton
+from triton.runtime.jit import JITFunction
+
+from build_farm.runtime.session import SESSION
+from build_farm.toolchains.triton import guards
+from build_farm.toolchains.triton.launches import launch_key
+from build_farm.toolchains.triton.lookup import Route, Site
+
+_DRIVER = triton.runtime.driver
+_COUNTS = SESSION.counts
+_SITES = "_build_farm_sites"
+_jit_run = JITFunction.run
+
+
+class Asking(enum.IntEnum):
+    """Our autotuner's questions. They travel in `warmup`, which every decorator passes on untouched."""
+
+    # Launch if that needs no compile, and else raise NotBuiltError.
+    IF_BUILT = 0
+    # Launch nothing, and return the Route.
+    WHICH_ROUTE = 2
+
+
+class NotBuiltError(Exception):
+    def __init__(self, route: Route) -> None:
+        self.route = route
+
+
+def site_of(jit: Any, device: int) -> Site:
+    sites: dict[int, Site] = jit.__dict__.get(_SITES) or jit.__dict__.setdefault(_SITES, {})
+    site = sites.get(device)
+    if site is None or site.policy is not SESSION.policy or not site.identity.holds():
+        site = sites[device] = Site(jit, device)
+    return site
+
+
+def run(self: Any, /, *args: Any, grid: Any, warmup: Any, **kwargs: Any) -> Any:
+    active = _DRIVER.active
+    device = active.get_current_device()
+    site = site_of(self, device)
+    bound, classes, options = site.binder(*args, **kwargs)
+    values = tuple(bound.values())
+    key = launch_key(classes, values, len(args), options)
+    try:
+        route = site.routes.get(key)
+    except TypeError:
+        route = None
+    if type(route) is not Route:
+        route = site.route(key, values, classes, kwargs)
+    if warmup is Asking.WHICH_ROUTE:
+        return route
+
+    served = route.served
+    if served is None:
+        if warmup is Asking.IF_BUILT and not route.compiled:
+            raise NotBuiltError(route)
+        return _miss(route, args, kwargs | {"grid": grid, "warmup": bool(warmup)})
+    if route.exact:
+        _COUNTS.hits += 1
+    else:
+        _COUNTS.inexact_hits += 1
+    for hook in self.pre_run_hooks:
+        hook(*args, **kwargs)
+    if not warmup:
+        served.launch(grid(bound) if callable(grid) else grid, active.get_current_stream(device), values)
+    return served
+
+
+def _miss(route: Route, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    site = route.site
+    if site.allowed:
+        _COUNTS.allowed += 1
+    else:
+        _COUNTS.misses += 1
+        if site.policy.strict:
+            SESSION.log_miss(route.line, None)
+            kind, explanation = route.miss
+            raise kind(explanation)
+    with guards.launching():
+        kernel = _jit_run(site.jit, *args, **kwargs)
+    # Only now: a config that Triton refuses must not end up in a manifest.
+    if not route.compiled:
+        route.compiled = True
+        SESSION.record(route.line)
+        if SESSION.catalogs and not site.allowed:
+            SESSION.log_miss(route.line, route.miss[1])
+    return kernel

@@ -1,0 +1,170 @@
+"""A launch as Triton's JIT sees it, in our terms."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+from triton.runtime.jit import JITCallable, create_function_from_signature
+
+from build_farm.model.arguments import (
+    ALIGNMENT,
+    SMALL_BYTES,
+    Argument,
+    BadTypeError,
+    Constant,
+    Group,
+    leaves,
+    parse_type,
+)
+from build_farm.model.encoding import canonical, digest_of
+from build_farm.model.recording import RECORDING_FORMAT, Line, written
+from build_farm.model.targets import Target, backend_of
+from build_farm.model.values import Config, element_of
+from build_farm.model.variants import Kernel, Specialization
+from build_farm.runtime.facts import extent_of
+from build_farm.toolchains.triton.constants import encode, module_name
+from build_farm.toolchains.triton.kernels import RESERVED_OPTIONS, backend_for, changed_options, undecorate
+
+
+def binder_for(jit: Any, target: Target) -> Any:
+    """Triton's function from a launch's arguments to their values by name, their classes, and the options."""
+    backend = _amd_backend(type(backend_for(target))) if target.backend == "hip" else backend_for(target)
+    return create_function_from_signature(jit.signature, jit.params, backend)
+
+
+@cache
+def _amd_backend(tritons: type) -> type:
+    """Triton's imports torch for each tensor, which races between threads, and reads this process's environment."""
+
+    def classify(tensor: Any, align: bool = False, **_: Any) -> str:
+        return "D" * (align and tensor.data_ptr() % ALIGNMENT == 0) + "S" * (extent_of(tensor) <= SMALL_BYTES)
+
+    return type(tritons.__name__, (tritons,), {"get_tensor_specialization": staticmethod(classify)})
+
+
+def specialize(
+    kernel: Kernel, target: str, values: Sequence[Any], classes: Sequence[Any], keywords: Mapping[str, Any]
+) -> Specialization:
+    """`values` and `classes` come from Triton's binder, and `keywords` are all that the launch named."""
+    sized = backend_of(target) == "hip"
+    arguments = tuple(
+        _argument(kind, hints, value, sized) for (kind, hints), value in zip(classes, values, strict=True)
+    )
+    # A constexpr that is passed by keyword, and has an option's name, sets that option too.
+    given = {name: _option(name, value) for name, value in keywords.items() if name in kernel.options}
+    known = {*given, *kernel.foreign_options, *RESERVED_OPTIONS, *(p.name for p in kernel.parameters)}
+    for name in keywords.keys() - known:
+        raise KeyError(f"{kernel.name} has no parameter or compiler option `{name}`")
+    reserved = {name: encode(keywords[name]) for name in ("ir_override", "arch") if keywords.get(name)}
+    return Specialization(arguments, changed_options(given, kernel.options) | reserved)
+
+
+def _argument(kind: Any, hints: Any, value: Any, sized: bool) -> Argument:
+    if isinstance(kind, tuple):
+        items = (_argument(*triple, sized) for triple in zip(kind, hints, value, strict=True))
+        return Group(tuple(items), getattr(kind, "_fields", ()))
+    if kind == "constexpr":
+        return Constant(encode(value))
+    hints = hints if isinstance(hints, str) else ""
+    size = (":small" if "S" in hints else ":large") if sized and kind.startswith("*") else ""
+    return str(kind + ":16" * ("D" in hints) + size)
+
+
+def _option(name: str, value: Any) -> Any:
+    if name != "extern_libs":
+        return encode(value)
+    digests = {}
+    for library, path in dict(value or {}).items():
+        with open(path, "rb") as file:
+            digests[library] = {"file": digest_of(file.read())}
+    return digests or None
+
+
+def launch_key(classes: Sequence[Any], values: Sequence[Any], positional: int, options: Mapping[str, Any]) -> object:
+    """Equal for launches that need the same variant, but for `murky` values. It may be unhashable."""
+    return tuple(classes), tuple(map(type, values)), positional, tuple(options.items())
+
+
+def murky(classes: Sequence[Any], values: Sequence[Any]) -> list[int]:
+    """The arguments for which equality says too little: (1,) equals (True,), and 0.0 equals -0.0."""
+    return [
+        at
+        for at, (value, (kind, _)) in enumerate(zip(values, classes, strict=True))
+        if isinstance(value, tuple) or (kind == "constexpr" and type(value).__name__ in ("float", "constexpr"))
+    ]
+
+
+def unlaunchable(specialization: Specialization) -> str | None:
+    """Why our launcher could not pass these arguments, if it could not."""
+    for name in specialization.options.keys() & RESERVED_OPTIONS:
+        return f"it sets the option `{name}`"
+    try:
+        for _, leaf in leaves(specialization.arguments):
+            if isinstance(leaf, str):
+                parse_type(leaf)
+    except BadTypeError as error:
+        return str(error)
+    return None
+
+
+def place_of(jit: Any) -> str | None:
+    """The name under which a build can import this kernel; None if it is made at run time."""
+    module = sys.modules.get(jit.__module__)
+    if module is None or not os.path.isfile(getattr(module, "__file__", None) or ""):
+        return None
+    names = sorted((name for name, found in kernels_in(module) if found is jit), key=lambda n: n != jit.__qualname__)
+    return f"{module_name(jit.__module__)}:{names[0]}" if names else None
+
+
+def kernels_in(module: Any) -> list[tuple[str, Any]]:
+    """The kernels among a module's variables and its classes' members."""
+    members = dict(vars(module))
+    for name, value in vars(module).copy().items():
+        if isinstance(value, type) and value.__module__ == module.__name__:
+            members |= {f"{name}.{member}": item for member, item in vars(value).items()}
+    # Lazy modules and proxies answer for any attribute, so look only at what can be launched.
+    launchable = ((n, v) for n, v in members.items() if isinstance(v, JITCallable) or hasattr(type(v), "run"))
+    return [(name, decorated.jit) for name, value in launchable if (decorated := undecorate(value))]
+
+
+def variant_line(
+    place: str | None, kernel: Kernel, target: str, specialization: Specialization, keywords: Mapping[str, Any]
+) -> Line:
+    """The recording's line for a launch."""
+    why = "it is made at run time, so no build can import it" if place is None else unlaunchable(specialization)
+    text = canonical(specialization)
+    if not why and ("<locals>" in text or "<lambda>" in text or ':","source"' in text):
+        why = "one of its constexprs is made at run time, so no build can import it"
+    if why:
+        return unservable_line(f"{module_name(kernel.module)}:{kernel.name}", target, why)
+    assert place is not None
+    pairs = list(zip(kernel.parameters, specialization.arguments, strict=True))
+    config = {p.name: item.value for p, item in pairs if p.constexpr and isinstance(item, Constant)}
+    config |= specialization.options
+    if "extern_libs" in config:
+        config["extern_libs"] = {name: os.path.abspath(path) for name, path in dict(keywords["extern_libs"]).items()}
+    signature = {parameter.name: written(item) for parameter, item in pairs if not parameter.constexpr}
+    return Line(RECORDING_FORMAT, place, target, signature, _without_sources(config))
+
+
+def unservable_line(kernel: str, target: str, why: str) -> Line:
+    return Line(RECORDING_FORMAT, kernel, target, unservable=why)
+
+
+def tuning_facts(arguments: Mapping[str, Any]) -> Config:
+    """What a pinned winner's `when` is compared with: a tensor stands for its dtype."""
+    return {
+        name: element_of(value.dtype) or str(value.dtype) if hasattr(value, "data_ptr") else encode(value)
+        for name, value in arguments.items()
+    }
+
+
+def _without_sources(value: Any) -> Any:
+    """A recording names a function by where it is, and stays true when that function is edited."""
+    if isinstance(value, list):
+        return list(map(_without_sources, value))
+    if isinstance(value, dict):
+        return {key: _without_sources(item) for key, item in value.items() if (key, "ref" in value) != ("source", True)}
+    return value

@@ -1,0 +1,148 @@
+"""One kernel on one device: what the active releases hold of it, and how each launch of it is served."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import triton
+
+from build_farm.model.errors import LaunchError, MissError, StaleKernelError, WrongDeviceError
+from build_farm.model.recording import Line
+from build_farm.model.release import Shard, ShardRef, Variant
+from build_farm.model.targets import Target, target_name, wave_size_of
+from build_farm.model.variants import Kernel, Specialization
+from build_farm.runtime.catalog import Catalog
+from build_farm.runtime.matching import Index, covering_entry, nearest
+from build_farm.runtime.session import SESSION
+from build_farm.toolchains.triton import launches
+from build_farm.toolchains.triton.constants import module_name
+from build_farm.toolchains.triton.identity import identify
+from build_farm.toolchains.triton.kernels import describe
+from build_farm.toolchains.triton.served import ServedKernel
+
+
+class Route:
+    """How one class of launches is served. Its variant is loaded on first use."""
+
+    def __init__(self, site: "Site", wanted: Specialization, keywords: Mapping[str, Any]) -> None:
+        self.site = site
+        self.wanted = wanted
+        self.found = site.find(wanted)
+        self.exact = self.found is not None and self.found[0] == 0
+        # True once Triton's JIT has launched it, where the policy lets it.
+        self.compiled = False
+        self._keywords = {name: value for name, value in keywords.items() if name == "extern_libs"}
+
+    @cached_property
+    def served(self) -> ServedKernel | None:
+        if self.found is None:
+            return None
+        served = ServedKernel(self.site.jit, *self.found[1:], self.site.device)
+        if SESSION.policy.record:
+            SESSION.record(self.line)
+        return served
+
+    @cached_property
+    def line(self) -> Line:
+        site = self.site
+        return launches.variant_line(site.place, site.kernel, site.target.name, self.wanted, self._keywords)
+
+    @cached_property
+    def miss(self) -> tuple[type[LaunchError], str]:
+        return self.site.explain(self.wanted, self.line)
+
+
+class Site:
+    def __init__(self, jit: Any, device: int) -> None:
+        driver = SESSION.context.driver
+        self.jit = jit
+        self.device = device
+        self.policy = SESSION.policy
+        self.identity = identify(jit)
+        self.allowed = self.policy.allows(jit.__module__) or self.policy.allows(module_name(jit.__module__))
+        name = target_name(driver.architecture(device))
+        self.target = Target(name, wave_size_of(name), lds_bytes=0)
+        self.binder = launches.binder_for(jit, self.target)
+        # A launch's key leads to its route or, where values are murky, to their places and the routes by their reprs.
+        self.routes: dict[object, Any] = {}
+        self._wrong_device = ""
+        self._namesakes: list[tuple[Catalog, ShardRef]] = []
+        try:
+            self._namesakes = [pair for pair in SESSION.shards_for(device) if pair[1].name == jit.__name__]
+            if self.policy.preload:
+                SESSION.preload_once(device)
+        except WrongDeviceError as error:
+            self._wrong_device = str(error)
+        self._indexes = [
+            (catalog, Index(catalog.shard(ref)))
+            for catalog, ref in self._namesakes
+            if ref.source == self.identity.digest and _built_with(catalog) == triton.__version__
+        ]
+        self.shards = [index.shard for _, index in self._indexes]
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        # The build's defaults count, not those that this process's environment would give.
+        return self.shards[0].kernel if self.shards else describe(self.jit, self.identity.digest, self.target)
+
+    @cached_property
+    def place(self) -> str | None:
+        return launches.place_of(self.jit)
+
+    def route(self, key: object, values: Sequence[Any], classes: Sequence[Any], keywords: Mapping[str, Any]) -> Route:
+        """The slow way, for a key that leads to no route at once."""
+        try:
+            entry = self.routes.get(key)
+        except TypeError:
+            key = repr(key)
+            entry = self.routes.get(key)
+        if isinstance(entry, Route):
+            return entry
+        places, by_repr = entry or (launches.murky(classes, values), dict[str, Route]())
+        detail = repr([classes[at] for at in places])
+        if detail not in by_repr:
+            wanted = launches.specialize(self.kernel, self.target.name, values, classes, keywords)
+            by_repr[detail] = Route(self, wanted, keywords)
+            self.routes[key] = (places, by_repr) if places else by_repr[detail]
+        route: Route = by_repr[detail]
+        return route
+
+    def find(self, wanted: Specialization) -> tuple[int, Catalog, Shard, Variant] | None:
+        if launches.unlaunchable(wanted):
+            return None
+        found = [
+            (slack, catalog, index.shard, variant)
+            for catalog, index in self._indexes
+            for slack, variant in index.serving(wanted)
+            if not (slack and self.policy.exact)
+        ]
+        return min(found, key=lambda item: item[0], default=None)
+
+    def explain(self, wanted: Specialization, line: Line) -> tuple[type[LaunchError], str]:
+        what = f"{module_name(self.jit.__module__)}:{self.jit.__name__} on {self.target.name}"
+        if self._wrong_device:
+            return WrongDeviceError, f"{what} cannot be served: {self._wrong_device}"
+        if not self.shards and (why := self._staleness()):
+            return StaleKernelError, f"{what} is stale: {why}"
+        if line.unservable:
+            return MissError, f"{what} cannot be served: {line.unservable}. To let it compile, allow its module."
+        names = " or ".join(f"`{catalog.root.name}`" for catalog in SESSION.catalogs)
+        head = f"{what} has no variant for this launch in {names}" if self.shards else f"{what} is not in {names}"
+        closest = nearest(self.shards, wanted, exact=self.policy.exact)
+        return MissError, f"{head}.\n{closest}To cover it, add this to the manifest's kernels:\n{covering_entry(line)}"
+
+    def _staleness(self) -> str | None:
+        own = module_name(self.jit.__module__).rpartition(".")[2]
+        for catalog, ref in self._namesakes:
+            if ref.source == self.identity.digest:
+                return (
+                    f"{catalog} was built with Triton {_built_with(catalog)}, and this is {triton.__version__}. "
+                    "Build with this Triton, or install that one."
+                )
+            if ref.module.rpartition(".")[2] == own:
+                return f"its source, a helper or a constant has changed since {catalog} was built. Build again."
+        return None
+
+
+def _built_with(catalog: Catalog) -> str | None:
+    return next((item.version for item in catalog.root.toolchains if item.name == "triton"), None)

@@ -1,0 +1,43 @@
+"""Whether this machine's Triton and kernel sources are those of a release. It imports users' modules."""
+
+import importlib
+from collections.abc import Iterator, Sequence
+
+from build_farm.model.release import Root, ShardRef
+from build_farm.model.results import Finding
+from build_farm.toolchains.triton.identity import identify
+from build_farm.toolchains.triton.installation import toolchain
+from build_farm.toolchains.triton.launches import kernels_in
+
+
+def findings(root: Root, shards: Sequence[ShardRef]) -> Iterator[Finding]:
+    ours = toolchain()
+    for built in (item for item in root.toolchains if item.name == ours.name):
+        if built == ours:
+            yield Finding("Triton", "ok", ours.version)
+        elif built.version == ours.version:
+            yield Finding("Triton", "mismatch", f"both are {ours.version}, but their Python sources differ")
+        else:
+            yield Finding("Triton", "mismatch", f"this is {ours.version}; the release was built with {built.version}")
+    sources: dict[tuple[str, str], set[str]] = {}
+    for shard in shards:
+        sources.setdefault((shard.module, shard.name), set()).add(shard.source)
+    for (module, name), digests in sorted(sources.items()):
+        yield _kernel(module, name, digests)
+
+
+def _kernel(module: str, name: str, digests: set[str]) -> Finding:
+    subject = f"{module}:{name}"
+    try:
+        imported = importlib.import_module(module)
+    except (Exception, SystemExit) as error:
+        return Finding(subject, "mismatch", f"cannot be imported ({type(error).__name__}: {error}); check PYTHONPATH")
+    found = {identify(jit).digest for _, jit in kernels_in(imported) if jit.__name__ == name}
+    if found & digests:
+        return Finding(subject, "ok", "")
+    if found:
+        return Finding(subject, "mismatch", "stale: its source, a helper or a constant has changed since the build")
+    with open(imported.__file__ or "", "rb") as file:
+        if f"def {name}(".encode() in file.read():
+            return Finding(subject, "unchecked", "it is made at run time, and is checked at its first launch")
+    return Finding(subject, "mismatch", "the module has no such kernel")

@@ -1,0 +1,112 @@
+"""A variant from a release, in the shape of the CompiledKernel that Triton's callers expect back."""
+
+from collections import namedtuple
+from collections.abc import Sequence
+from functools import cached_property, partial
+from types import SimpleNamespace
+from typing import Any
+
+import triton
+from triton import knobs
+from triton.compiler.compiler import CompiledKernel, LazyDict
+from triton.runtime import _allocation
+
+from build_farm.model.encoding import hex_of
+from build_farm.model.release import Shard, Variant
+from build_farm.runtime.catalog import Catalog
+from build_farm.runtime.facts import address_of
+from build_farm.toolchains.triton.kernels import gpu_target
+
+_RUNTIME = knobs.runtime
+
+
+class ServedKernel(CompiledKernel):  # type: ignore[misc]
+    def __init__(self, jit: Any, catalog: Catalog, shard: Shard, variant: Variant, device: int) -> None:
+        self._catalog = catalog
+        self._shard = shard
+        self._variant = variant
+        self._device = device
+        self._launcher = catalog.launcher(variant, shard.target, device)
+        driver, built = catalog.context.driver, variant.built
+
+        def address(value: Any) -> int:
+            return value.data_ptr() if getattr(value, "is_cuda", False) else address_of(value, driver)
+
+        self._gather = self._launcher.gatherer(range(len(jit.params)), address)
+        self._wave_size = next(target.wave_size for target in catalog.root.targets if target.name == shard.target)
+        self.src = SimpleNamespace(fn=jit, name=jit.__name__)
+        self.name = built.launch.symbol
+        self.hash = hex_of(built.digest)
+        self.module = self.function = self._launcher.function
+        self.n_regs = built.resources.registers
+        self.n_spills = built.resources.scratch_bytes // 4  # That is how Triton counts them.
+        self.n_max_threads = built.launch.threads
+        waves = built.launch.threads // self._wave_size
+        self.packed_metadata = (waves, built.launch.cluster, built.launch.dynamic_lds_bytes)
+
+    def __del__(self) -> None:
+        """The release keeps its code loaded."""
+
+    def _init_handles(self) -> None:
+        """It is loaded already."""
+
+    @cached_property
+    def metadata(self) -> Any:
+        built, shard = self._variant.built, self._shard
+        fields = shard.kernel.options | self._variant.specialization.options
+        fields |= dict(zip(("num_warps", "num_ctas", "shared"), self.packed_metadata, strict=True))
+        target = gpu_target(shard.target, self._wave_size)
+        fields |= {"name": self.name, "hash": self.hash, "target": target, "warp_size": self._wave_size}
+        fields |= {"backend_name": target.backend, "arch": shard.target.replace("_", "")}
+        fields |= {"global_scratch_size": built.launch.workspace_bytes, "profile_scratch_size": 0}
+        fields |= {"global_scratch_align": built.launch.workspace_alignment, "triton_version": triton.__version__}
+        make: Any = namedtuple
+        return make("KernelMetadata", fields)(**fields)
+
+    @cached_property
+    def kernel(self) -> bytes:
+        return self._catalog.code(self._variant.built, self._shard.target)
+
+    @cached_property
+    def asm(self) -> dict[str, bytes]:
+        """A release keeps no IR."""
+        return {"hsaco" if self._shard.target.startswith("gfx") else "cubin": self.kernel}
+
+    def launch(self, grid: Sequence[int], stream: int, arguments: Sequence[Any]) -> None:
+        enter, leave = _RUNTIME.launch_enter_hook, _RUNTIME.launch_exit_hook
+        # A hook is None, a function, or a chain that is most often empty.
+        if getattr(enter, "calls", enter) or getattr(leave, "calls", leave) or self._launcher.launch.workspace_bytes:
+            self._launch_fully(grid, stream, self.launch_metadata(grid, stream, *arguments), enter, leave, arguments)
+        else:
+            self._launcher(grid, stream, self._gather(arguments))
+
+    def _launch_fully(
+        self, grid: Sequence[int], stream: int, metadata: Any, enter: Any, leave: Any, arguments: Sequence[Any]
+    ) -> None:
+        workspace = None
+        if size := self._launcher.workspace_bytes(grid):
+            workspace = _allocation._allocator.get()(size, self._launcher.launch.workspace_alignment, stream)
+        values = self._gather(arguments)
+        if enter:
+            enter(metadata)
+        self._launcher(grid, stream, values, address_of(workspace, self._catalog.context.driver))
+        if leave:
+            leave(metadata)
+
+    def launch_metadata(self, grid: Sequence[int], stream: int, *arguments: Any) -> Any:
+        jit, found = self.src.fn, LazyDict({"name": self.name, "function": self.function, "stream": stream})
+        if jit.launch_metadata:
+            found.add(jit.launch_metadata, (grid, self.metadata, dict(zip(jit.arg_names, arguments, strict=False))))
+        return found
+
+    def run(self, x: int, y: int, z: int, stream: int, function: int, packed: Any, *rest: Any) -> None:
+        """Triton's own way to call a launcher, which some libraries use directly."""
+        metadata, enter, leave, *arguments = rest
+        self._launch_fully((x, y, z), stream, metadata, enter, leave, arguments)
+
+    def __getitem__(self, grid: Sequence[int]) -> Any:
+        return partial(self._call, grid)
+
+    def _call(self, grid: Sequence[int], *arguments: Any, stream: int | None = None) -> None:
+        active = triton.runtime.driver.active
+        self.launch(grid, active.get_current_stream(self._device) if stream is None else stream, arguments)

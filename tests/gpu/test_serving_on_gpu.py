@@ -1,0 +1,74 @@
+"""Unmodified programs run on a release with no compiler, and give the JIT's results bit for bit."""
+
+import os
+import sys
+
+import pytest
+
+from tests.support.project import REPOSITORY
+
+pytestmark = pytest.mark.gpu
+SUPPORT = REPOSITORY / "tests/support"
+
+
+@pytest.fixture
+def env(project):
+    path = [str(SUPPORT), str(REPOSITORY / "manifests/kernels"), os.environ.get("PYTHONPATH", "")]
+    return {"PYTHONPATH": os.pathsep.join(path), "TRITON_CACHE_DIR": str(project.folder / "jit-cache")}
+
+
+def serve(project, env, store, ref, *arguments, options=("--exact",)):
+    bare = env | {"PATH": "", "CC": "/nowhere", "TRITON_CACHE_DIR": str(project.folder / "empty")}
+    done = project.run("run", ref, "--store", store, *options, "--", sys.executable, *arguments, env=bare)
+    assert not (project.folder / "empty").exists()
+    return done.stdout
+
+
+@pytest.mark.parametrize("program", ["zoo", "layers"])
+def test_results_are_the_jits(torch, project, env, gpu_store, program):
+    project.run("cuda", "jit.pt", program=[SUPPORT / f"{program}.py"], env=env)
+    serve(project, env, gpu_store, "programs:gpu", SUPPORT / f"{program}.py", "cuda", "served.pt")
+    jit, served = (torch.load(project.folder / name) for name in ("jit.pt", "served.pt"))
+    assert len(jit) == (4 if program == "zoo" else 11)
+    torch.testing.assert_close(served, jit, rtol=0, atol=0)
+
+
+def test_autotuning_and_graph_capture_after_a_preload(project, env, gpu_store):
+    script = """
+        import torch, triton, build_farm, example_gemm
+        x, w = torch.randn(2, 64, 256, device="cuda", dtype=torch.bfloat16)
+        configs = [triton.Config({"BLOCK_M": m, "BLOCK_N": 64, "BLOCK_K": 64}) for m in (16, 32, 64)]
+        tuned = triton.autotune(configs, ["M"])(example_gemm.gemm_kernel)
+        out = x.new_zeros(2, 64, 64)
+        grid = lambda meta: example_gemm.grid_for(meta["M"], 64, meta)
+        build_farm.preload()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            tuned[grid](x, w, out[0], 64, 64, 256)
+        assert not out.any()
+        graph.replay()
+        tuned[grid](x, w, out[1], 64, 64, 256)
+        torch.testing.assert_close(out, (x @ w.T).expand_as(out))
+        print(sorted(config.kwargs["BLOCK_M"] for config in tuned.configs_timings), build_farm.counts().misses)
+    """
+    assert serve(project, env, gpu_store, "serving:gpu", project.write("s.py", script), options=()) == "[16, 64] 0\n"
+
+
+def test_torch_compile_is_refused_unless_it_is_allowed(project, env, gpu_store):
+    script = """
+        import torch, build_farm, example_norm
+        x = torch.randn(4, 1024, device="cuda", dtype=torch.bfloat16)
+        example_norm.rms_norm(x, x[0])
+        try:
+            torch.testing.assert_close(torch.compile(lambda x: x.sin() + 1)(x.float()), x.float().sin() + 1)
+        except Exception as error:
+            print("refused" if "a release is active" in str(error) else error)
+        print(build_farm.counts().hits)
+    """
+    command = ["--store", gpu_store, "--", sys.executable, project.write("s.py", script)]
+    env |= {"TORCHINDUCTOR_CACHE_DIR": str(project.folder / "inductor")}
+    assert project.run("run", "serving:gpu", *command, env=env).stdout == "refused\n1\n"
+    assert project.run("run", "serving:gpu", "--allow", "torch._inductor", *command, env=env).stdout == "1\n"
+
+
+def test_preflight(project, env, gpu_store):
+    assert project.run("preflight", "programs:gpu", "--store", gpu_store, env=env).stdout.endswith("Ready.\n")

@@ -1,0 +1,76 @@
+import json
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.triton
+
+PRELUDE = """
+import build_farm, ops
+from fake import Tensor
+
+def launch(n, address=0x100):
+    ops.TIMED.clear()
+    ops.tuned[(1,)](Tensor(address=address), n)
+    print(ops.tuned.best_config.kwargs["BLOCK"], len(ops.TIMED))
+"""
+
+
+def choices(library, body, *options):
+    return [tuple(map(int, line.split())) for line in library.served(PRELUDE + body, *options).stdout.splitlines()]
+
+
+def test_only_built_configs_are_timed_and_only_once(library):
+    # 256 is not built; for n=64 the kernel prunes 128 itself; for n=32 one is left, so nothing is timed.
+    assert choices(library, "for n in (1024, 1024, 64, 32): launch(n)") == [(128, 3), (128, 0), (64, 2), (32, 0)]
+
+
+def test_a_pinned_winner_skips_the_timing(library):
+    assert choices(library, "launch(2048); launch(4096)") == [(32, 0), (128, 0)]
+
+
+def test_a_winner_that_is_not_built_for_these_arguments_is_chosen_again(library):
+    body = "for n, at in [(1024, 16), (1024, 4), (1024, 4), (1024, 16), (4096, 4)]: launch(n, at)"
+    assert choices(library, body + "\nprint(build_farm.counts().misses)") == [
+        (128, 3),
+        (64, 2),
+        (64, 0),
+        (128, 0),
+        (64, 2),
+        (0,),
+    ]
+
+
+def test_with_no_config_built_the_miss_is_raised_and_warmup_loads_the_built_ones(library, hip):
+    body = """
+try:
+    launch(33)
+except build_farm.MissError as error:
+    print(int("`EVEN` is False" in str(error)), len(ops.tuned.warmup(Tensor(), 1024, grid=(1,))))
+"""
+    assert choices(library, body) == [(1, 3)]
+    assert (len(hip.calls("load")), hip.launches()) == (3, [])
+
+
+def test_a_config_that_only_the_manifest_lists_can_be_chosen(library):
+    library.manifest(
+        '- {name: t, kernel: "ops:tuned", signature: {x: "*fp32", n: i32}, configs: {BLOCK: 16, EVEN: true}}'
+    )
+    library.build()
+    assert choices(library, "launch(1024)") == [(16, 0)]
+
+
+def test_a_recording_pins_the_winners_that_it_saw(library):
+    program = library.write("serve.py", PRELUDE + "launch(64)")
+    env = {"TRITON_CACHE_DIR": str(library.folder / "cache")}
+    assert library.run("record", "--to", "seen", "--", sys.executable, program, env=env).stdout == "64 2\n"
+    winners = [line for line in map(json.loads, (library.folder / "seen").open()) if "winner" in line]
+    assert [(line["when"], line["winner"]["BLOCK"]) for line in winners] == [({"x": "fp32", "n": 64}, 64)]
+    library.manifest("- {name: seen, recording: seen}")
+    assert len(library.build()["variants"]) == 2
+    assert choices(library, "launch(64); launch(128)", "--exact") == [(64, 0), (64, 2)]
+
+
+def test_a_winner_must_be_a_config_that_is_built(library):
+    library.edit("demo.yaml", "config: {BLOCK: 32}", "config: {BLOCK: 256}")
+    assert "this winner is none of the entry's configs on gfx942" in library.problems()[0]

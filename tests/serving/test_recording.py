@@ -1,0 +1,89 @@
+import json
+import sys
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+
+from build_farm.model.recording import Line
+from build_farm.runtime.recording import add_line
+
+LINE = (
+    '{"format": 1, "kernel": "ops:scale", "target": "%s", "signature": {"x": "%s", "n": 1}, "config": {"BLOCK": 8}}\n'
+)
+
+
+@pytest.mark.triton
+def test_it_follows_children_survives_a_kill_and_lists_what_cannot_be_served(library):
+    program = """
+        import os, subprocess, sys, triton, triton.language as tl, ops
+        from fake import Tensor
+
+        def make():
+            @triton.jit
+            def inner(x):
+                tl.store(x, 1)
+            return inner
+
+        if __name__ == "__main__":
+            subprocess.run([sys.executable, "-c", "import ops, fake; ops.reads[(1,)](fake.Tensor())"])
+            ops.absent[(1,)](Tensor())
+            make()[(1,)](Tensor())
+            triton.compile(triton.compiler.ASTSource(ops.scale, {"x": "*fp32", "n": "i32"}, {"BLOCK": 8}))
+            os.kill(os.getpid(), 9)
+    """
+    command = ["--", sys.executable, library.write("serve.py", program)]
+    env = {"TRITON_CACHE_DIR": str(library.folder / "cache")}
+    said = library.run("record", "--to", "seen", *command, env=env, expect=128 + 9).stderr
+    assert "seen holds 2 variants" in said and "serve:inner: it is made at run time" in said
+    assert "ops:scale: it is compiled by a call of triton.compile" in said
+    lines = (library.folder / "seen").read_text().splitlines()
+    assert [json.loads(line)["kernel"] for line in lines] == ["ops:absent", "ops:reads", "ops:scale", "serve:inner"]
+    library.manifest("- {name: seen, recording: seen}")
+    report = library.build()
+    assert len(report["variants"]) == 2
+    assert [warning["remedy"] for warning in report["warnings"]] == [
+        "run with `--allow ops`",
+        "run with `--allow serve`",
+    ]
+
+
+def add_many(path, writer):
+    for number in range(40):
+        add_line(path, Line(1, "m:k", "sm_90", {}, {"N": number * 4 + writer}))
+        add_line(path, Line(1, "m:k", "sm_90", when={"n": 1}, winner={"N": number}))
+
+
+def test_many_processes_keep_one_sorted_file(tmp_path):
+    with ProcessPoolExecutor(4) as writers:
+        list(writers.map(add_many, [str(tmp_path / "seen")] * 4, range(4)))
+    lines = (tmp_path / "seen").read_text().splitlines()
+    assert lines == sorted(set(lines)) and len(lines) == 160 + 1
+
+
+def test_a_file_that_is_no_recording_is_left_alone(built):
+    before = (built.folder / "ops.py").read_text()
+    assert "is not a recording" in built.run("record", "--to", "ops.py", "--", "true", expect=2).stderr
+    assert (built.folder / "ops.py").read_text() == before
+
+
+def test_a_recording_describes_its_own_target(built):
+    built.write("seen", "\ufeff# From staging.\r\n" + LINE % ("sm_90", "*fp32:16") * 2)
+
+    def plan(entry, targets):
+        built.manifest(entry, targets=targets)
+        planned = built.json("plan", "demo.yaml")
+        return [variant["target"] for variant in planned["variants"]], [w["cause"] for w in planned["warnings"]]
+
+    targets, (warning,) = plan("- {name: seen, recording: seen}", "sm_90, gfx942")
+    assert targets == ["sm_90"] and warning.startswith("nothing is built for gfx942")
+    targets, (warning,) = plan("- {name: seen, recording: seen, targets: [gfx942]}", "gfx942")
+    assert targets == ["gfx942"] * 2 and "was recorded on sm_90 and is used for gfx942" in warning
+
+
+def test_a_bad_line_is_named_with_its_number(built):
+    good = LINE % ("gfx942", "*fp32")
+    built.write("seen", good + "<<<<<<< ours\n" + good.replace('"n"', '"m"') + good.replace(": 1,", ": 2,"))
+    built.manifest("- {name: seen, recording: seen}\n- {name: lost, recording: nowhere}")
+    problems = "\n".join(built.problems())
+    assert "7: the recording nowhere cannot be read" in problems and "delete its markers" in problems
+    assert "3: unknown key `m`" in problems and "4: recording format 2 is newer" in problems
