@@ -69,6 +69,10 @@ class Origin(Struct, frozen=True, omit_defaults=True):
     heuristics: tuple[str, ...] = ()
     # Its `@autotune` config runs host code before each launch, which the loader cannot.
     pre_hook: bool = False
+    # The tuned table's rows that give this config, each as a file relative to the manifest and a bucket or line.
+    rows: tuple[str, ...] = ()
+    # The shapes that lead here. A value is a number, or text that lists ranges: "1..8, 17..4096 step 16".
+    shapes: tuple[Config, ...] = ()
 
 
 class Winner(Struct, frozen=True):

@@ -66,7 +66,7 @@ def test_torch_compile_is_refused_unless_it_is_allowed(project, env, gpu_store):
     """
     command = ["--store", gpu_store, "--", sys.executable, project.write("s.py", script)]
     env |= {"TORCHINDUCTOR_CACHE_DIR": str(project.folder / "inductor")}
-    assert project.run("run", "serving:gpu", *command, env=env).stdout == "refused\n1\n"
+    assert project.start("run", "serving:gpu", *command, env=env).communicate()[0] == "refused\n1\n"
     assert project.run("run", "serving:gpu", "--allow", "torch._inductor", *command, env=env).stdout == "1\n"
 
 

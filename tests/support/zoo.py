@@ -18,6 +18,9 @@ class Mode(enum.Enum):
     TWICE = 2
 
 
+TWICE = tl.constexpr(Mode.TWICE)
+
+
 @triton.jit
 def negate(x):
     return -x
@@ -44,7 +47,7 @@ def apply(
         value += tl.load(bias)
     if THEN is not None:
         value = THEN(value)
-    tl.store(x + at, value * MODE.value, mask=inside)
+    tl.store(x + at, value * (2 if MODE == TWICE else 1), mask=inside)
 
 
 @triton.jit

@@ -30,17 +30,18 @@ from build_farm.toolchains.triton.kernels import RESERVED_OPTIONS, backend_for, 
 
 def binder_for(jit: Any, target: Target) -> Any:
     """Triton's function from a launch's arguments to their values by name, their classes, and the options."""
-    backend = _amd_backend(type(backend_for(target))) if target.backend == "hip" else backend_for(target)
+    backend = _amd_backend(target) if target.backend == "hip" else backend_for(target)
     return create_function_from_signature(jit.signature, jit.params, backend)
 
 
 @cache
-def _amd_backend(tritons: type) -> type:
+def _amd_backend(target: Target) -> type:
     """Triton's imports torch for each tensor, which races between threads, and reads this process's environment."""
 
     def classify(tensor: Any, align: bool = False, **_: Any) -> str:
         return "D" * (align and tensor.data_ptr() % ALIGNMENT == 0) + "S" * (extent_of(tensor) <= SMALL_BYTES)
 
+    tritons = type(backend_for(target))
     return type(tritons.__name__, (tritons,), {"get_tensor_specialization": staticmethod(classify)})
 
 
