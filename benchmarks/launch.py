@@ -61,7 +61,9 @@ def compare(ref: str, store: str, rounds: int) -> None:
     with tempfile.TemporaryDirectory() as cache:
         for contender in list(results) * (rounds + 1):
             command = [sys.executable, "-m", "benchmarks.launch", ref, "--store", store, "--contender", contender]
-            output = subprocess.check_output(command, env=os.environ | {"TRITON_CACHE_DIR": cache})
+            # With bytecode cached, as it is in an install.
+            env = os.environ | {"TRITON_CACHE_DIR": cache, "PYTHONDONTWRITEBYTECODE": ""}
+            output = subprocess.check_output(command, env=env)
             results[contender].append(json.loads(output))
     for figure in results["triton"][0]:
         # The first round only warms Triton's cache and the page cache.

@@ -65,7 +65,7 @@ def test_every_scalar_type(torch, launches):
     from launch_kernels import scalars
 
     ours, theirs = torch.zeros(2, 16, dtype=torch.float64, device="cuda")
-    values = (True, 100, -7, -300, -(2**40) - 1, 200, 2**63 + 1, 60000, 4_000_000_001, 0.3, 1e-300, 3.14159, 0.1)
+    values = (True, 100, -7, -300, 200, -(2**40) - 1, 2**63 + 1, 60000, 4_000_000_001, 0.3, 1e-300, 3.14159, 0.1)
     rest = (1, None, (32, (torch.full((4,), 6.5, device="cuda"), -2.5)))
     launches.kernel("scalars")[(1,)](ours, *values, *rest)
     scalars[(1,)](theirs, *values, *rest)

@@ -31,7 +31,7 @@ EVERY_KIND = """
 out, x, half = torch.zeros(16, dtype=torch.float64), torch.zeros(128, 128), torch.zeros(96, 80, dtype=torch.float16)
 print(out.data_ptr(), x.data_ptr())
 for single in (0.1, 1e300):
-    both("scalars", kernels.scalars, (3, 2), out, True, 100, -7, -300, -(2**40) - 1, 200, 2**63 + 1, 60000,
+    both("scalars", kernels.scalars, (3, 2), out, True, 100, -7, -300, 200, -(2**40) - 1, 2**63 + 1, 60000,
          4_000_000_001, 0.3, 1e-300, 3.14159, single, 1, None, (32, (x, -2.5)))
 for cooperative in (False, True):
     both("copy", kernels.copy, (5, 4, 3), x, x, BLOCK=1024, launch_cooperative_grid=cooperative)
@@ -73,9 +73,9 @@ def test_every_kind_of_launch_matches_tritons_launcher(project, hip, store, jit_
     assert launches[-1]["cluster"] == (2 if target == "gfx1250" else 1)
 
     out, x = map(int, printed.split())
-    values = [out, True, 100, -7, -300, -(2**40) - 1, 200, 2**63 + 1, 60000, 4_000_000_001]
+    values = [out, True, 100, -7, -300, 200, -(2**40) - 1, 2**63 + 1, 60000, 4_000_000_001]
     values += [0.3, 1e-300, 0x4049, 0.1, 32, x, -2.5, 0, 0]
-    assert hip.slots(1) == [struct.pack(f"<{c}", v) for c, v in zip("Q?bihqBQHIedHfiQfQQ", values, strict=True)]
+    assert hip.slots(1) == [struct.pack(f"<{c}", v) for c, v in zip("Q?bihBqQHIedHfiQfQQ", values, strict=True)]
 
 
 def test_tdm_descriptors_match_tritons_launcher(project, hip, jit_env):

@@ -13,8 +13,8 @@ def scalars(
     i8: tl.int8,
     i32,
     i16: tl.int16,
-    i64,
     u8: tl.uint8,
+    i64,
     u64,
     u16: tl.uint16,
     u32: tl.uint32,
@@ -27,7 +27,7 @@ def scalars(
     pair,
 ):
     tl.static_assert(nothing is None)
-    values = (flag, i8, i32, i16, i64, u8, u64, u16, u32, half, double, brain, single, pair[0], pair[1][1])
+    values = (flag, i8, i32, i16, u8, i64, u64, u16, u32, half, double, brain, single, pair[0], pair[1][1])
     for at in tl.static_range(len(values)):
         tl.store(out + at, values[at].to(tl.float64) * one)
     tl.store(out + 15, tl.load(pair[1][0]).to(tl.float64))

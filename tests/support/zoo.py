@@ -65,7 +65,7 @@ def main(device):
         fill[(1,)](Pair(x, 3), values)
 
     out = torch.zeros(16, dtype=torch.float64, device=device)
-    numbers = (True, 100, -7, -300, -(2**40) - 1, 200, 2**63 + 1, 60000, 4_000_000_001, 0.3, 1e-300, 3.14159, 0.1)
+    numbers = (True, 100, -7, -300, 200, -(2**40) - 1, 2**63 + 1, 60000, 4_000_000_001, 0.3, 1e-300, 3.14159, 0.1)
     launch_kernels.scalars[(1,)](out, *numbers, 1, None, (32, (x, -2.5)))
 
     big, copies = torch.randn(4096, device=device), torch.zeros(4, 4096, device=device)

@@ -8,7 +8,6 @@ from triton.runtime.jit import JITFunction
 
 from build_farm.runtime.session import SESSION
 from build_farm.toolchains.triton import guards
-from build_farm.toolchains.triton.launches import launch_key
 from build_farm.toolchains.triton.lookup import Route, Site
 
 _DRIVER = triton.runtime.driver
@@ -24,6 +23,9 @@ class Asking(enum.IntEnum):
     IF_BUILT = 0
     # Launch nothing, and return the Route.
     WHICH_ROUTE = 2
+
+
+_WHICH_ROUTE = Asking.WHICH_ROUTE
 
 
 class NotBuiltError(Exception):
@@ -43,16 +45,14 @@ def run(self: Any, /, *args: Any, grid: Any, warmup: Any, **kwargs: Any) -> Any:
     active = _DRIVER.active
     device = active.get_current_device()
     site = site_of(self, device)
-    bound, classes, options = site.binder(*args, **kwargs)
-    values = tuple(bound.values())
-    key = launch_key(classes, values, len(args), options)
+    values, key = site.binder(*args, **kwargs)
     try:
-        route = site.routes.get(key)
-    except TypeError:
-        route = None
-    if type(route) is not Route:
-        route = site.route(key, values, classes, kwargs)
-    if warmup is Asking.WHICH_ROUTE:
+        route = site.routes[key, len(args)]
+    except KeyError:
+        route = site.route((key, len(args)), values, kwargs)
+    except TypeError:  # An option such as `extern_libs` cannot be hashed.
+        route = site.route(repr((key, len(args))), values, kwargs)
+    if warmup is _WHICH_ROUTE:
         return route
 
     served = route.served
@@ -67,7 +67,8 @@ def run(self: Any, /, *args: Any, grid: Any, warmup: Any, **kwargs: Any) -> Any:
     for hook in self.pre_run_hooks:
         hook(*args, **kwargs)
     if not warmup:
-        served.launch(grid(bound) if callable(grid) else grid, active.get_current_stream(device), values)
+        grid = grid(dict(zip(self.arg_names, values, strict=False))) if callable(grid) else grid
+        served.launch(grid, active.get_current_stream(device), values)
     return served
 
 

@@ -3,56 +3,32 @@
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import Any
 
-from triton.runtime.jit import JITCallable, create_function_from_signature
+from triton.runtime.jit import JITCallable
 
 from build_farm.model.arguments import (
-    ALIGNMENT,
-    SMALL_BYTES,
-    Argument,
     BadTypeError,
     Constant,
-    Group,
     leaves,
     parse_type,
 )
 from build_farm.model.encoding import canonical, digest_of
 from build_farm.model.recording import RECORDING_FORMAT, Line, written
-from build_farm.model.targets import Target, backend_of
+from build_farm.model.targets import Target
 from build_farm.model.values import Config, element_of
 from build_farm.model.variants import Kernel, Specialization
-from build_farm.runtime.facts import extent_of
 from build_farm.toolchains.triton.constants import encode, module_name
-from build_farm.toolchains.triton.kernels import RESERVED_OPTIONS, backend_for, changed_options, undecorate
-
-
-def binder_for(jit: Any, target: Target) -> Any:
-    """Triton's function from a launch's arguments to their values by name, their classes, and the options."""
-    backend = _amd_backend(target) if target.backend == "hip" else backend_for(target)
-    return create_function_from_signature(jit.signature, jit.params, backend)
-
-
-@cache
-def _amd_backend(target: Target) -> type:
-    """Triton's imports torch for each tensor, which races between threads, and reads this process's environment."""
-
-    def classify(tensor: Any, align: bool = False, **_: Any) -> str:
-        return "D" * (align and tensor.data_ptr() % ALIGNMENT == 0) + "S" * (extent_of(tensor) <= SMALL_BYTES)
-
-    tritons = type(backend_for(target))
-    return type(tritons.__name__, (tritons,), {"get_tensor_specialization": staticmethod(classify)})
+from build_farm.toolchains.triton.kernels import RESERVED_OPTIONS, changed_options, undecorate
+from build_farm.toolchains.triton.signatures import argument_for
 
 
 def specialize(
-    kernel: Kernel, target: str, values: Sequence[Any], classes: Sequence[Any], keywords: Mapping[str, Any]
+    jit: Any, kernel: Kernel, target: Target, values: Sequence[Any], keywords: Mapping[str, Any]
 ) -> Specialization:
-    """`values` and `classes` come from Triton's binder, and `keywords` are all that the launch named."""
-    sized = backend_of(target) == "hip"
-    arguments = tuple(
-        _argument(kind, hints, value, sized) for (kind, hints), value in zip(classes, values, strict=True)
-    )
+    """`values` come from the kernel's binder, and `keywords` are all that the launch named."""
+    sized = target.backend == "hip"
+    arguments = tuple(argument_for(p, value, sized=sized) for p, value in zip(jit.params, values, strict=True))
     # A constexpr that is passed by keyword, and has an option's name, sets that option too.
     given = {name: _option(name, value) for name, value in keywords.items() if name in kernel.options}
     known = {*given, *kernel.foreign_options, *RESERVED_OPTIONS, *(p.name for p in kernel.parameters)}
@@ -60,17 +36,6 @@ def specialize(
         raise KeyError(f"{kernel.name} has no parameter or compiler option `{name}`")
     reserved = {name: encode(keywords[name]) for name in ("ir_override", "arch") if keywords.get(name)}
     return Specialization(arguments, changed_options(given, kernel.options) | reserved)
-
-
-def _argument(kind: Any, hints: Any, value: Any, sized: bool) -> Argument:
-    if isinstance(kind, tuple):
-        items = (_argument(*triple, sized) for triple in zip(kind, hints, value, strict=True))
-        return Group(tuple(items), getattr(kind, "_fields", ()))
-    if kind == "constexpr":
-        return Constant(encode(value))
-    hints = hints if isinstance(hints, str) else ""
-    size = (":small" if "S" in hints else ":large") if sized and kind.startswith("*") else ""
-    return str(kind + ":16" * ("D" in hints) + size)
 
 
 def _option(name: str, value: Any) -> Any:
@@ -81,20 +46,6 @@ def _option(name: str, value: Any) -> Any:
         with open(path, "rb") as file:
             digests[library] = {"file": digest_of(file.read())}
     return digests or None
-
-
-def launch_key(classes: Sequence[Any], values: Sequence[Any], positional: int, options: Mapping[str, Any]) -> object:
-    """Equal for launches that need the same variant, but for `murky` values. It may be unhashable."""
-    return tuple(classes), tuple(map(type, values)), positional, tuple(options.items())
-
-
-def murky(classes: Sequence[Any], values: Sequence[Any]) -> list[int]:
-    """The arguments for which equality says too little: (1,) equals (True,), and 0.0 equals -0.0."""
-    return [
-        at
-        for at, (value, (kind, _)) in enumerate(zip(values, classes, strict=True))
-        if isinstance(value, tuple) or (kind == "constexpr" and type(value).__name__ in ("float", "constexpr"))
-    ]
 
 
 def unlaunchable(specialization: Specialization) -> str | None:

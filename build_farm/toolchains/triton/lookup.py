@@ -19,6 +19,7 @@ from build_farm.toolchains.triton.constants import module_name
 from build_farm.toolchains.triton.identity import identify
 from build_farm.toolchains.triton.kernels import describe
 from build_farm.toolchains.triton.served import ServedKernel
+from build_farm.toolchains.triton.signatures import binder_for
 
 
 class Route:
@@ -62,9 +63,8 @@ class Site:
         self.allowed = self.policy.allows(jit.__module__) or self.policy.allows(module_name(jit.__module__))
         name = target_name(driver.architecture(device))
         self.target = Target(name, wave_size_of(name), lds_bytes=0)
-        self.binder = launches.binder_for(jit, self.target)
-        # A launch's key leads to its route or, where values are murky, to their places and the routes by their reprs.
-        self.routes: dict[object, Any] = {}
+        self.binder = binder_for(jit, sized=self.target.backend == "hip")
+        self.routes: dict[object, Route] = {}
         self._wrong_device = ""
         self._namesakes: list[tuple[Catalog, ShardRef]] = []
         try:
@@ -89,23 +89,11 @@ class Site:
     def place(self) -> str | None:
         return launches.place_of(self.jit)
 
-    def route(self, key: object, values: Sequence[Any], classes: Sequence[Any], keywords: Mapping[str, Any]) -> Route:
-        """The slow way, for a key that leads to no route at once."""
-        try:
-            entry = self.routes.get(key)
-        except TypeError:
-            key = repr(key)
-            entry = self.routes.get(key)
-        if isinstance(entry, Route):
-            return entry
-        places, by_repr = entry or (launches.murky(classes, values), dict[str, Route]())
-        detail = repr([classes[at] for at in places])
-        if detail not in by_repr:
-            wanted = launches.specialize(self.kernel, self.target.name, values, classes, keywords)
-            by_repr[detail] = Route(self, wanted, keywords)
-            self.routes[key] = (places, by_repr) if places else by_repr[detail]
-        route: Route = by_repr[detail]
-        return route
+    def route(self, key: object, values: Sequence[Any], keywords: Mapping[str, Any]) -> Route:
+        if key not in self.routes:
+            wanted = launches.specialize(self.jit, self.kernel, self.target, values, keywords)
+            self.routes[key] = Route(self, wanted, keywords)
+        return self.routes[key]
 
     def find(self, wanted: Specialization) -> tuple[int, Catalog, Shard, Variant] | None:
         if launches.unlaunchable(wanted):

@@ -1,0 +1,117 @@
+"""Binding a launch's arguments to a kernel's parameters, and classing them as Triton's JIT does.
+
+Triton's own binder will not do. Its first call imports all of Gluon, which takes longer than loading 24
+kernels; on AMD it imports torch; and its key takes `1`, `True` and `1.0` for the same.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import triton.language as tl
+from triton._C.libtriton import native_specialize_impl
+from triton.backends.compiler import BaseBackend
+from triton.runtime.jit import JITCallable
+
+from build_farm.model.arguments import ALIGNMENT, SMALL_BYTES, Argument, Constant, Group
+from build_farm.model.values import element_of
+from build_farm.runtime.facts import extent_of
+from build_farm.toolchains.triton.constants import encode
+
+# From a launch's arguments to a value for each parameter, and a key that is equal only where one variant serves.
+Binder = Callable[..., tuple[tuple[Any, ...], tuple[Any, ...]]]
+
+_TENSOR_TYPES: set[type] = set()
+_CONSTANT = "{0} if _bf_type({0}) is _bf_int else _bf_constant({0})"
+_TENSOR = "({0}.dtype, {0}.data_ptr() & 15 == 0{1}) if _bf_type({0}) in _bf_tensors else "
+_SIZE = ", _bf_extent({0}) <= _bf_small"
+_INTEGER = "(2 if {0} == 1 else {0} & 15 == 0) if _bf_type({0}) is _bf_int and -0x80000000 <= {0} <= 0x7FFFFFFF else "
+
+
+def binder_for(jit: Any, *, sized: bool) -> Binder:
+    """Written out for this kernel's parameters: a loop over them would double the cost of a launch."""
+    parameters = [p.replace(annotation=p.empty, default=p.empty) for p in jit.signature.parameters.values()]
+    rest = inspect.Parameter("_bf_options", inspect.Parameter.VAR_KEYWORD)
+    keys = [
+        _CONSTANT.format(p.name)
+        if p.is_constexpr
+        else _TENSOR.format(p.name, _SIZE.format(p.name) * sized) + _INTEGER.format(p.name) + f"_bf_other({p.name})"
+        for p in jit.params
+    ]
+    values = "".join(f"{name}, " for name in jit.arg_names)
+    key = "".join(f"({item}), " for item in keys)
+    source = f"def bind{inspect.Signature([*parameters, rest])}: return ({values}), ({key}*_bf_options.items(),)"
+    helpers = {"type": type, "int": int, "constant": _constant_key, "other": _other_key, "tensors": _TENSOR_TYPES}
+    helpers |= {"extent": extent_of, "small": SMALL_BYTES}
+    scope: dict[str, Any] = {f"_bf_{name}": value for name, value in helpers.items()}
+    exec(source, scope)
+    bind = scope["bind"]
+    bind.__defaults__, bind.__kwdefaults__ = jit.fn.__defaults__, jit.fn.__kwdefaults__
+    bind.__qualname__ = jit.__name__
+    return bind  # type: ignore[no-any-return]
+
+
+def _constant_key(value: Any) -> object:
+    kind = type(value)
+    if kind is bool or kind is str or value is None:
+        return kind, value
+    if isinstance(value, tuple | list):
+        return kind, *map(_constant_key, value)
+    if isinstance(value, tl.constexpr):
+        return _constant_key(value.value)
+    if isinstance(value, JITCallable):
+        return kind, getattr(value, "fn", value)
+    return kind, repr(value) if isinstance(value, float) or kind.__hash__ is None else value
+
+
+def _other_key(value: Any) -> object:
+    if value is None or type(value) in (float, bool):
+        return type(value)
+    if isinstance(value, tuple):
+        return type(value), *map(_other_key, value)
+    if isinstance(value, tl.constexpr | JITCallable):
+        return "constant", _constant_key(value)
+    if _is_tensor(value):
+        _TENSOR_TYPES.add(type(value))
+    return repr(_classify(value, sized=True))
+
+
+def _is_tensor(value: Any) -> bool:
+    return hasattr(value, "data_ptr") and hasattr(value, "dtype")
+
+
+def argument_for(parameter: Any, value: Any, *, sized: bool) -> Argument:
+    """What the JIT would assume of `value`. `sized` says that the target tells small tensors from large."""
+    if parameter.is_constexpr:
+        return Constant(encode(value))
+    specialize = not parameter.do_not_specialize
+    align = specialize and not parameter.do_not_specialize_on_alignment
+    found = _classify(value, sized, const=parameter.is_const, specialize=specialize, align=align)
+    declared: str = parameter.annotation_type
+    if not declared:
+        return found
+    hints = found.split(":")[1:] if isinstance(found, str) else []
+    if declared.startswith("*"):
+        return declared + ":16" * ("16" in hints) + (":small" if "small" in hints else ":large") * sized
+    return declared + ":16" * ("16" in hints and declared[0] in "iu" and declared != "u1")
+
+
+def _classify(value: Any, sized: bool, *, const: bool = False, specialize: bool = True, align: bool = True) -> Argument:
+    if value is None or isinstance(value, tl.constexpr | JITCallable):
+        return Constant(encode(value))
+    if isinstance(value, bool):
+        return "u1"
+    if isinstance(value, int) and -(2**63) <= value < 2**64:
+        if value == 1 and specialize:
+            return Constant(1)
+        base = "i32" if -(2**31) <= value < 2**31 else "i64" if value < 2**63 else "u64"
+        return base + ":16" * (align and value % ALIGNMENT == 0)
+    if isinstance(value, float):
+        return "fp32"
+    if isinstance(value, tuple):
+        return Group(tuple(_classify(item, sized) for item in value), getattr(value, "_fields", ()))
+    if _is_tensor(value) and (element := element_of(value.dtype)):
+        size = ":small" if sized and specialize and extent_of(value) <= SMALL_BYTES else ":large" * sized
+        return f"*{'k' * const}{element}{':16' * (align and value.data_ptr() % ALIGNMENT == 0)}{size}"
+    # A descriptor, or something for which Triton has the right error.
+    return str(native_specialize_impl(BaseBackend, value, const, False, False)[0])
