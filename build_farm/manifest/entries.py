@@ -10,6 +10,7 @@ from pathlib import Path
 from build_farm.manifest.document import Mapping, Node, Scalar, Sequence
 from build_farm.manifest.fields import Fields, is_absent
 from build_farm.manifest.recordings import read_recording
+from build_farm.manifest.tables import with_tables
 from build_farm.manifest.targets import TargetTable
 from build_farm.model.limits import LIMITABLE
 from build_farm.model.manifest import Entry, Pin, Row, Setting
@@ -17,7 +18,7 @@ from build_farm.model.targets import Target
 
 _COMMON_KEYS = ("name", "targets", "limits", "env")
 _KEYS = {
-    "kernel": ("signature", "configs", "matrix", "exclude", "winners"),
+    "kernel": ("signature", "configs", "matrix", "exclude", "winners", "tables"),
     "recording": (),
 }
 _RESERVED_ENV = {
@@ -74,6 +75,10 @@ def read_entry(node: Node, defaults: Defaults, fields: Fields) -> tuple[Entry, l
         path = defaults.folder / entry.kernel
         return entry, read_recording(path, entry, defaults.table, fields, chosen="targets" in keys)
     _check_overlap(entry, fields)
+    if "tables" in keys:
+        entry = with_tables(entry, keys["tables"], defaults.folder, fields, listed="configs" in keys)
+        if not entry.configs:
+            return entry, []
     return entry, [entry] if fields.is_place(entry.kernel, entry.kernel_at) else []
 
 
@@ -92,8 +97,8 @@ def _pin(node: Node, fields: Fields) -> Pin:
 
 def combinations(entry: Entry) -> int:
     """How many variants the entry lists, before `exclude`."""
-    axes = (entry.signatures, entry.configs, entry.targets, *entry.matrix.values())
-    return math.prod(max(len(axis), 1) for axis in axes)
+    rows = sum(row.serves(target) for row in entry.configs for target in entry.targets) or len(entry.configs)
+    return max(rows, 1) * math.prod(max(len(axis), 1) for axis in (entry.signatures, *entry.matrix.values()))
 
 
 def read_limits(node: Node | None, fields: Fields) -> dict[str, int]:

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from build_farm.model.errors import Position, Problem
+from build_farm.model.tables import TableRow
 from build_farm.model.targets import Target
 from build_farm.model.values import Value
 
@@ -19,6 +20,11 @@ class Row(Struct, frozen=True):
 
     settings: dict[str, Setting]
     at: Position
+    # Set on a config that comes from a tuned table.
+    table: TableRow | None = None
+
+    def serves(self, target: Target) -> bool:
+        return self.table is None or self.table.serves(target.name)
 
 
 class Pin(Struct, frozen=True):

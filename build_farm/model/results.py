@@ -21,6 +21,8 @@ class PlannedVariant(Struct, frozen=True):
     kernel: Kernel
     specialization: Specialization
     origin: Origin
+    # The manifest's path as the user gave it. `at` may lie in a table or a recording.
+    manifest: str = ""
 
     @property
     def name(self) -> str:

@@ -1,0 +1,105 @@
+"""A JSON table: buckets of M, each with a config."""
+
+import json
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from build_farm.manifest.document import MAX_DEPTH, Scalar
+from build_farm.manifest.fields import Fields
+from build_farm.manifest.tables.sources import File, Record, Source
+from build_farm.model.errors import Position, Problem, did_you_mean, listing
+from build_farm.model.manifest import Setting
+from build_farm.model.tables import Span, TableRow
+from build_farm.model.values import Value
+
+_BUCKET = re.compile(r"M_[LG]EQ_([1-9]\d{0,17})")
+_TOKEN = re.compile(r'("(?:[^"\\]|\\.)*")(\s*:)?|[\[\]{}]')
+
+
+def read_buckets(text: str, file: File, source: Source, fields: Fields) -> list[Record]:
+    path = str(file.path)
+    try:
+        table = json.loads(text)
+        places = _places(text, path)
+    except (ValueError, RecursionError) as error:
+        cause = f"is not valid JSON: {getattr(error, 'msg', error)}" if text.strip() else "is empty"
+        remedy = "check commas, quotes and brackets here; JSON has no comments and no trailing commas"
+        fields.note(Position(path, getattr(error, "lineno", 0)), cause, remedy)
+        return []
+    if not isinstance(table, dict) or not any(isinstance(config, dict) for config in table.values()):
+        fields.note(Position(path, 1), "is no table of buckets", 'write {"M_LEQ_16": {...}, "any": {...}}')
+        return []
+
+    for (*outer, name), (*earlier, last) in places.items():
+        for at in earlier:
+            what = f"`{name}` in {outer[0]}" if outer else f"this {name}"
+            fields.warn(at, f"{what} can never be chosen: line {last.line} replaces it", "keep one of the two")
+    spans, records = _spans(table, source.bounds), []
+    for bucket, config in table.items():
+        at = places[bucket,][-1]
+        if isinstance(config, dict):
+            own = {key: places[bucket, key][-1] for key in config}
+            settings = {key: Setting(_value(config[key], own[key], fields), own[key]) for key in config}
+            row = TableRow(file.name, bucket, at.line, file.target, file.shape, spans.get(bucket))
+            dead = None if row.span else _why_dead(bucket, at, source.bounds)
+            records.append(Record(row, at, settings, dict(file.shape), dead))
+        elif not bucket.startswith(("_", "$")):
+            fields.note(at, f"the bucket {bucket} is not a config", 'write an object, as in {"BLOCK_M": 16}')
+    return sorted(records, key=lambda record: record.row.span.first if record.row.span else 0)
+
+
+def _places(text: str, path: str) -> dict[tuple[str, ...], list[Position]]:
+    """Each place where valid JSON has a bucket, or a key in one. `json` keeps no lines, and hides repeats."""
+    places: dict[tuple[str, ...], list[Position]] = {}
+    depth, line, seen, bucket = 0, 1, 0, ""
+    inner: dict[str, list[str]] = {}
+    for token in _TOKEN.finditer(text):
+        line, seen = line + text.count("\n", seen, token.start()), token.start()
+        if not token[1]:
+            depth += 1 if token[0] in "[{" else -1
+            if depth > MAX_DEPTH:
+                raise ValueError(f"it nests deeper than the limit of {MAX_DEPTH} levels")
+        elif token[2] and depth == 1:
+            bucket = json.loads(token[1])
+            places.setdefault((bucket,), []).append(Position(path, line))
+            for key in inner.pop(bucket, ()):
+                places.pop((bucket, key), None)
+        elif token[2] and depth == 2:
+            inner.setdefault(bucket, []).append(key := json.loads(token[1]))
+            places.setdefault((bucket, key), []).append(Position(path, line))
+    return places
+
+
+def _value(value: Any, at: Position, fields: Fields) -> Value:
+    if isinstance(value, list):
+        return [_value(item, at, fields) for item in value]
+    if isinstance(value, dict):
+        return {key: _value(item, at, fields) for key, item in value.items()}
+    return fields.value(Scalar("", value, at))
+
+
+def _spans(buckets: Collection[str], bounds: Sequence[int]) -> dict[str, Span]:
+    """The M that reach each bucket. The host tries M_LEQ rising, then M_GEQ falling, then `any`."""
+    spans: dict[str, Span] = {}
+    first, last = 1, None
+    for bound in bounds:
+        if (name := f"M_LEQ_{bound}") in buckets:
+            spans[name], first = Span(first, bound), bound + 1
+    for name, bound in (*((f"M_GEQ_{bound}", bound) for bound in reversed(bounds)), ("any", 1)):
+        if name in buckets and (last is None or last >= first):
+            spans[name], last = Span(max(first, bound), last), bound - 1
+    return spans
+
+
+def _why_dead(bucket: str, at: Position, bounds: Sequence[int]) -> Problem:
+    found = _BUCKET.fullmatch(bucket)
+    if bucket == "any" or (found and int(found[1]) in bounds):
+        why, remedy = "the buckets that are tried first take every M", "remove it"
+    elif found:
+        why = f"the host looks only at the bounds {listing(map(str, bounds), 20)}"
+        remedy = "use one of those, or set `bounds` if the host passes its own"
+    else:
+        names = ["any", *(f"M_{side}_{bound}" for side in ("LEQ", "GEQ") for bound in bounds)]
+        why, remedy = "it is no bucket's name", did_you_mean(bucket, names, "name it M_LEQ_x, M_GEQ_x or any")
+    return Problem(at, f"{bucket} can never be chosen, and is not built: {why}", remedy)

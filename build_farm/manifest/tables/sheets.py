@@ -1,0 +1,126 @@
+"""CSV text as cells under a header, and cells as values, however a spreadsheet saved them."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from build_farm.manifest.document import Scalar
+from build_farm.manifest.fields import Fields
+from build_farm.model.errors import ManifestError, Position, Problem
+from build_farm.model.values import Value
+
+_WORDS = {"true": True, "false": False, "null": None, "none": None}
+_NUMBER = re.compile(r"[-+]?(\d{1,18}([.,]\d*)?|[.,]\d+)(e[-+]?\d{1,2})?", re.IGNORECASE)
+_SPACED = re.compile(r"[-+]?\d{1,3}([\s'\u2019]\d{3})+([.,]\d+)?")
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*([.,]\d+)?")
+_PADDING = " \t\n\xa0\u200b\u202f\ufeff"
+_MOST_TITLE_ROWS = 50
+
+
+class Line(NamedTuple):
+    at: Position
+    cells: list[str]
+
+
+class Sheet(NamedTuple):
+    header: Line
+    # Each as wide as the header.
+    rows: list[Line]
+    delimiter: str
+
+
+def read_sheet(text: str, path: str, fields: Fields) -> Sheet:
+    """Raises ManifestError where there is no table to be found."""
+    delimiters = ",;\t|"
+    if declared := re.match(r'"?sep=(.)"?[,;\t ]*(?=\n)', text, re.IGNORECASE):
+        text, delimiters = text[declared.end() :], declared[1]
+    start = "\n".join(text.lstrip().split("\n", _MOST_TITLE_ROWS)[:_MOST_TITLE_ROWS])
+    delimiter = max(delimiters, key=lambda one: max(map(_names, _lines(start, path, one, strict=False)), default=0))
+    lines = _lines(text, path, delimiter, strict=True)
+    header = max(lines[:_MOST_TITLE_ROWS], key=_names, default=None)
+    if header is None or not _names(header):
+        cause = "has no header row" if lines else "is empty"
+        raise ManifestError([Problem(Position(path, 1), cause, "start with a row that names the columns")])
+    for line in lines[: lines.index(header)]:
+        if len(line.cells) >= len(header.cells) and any(map(_NUMBER.fullmatch, line.cells[1:] or line.cells)):
+            cause = f"this looks like a row, but the header seems to be on line {header.at.line}"
+            raise ManifestError([Problem(line.at, cause, "put the header above every row")])
+
+    names, rows = header.cells, []
+    for name in {name for name in names if name and names.count(name) > 1}:
+        fields.note(header.at, f"two columns are named `{name}`", "keep one of the two")
+    for at, cells in lines[lines.index(header) + 1 :]:
+        # A first column with no name is a data frame's index.
+        if len(cells) > len(names) or any(cell and not name for name, cell in zip(names[1:], cells[1:], strict=False)):
+            remedy = f"name the column, or quote the cell that holds a {delimiter!r}"
+            fields.note(at, f"this row has a cell under no name of the header on line {header.at.line}", remedy)
+        elif cells != names:  # Tables that were joined repeat their header.
+            rows.append(Line(at, cells + [""] * (len(names) - len(cells))))
+    if not rows:
+        fields.note(header.at, "has a header but no rows", "add rows, or leave the file out of `tables`")
+    return Sheet(header, rows, delimiter)
+
+
+def _lines(text: str, path: str, delimiter: str, *, strict: bool) -> list[Line]:
+    """Those that hold anything, less the empty cells at their ends."""
+    reader, lines, number = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True), [], 1
+    try:
+        for raw in reader:
+            cells = [re.sub(r'^="(.*)"$|^\'(?=[-+]?\d)', r"\1", cell.strip(_PADDING)) for cell in raw]
+            while cells and not cells[-1]:
+                cells.pop()
+            if strict and any(cell.count(delimiter) >= max(len(raw) - 1, 1) and "\n" in cell for cell in raw):
+                raise csv.Error("a quote is not closed")
+            if cells and not re.match(r"#(?![A-Z/]+[!?0]*$)", cells[0]):  # A comment, but not #REF! or #N/A.
+                lines.append(Line(Position(path, number), cells))
+            number = reader.line_num + 1
+    except csv.Error as error:
+        if strict:
+            problem = Problem(Position(path, number), f"is not valid CSV: {error}", "check the quotes in this row")
+            raise ManifestError([problem]) from None
+    return lines
+
+
+def _names(line: Line) -> int:
+    """How much the line looks like a header."""
+    if any(map(_NUMBER.fullmatch, line.cells)):
+        return 0
+    return sum(cell.isidentifier() and cell.lower() not in _WORDS for cell in line.cells)
+
+
+def read_column(name: str, cells: Sequence[Scalar], delimiter: str, fields: Fields) -> dict[int, Value]:
+    """The value on each line. Spreadsheets add and drop `.0` at will, so the whole column decides int or float."""
+    values: dict[int, Value] = {}
+    for cell in cells:
+        try:
+            values[cell.at.line] = fields.value(Scalar(cell.text, _value(cell.text, delimiter), cell.at))
+        except ValueError as error:
+            fields.note(cell.at, f"`{name}` is `{cell.text}`, {error.args[0]}", error.args[1])
+    numbers = {line: value for line, value in values.items() if type(value) in (int, float)}
+    for cell in cells if numbers else ():
+        if isinstance(values.get(cell.at.line), str):
+            cause = f"`{name}` is `{cell.text}`, where other rows have numbers"
+            fields.note(cell.at, cause, "write a plain number, leave the cell empty, or delete the row")
+    kind = int if all(value == int(value) for value in numbers.values()) else float
+    return values | {line: kind(value) for line, value in numbers.items()}
+
+
+def _value(text: str, delimiter: str) -> Value:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    text = re.sub(r"^\u2212(?=\d)", "-", text)
+    if _SPACED.fullmatch(text):
+        text = re.sub(r"[\s'\u2019]", "", text)
+    if re.fullmatch(r"#[A-Z/0]+[!?]?|=.+", text):
+        raise ValueError("a spreadsheet's formula or error", "write the value")
+    if _GROUPED.fullmatch(text) and (delimiter == ";" or not re.fullmatch(r"[-+]?\d+\.\d+", text)):
+        raise ValueError("where a separator may mark thousands or decimals", "save numbers with no thousands separator")
+    if re.fullmatch(r"\d[.,]\d+E\+\d+", text):
+        raise ValueError("which a spreadsheet may have rounded", "format the column as whole numbers, and save again")
+    if not _NUMBER.fullmatch(text):
+        if re.fullmatch(r"[-+($\u20ac\xa3]?\s?\d[\d.,/:\s-]*[%)$\u20ac\xa3]?", text):
+            raise ValueError("which is formatted as a date, an amount or a share", "save it as a plain number")
+        return text
+    return int(text) if text.lstrip("+-").isdigit() else float(text.replace(",", "."))
