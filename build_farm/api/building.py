@@ -16,7 +16,7 @@ DEFAULT_MEMORY_GIB = 4.0
 Manifests = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
-def plan(manifests: Manifests, *, targets: Sequence[str] = ()) -> Plan:
+def plan(manifests: Manifests, *, targets: Sequence[str] = (), warnings_as_errors: bool = False) -> Plan:
     """The variants that the manifests name. It compiles nothing, and raises ManifestError."""
     with _full_install():
         from build_farm.build import planning
@@ -24,7 +24,12 @@ def plan(manifests: Manifests, *, targets: Sequence[str] = ()) -> Plan:
 
     with Pool(usable_cores()) as pool:
         families, warnings = planning.plan(
-            _paths(manifests), pool, targets=_names(targets), only=None, timeout=DEFAULT_TIMEOUT
+            _paths(manifests),
+            pool,
+            targets=_names(targets),
+            only=None,
+            timeout=DEFAULT_TIMEOUT,
+            warnings_as_errors=warnings_as_errors,
         )
     return Plan(tuple(variant for family in families for variant in family.variants), warnings)
 
@@ -39,6 +44,7 @@ def build(
     jobs: int | None = None,
     timeout: float = DEFAULT_TIMEOUT,
     memory_gib: float = DEFAULT_MEMORY_GIB,
+    warnings_as_errors: bool = False,
     progress: Progress | None = None,
 ) -> BuildResult:
     """Build, check and publish. A variant that fails is a value in the result, not an exception."""
@@ -57,7 +63,9 @@ def build(
     flags += ["--timeout", f"{timeout:g}"] if timeout != DEFAULT_TIMEOUT else []
     flags += ["--memory", f"{memory_gib:g}"] if memory_gib != DEFAULT_MEMORY_GIB else []
     caps = Caps(timeout, int(memory_gib * 2**30))
-    order = Order(_paths(manifests), path, _names(targets), only, tag, jobs or usable_cores(), caps, flags)
+    order = Order(
+        _paths(manifests), path, _names(targets), only, tag, jobs or usable_cores(), caps, flags, warnings_as_errors
+    )
     return run_build(order, progress)
 
 

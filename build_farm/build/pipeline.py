@@ -30,12 +30,18 @@ class Order(Struct, frozen=True):
     caps: Caps
     # The flags that a rebuild of one variant must repeat.
     flags: Sequence[str]
+    warnings_as_errors: bool = False
 
 
 def run_build(order: Order, progress: Progress | None) -> BuildResult:
     with Pool(order.jobs) as pool:
         families, warnings = plan(
-            order.manifests, pool, targets=order.targets, only=order.only, timeout=order.caps.seconds
+            order.manifests,
+            pool,
+            targets=order.targets,
+            only=order.only,
+            timeout=order.caps.seconds,
+            warnings_as_errors=order.warnings_as_errors,
         )
         store = open_store(order.store, create=True)
         objects = Objects(store.storage)
@@ -79,7 +85,7 @@ def _with_advice(results: Sequence[VariantResult], order: Order) -> tuple[Varian
 
     def advised(result: VariantResult) -> VariantResult:
         variant = result.variant
-        manifest = os.path.join(".", variant.at.file) if variant.at.file.startswith("-") else variant.at.file
+        manifest = os.path.join(".", variant.manifest) if variant.manifest.startswith("-") else variant.manifest
         command = ["build-farm", "build", manifest, "--only", variant.id, *order.flags]
         builds_on = tuple(name for name, ok in fine[config_key(variant)].items() if ok)
         return msgspec.structs.replace(result, builds_on=builds_on, rebuild=shlex.join(command))

@@ -36,7 +36,13 @@ class Family(Struct, frozen=True):
 
 
 def plan(
-    paths: Iterable[str | os.PathLike[str]], pool: Pool, *, targets: Collection[str], only: str | None, timeout: float
+    paths: Iterable[str | os.PathLike[str]],
+    pool: Pool,
+    *,
+    targets: Collection[str],
+    only: str | None,
+    timeout: float,
+    warnings_as_errors: bool = False,
 ) -> tuple[list[Family], tuple[Problem, ...]]:
     """The families, and the warnings. Raises ManifestError with every problem of every manifest."""
     manifests, problems = read_manifests(paths)
@@ -57,9 +63,11 @@ def plan(
     bindings = {site: iter(future.result()) for site, future in futures.items()}
 
     families, settled = [], set()
+    warnings = {warning for manifest in manifests for warning in manifest.warnings}
     for manifest, entry, site in work:
         binding = next(bindings[site])
         problems += binding.problems
+        warnings.update(binding.warnings)
         if binding.problems or binding.variants or wanted:
             settled.add(id(entry))
         if binding.kernel and (variants := _variants(manifest, entry, site.target, binding, only)):
@@ -67,11 +75,13 @@ def plan(
     for entry in (entry for _, entry, _ in work if id(entry) not in settled and entry.targets):
         cause = f"the entry `{entry.name}` yields nothing: `exclude` removes every variant"
         problems.append(Problem(entry.at, cause, "loosen `exclude`, or remove the entry"))
+    if warnings_as_errors:
+        problems += warnings
     if problems:
         raise ManifestError(problems)
     if not families:
         raise _nothing_selected(only, manifests)
-    return families, tuple(warning for manifest in manifests for warning in manifest.warnings)
+    return families, tuple(sorted(warnings))
 
 
 def _wanted(targets: Collection[str], manifests: Sequence[Manifest]) -> set[str]:
@@ -137,7 +147,6 @@ def _variants(
         options = show_config(bound.specialization.options)
         id_ = hex_of(fingerprint(manifest.name, entry.name, target.name, arguments, options))[:12]
         if only in (None, id_, entry.name):
-            variants.append(
-                PlannedVariant(id_, manifest.name, bound.at, target, binding.kernel, bound.specialization, bound.origin)
-            )
+            what = (target, binding.kernel, bound.specialization, bound.origin)
+            variants.append(PlannedVariant(id_, manifest.name, bound.at, *what, manifest=manifest.at.file))
     return tuple(variants)

@@ -12,6 +12,7 @@ from build_farm.report.progress import shown_progress
 
 _manifests = click.argument("manifests", metavar="MANIFEST...", nargs=-1, required=True)
 _targets = click.option("--target", "targets", metavar="TARGET", multiple=True, help="Only this target. Repeatable.")
+_strict = click.option("--warnings-as-errors", is_flag=True, help="Exit with 2 on a warning about a manifest or table.")
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -36,6 +37,7 @@ for command in (serving.run, serving.record, serving.preflight):
 @click.option("-j", "--jobs", type=int, help="Compiles at once. Default: all usable cores.")
 @click.option("--timeout", default=DEFAULT_TIMEOUT, metavar="SECONDS", show_default=True, help="For each compile.")
 @click.option("--memory", default=DEFAULT_MEMORY_GIB, metavar="GIB", show_default=True, help="For each compile.")
+@_strict
 @json_option
 def build(
     manifests: tuple[str, ...],
@@ -46,6 +48,7 @@ def build(
     jobs: int | None,
     timeout: float,
     memory: float,
+    warnings_as_errors: bool,
     as_json: bool,
 ) -> int:
     """Compile and check every variant, and publish a release.
@@ -62,6 +65,7 @@ def build(
             jobs=jobs,
             timeout=timeout,
             memory_gib=memory,
+            warnings_as_errors=warnings_as_errors,
             progress=progress,
         )
     if as_json:
@@ -73,10 +77,11 @@ def build(
 @commands.command()
 @_manifests
 @_targets
+@_strict
 @json_option
-def plan(manifests: tuple[str, ...], targets: tuple[str, ...], as_json: bool) -> int:
+def plan(manifests: tuple[str, ...], targets: tuple[str, ...], warnings_as_errors: bool, as_json: bool) -> int:
     """List the variants, and compile nothing."""
-    planned = api.plan(manifests, targets=targets)
+    planned = api.plan(manifests, targets=targets, warnings_as_errors=warnings_as_errors)
     emit(as_json, lambda: documents.plan_document(planned), lambda: text.plan_lines(planned))
     return 0
 

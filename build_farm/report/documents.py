@@ -31,6 +31,7 @@ def contents_document(contents: Contents) -> Document:
             "name": origin.entry,
             "target": shard.target,
             "config": origin.config,
+            "rows": origin.rows,
             "kernel": str(shard.kernel),
             "signature": variant.specialization.signature(shard.kernel),
             "digest": variant.built.digest,
@@ -84,6 +85,7 @@ def _planned(variant: PlannedVariant) -> Document:
         "signature": variant.specialization.signature(variant.kernel),
         "file": variant.at.file,
         "line": variant.at.line,
+        "rows": variant.origin.rows,
     }
 
 

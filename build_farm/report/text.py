@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from build_farm.model.arguments import leaves, parse_type
 from build_farm.model.encoding import hex_of
-from build_farm.model.errors import Problem
+from build_farm.model.errors import Problem, listing
 from build_farm.model.results import BuildResult, Contents, Finding, Plan, Recorded, VariantResult, Verification
 from build_farm.model.values import show_config
 from build_farm.model.variants import Origin, Specialization
@@ -35,7 +35,8 @@ def counted(number: int, noun: str) -> str:
 def config_line(origin: Origin, specialization: Specialization) -> str:
     types = (parse_type(leaf) for _, leaf in leaves(specialization.arguments) if isinstance(leaf, str))
     sizes = "+".join(sorted({type_.size for type_ in types if type_.size}))
-    return f"{show_config(origin.config) or '(no config)'}{f'  ({sizes} tensors)' if sizes else ''}"
+    rows = f"  ({listing(origin.rows, 2, '; ')})" if origin.rows else ""
+    return f"{show_config(origin.config) or '(no config)'}{f'  ({sizes} tensors)' if sizes else ''}{rows}"
 
 
 def _warning_lines(warnings: Iterable[Problem]) -> Iterator[str]:

@@ -33,6 +33,7 @@ class Binding(Struct, frozen=True):
     # The file behind each content digest that an option names.
     files: dict[str, str] = {}
     winners: tuple[Winner, ...] = ()
+    warnings: tuple[Problem, ...] = ()
 
 
 class Job(Struct, frozen=True):

@@ -17,6 +17,7 @@ from build_farm.model.values import Config, Value, agrees, show_value, value_key
 from build_farm.model.variants import Origin, Specialization, Winner
 from build_farm.toolchains.contract import Binding, Bound
 from build_farm.toolchains.importing import NotImportableError
+from build_farm.toolchains.tables import TableChecks
 from build_farm.toolchains.triton import constants
 from build_farm.toolchains.triton.identity import Identity
 from build_farm.toolchains.triton.kernels import (
@@ -41,6 +42,7 @@ class Binder:
         self._parameters = {parameter.name: parameter for parameter in decorated.jit.params}
         self._options = all_options()
         self._problems: set[Problem] = set()
+        self._tables = TableChecks(entry, self._kernel, target.name)
         self._files: dict[str, str] = {}
         self._normalized: dict[str, Value] = {}
         self._heuristics = tuple(
@@ -50,22 +52,25 @@ class Binder:
     def bind(self) -> Binding:
         self._check_names()
         variants: dict[str, Bound] = {}
-        for signature, config, at, pre_hook in self._combinations():
-            settings = signature | config
+        for signature, config, row, pre_hook in self._combinations():
+            settings, at = signature | config, row.at
             if any(self._excludes(rule, settings) for rule in self._entry.excludes):
                 continue
+            self._tables.enter(row, settings)
             arguments = tuple(self._argument(p, settings.get(p.name), at) for p in self._parameters.values())
             options = self._compiler_options(settings, at)
             origin = Origin(self._entry.name, self._shown(config), self._heuristics, pre_hook)
             for sized in self._sized(arguments):
                 specialization = Specialization(sized, options)
                 variants.setdefault(specialization.key, Bound(specialization, origin, at))
+                self._tables.gives(specialization.key)
             if len(variants) > MAX_VARIANTS:
                 self._note(self._entry.at, f"the entry yields over {MAX_VARIANTS:,} variants", "shrink `matrix`")
                 break
         winners = self._winners([bound.specialization.settings(self._kernel) for bound in variants.values()])
-        found = () if self._problems else tuple(variants.values())
-        return Binding(self._kernel, found, tuple(self._problems), self._identity.symbols, self._files, winners)
+        found = () if self._problems else self._tables.with_provenance(variants)
+        binding = Binding(self._kernel, found, tuple(self._problems), self._identity.symbols, self._files, winners)
+        return msgspec.structs.replace(binding, warnings=tuple(self._tables.warnings))
 
     def _winners(self, built: list[Config]) -> tuple[Winner, ...]:
         winners, exists = [], {}
@@ -84,7 +89,7 @@ class Binder:
         return tuple(winners)
 
     def _note(self, at: Position, cause: str, remedy: str) -> None:
-        self._problems.add(Problem(at, cause, remedy))
+        self._problems.add(self._tables.located(Problem(at, cause, remedy)))
 
     def _check_names(self) -> None:
         entry, kernel = self._entry, self._kernel.name
@@ -95,7 +100,8 @@ class Binder:
                 cause = f"unknown argument `{name}`: {kernel} has no such parameter"
                 self._note(setting.at, cause, did_you_mean(name, self._parameters))
         known = {*self._parameters, *self._options}
-        rows = [(row.settings, known) for row in entry.configs]
+        self._problems.update(self._tables.unknown_keys(known))
+        rows = [(row.settings, known) for row in entry.configs if not row.table]
         rows += [({name: values[0] for name, values in entry.matrix.items()}, known)]
         rows += [(pin.config.settings, known) for pin in entry.winners]
         rows += [(pin.when.settings, set(self._parameters)) for pin in entry.winners]
@@ -108,14 +114,16 @@ class Binder:
                     cause = f"unknown key `{name}`: it is no parameter of {kernel}, and no compiler option"
                     self._note(settings[name].at, cause, did_you_mean(name, allowed))
 
-    def _combinations(self) -> Iterator[tuple[Settings, Settings, Position, bool]]:
+    def _combinations(self) -> Iterator[tuple[Settings, Settings, Row, bool]]:
         entry = self._entry
         points = itertools.product(*entry.matrix.values())
         for signature, row, point in itertools.product(entry.signatures, entry.configs, points):
+            if not row.serves(self._target):
+                continue
             types = {name: item for name, item in signature.settings.items() if item.value != "constexpr"}
             config = row.settings | dict(zip(entry.matrix, point, strict=True))
             for tuned, pre_hook in self._tuned(types | config, row.at):
-                yield types, tuned | config, row.at, pre_hook
+                yield types, tuned | config, row, pre_hook
 
     def _tuned(self, given: Settings, at: Position) -> list[tuple[Settings, bool]]:
         """What `@autotune` adds: each of its configs that agrees with the manifest, unless that sets all."""
@@ -213,7 +221,8 @@ class Binder:
             if parameter.has_default and name not in self._heuristics:
                 return Constant(constants.encode(parameter.default))
             why = ", which @heuristics sets only at launch" if name in self._heuristics else ""
-            self._note(at, f"missing constexpr `{name}`{why}", f"give `{name}` a value in `configs` or `matrix`")
+            remedy = self._tables.remedy_for_missing(name) or f"give `{name}` a value in `configs` or `matrix`"
+            self._note(at, f"missing constexpr `{name}`{why}", remedy)
         elif parameter.annotation_type:
             return str(parameter.annotation_type)
         elif parameter.has_default:
