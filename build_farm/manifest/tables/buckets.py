@@ -41,6 +41,10 @@ def read_buckets(text: str, file: File, source: Source, fields: Fields) -> list[
         if isinstance(config, dict):
             own = {key: places[bucket, key][-1] for key in config}
             settings = {key: Setting(_value(config[key], own[key], fields), own[key]) for key in config}
+            for key in (key for key in config if key not in source.ignore):
+                if isinstance(config[key], str) and re.fullmatch(r"-?\d+(\.\d+)?", config[key]):
+                    cause = f'{bucket}: `{key}` is the text "{config[key]}", and not a number'
+                    fields.warn(own[key], cause, "remove the quotes")
             row = TableRow(file.name, bucket, at.line, file.target, file.shape, spans.get(bucket))
             dead = None if row.span else _why_dead(bucket, at, source.bounds)
             records.append(Record(row, at, settings, dict(file.shape), dead))

@@ -117,10 +117,12 @@ def _value(text: str, delimiter: str) -> Value:
         raise ValueError("a spreadsheet's formula or error", "write the value")
     if _GROUPED.fullmatch(text) and (delimiter == ";" or not re.fullmatch(r"[-+]?\d+\.\d+", text)):
         raise ValueError("where a separator may mark thousands or decimals", "save numbers with no thousands separator")
-    if re.fullmatch(r"\d[.,]\d+E\+\d+", text):
+    if (short := re.fullmatch(r"\d[.,](\d+)E\+(\d{1,3})", text)) and int(short[2]) > len(short[1]):
         raise ValueError("which a spreadsheet may have rounded", "format the column as whole numbers, and save again")
     if not _NUMBER.fullmatch(text):
         if re.fullmatch(r"[-+($\u20ac\xa3]?\s?\d[\d.,/:\s-]*[%)$\u20ac\xa3]?", text):
             raise ValueError("which is formatted as a date, an amount or a share", "save it as a plain number")
+        if re.fullmatch(r"[-+]?\d[\d.,]*\s+\S+", text):
+            raise ValueError("a number with a unit", "write the number alone")
         return text
     return int(text) if text.lstrip("+-").isdigit() else float(text.replace(",", "."))
