@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from build_farm.model.errors import UsageError
+from build_farm.model.explanation import explain
 from build_farm.model.release import NAME_RULE, is_name
 from build_farm.model.results import BuildResult, Plan, Progress
 from build_farm.store.store import Location, store_path
@@ -20,10 +21,11 @@ def plan(manifests: Manifests, *, targets: Sequence[str] = (), warnings_as_error
     """The variants that the manifests name. It compiles nothing, and raises ManifestError."""
     with _full_install():
         from build_farm.build import planning
+        from build_farm.build.memory import Memory
         from build_farm.build.pool import Pool, usable_cores
 
     with Pool(usable_cores()) as pool:
-        families, warnings = planning.plan(
+        planned = planning.plan(
             _paths(manifests),
             pool,
             targets=_names(targets),
@@ -31,7 +33,8 @@ def plan(manifests: Manifests, *, targets: Sequence[str] = (), warnings_as_error
             timeout=DEFAULT_TIMEOUT,
             warnings_as_errors=warnings_as_errors,
         )
-    return Plan(tuple(variant for family in families for variant in family.variants), warnings)
+    variants = tuple(variant for family in planned.families for variant in family.variants)
+    return Plan(variants, planned.warnings, explain(variants, Memory().seconds()), pool.jobs, planned.traced)
 
 
 def build(

@@ -12,7 +12,7 @@ from build_farm.api.serving import variables
 from build_farm.model.errors import UsageError
 from build_farm.model.results import Recorded
 from build_farm.runtime.policy import from_environment
-from build_farm.runtime.recording import read_lines
+from build_farm.runtime.recording import is_recording, read_lines
 
 
 def record(command: Sequence[str], to: str | os.PathLike[str]) -> Recorded:
@@ -23,7 +23,7 @@ def record(command: Sequence[str], to: str | os.PathLike[str]) -> Recorded:
     except OSError as error:
         raise UsageError(f"cannot write {to}: {error.strerror}. Name a file in a folder that exists.") from None
     # A mistyped --to must not sort somebody's source file.
-    if not os.path.isfile(path) or (os.path.getsize(path) and next(read_lines(path), None) is None):
+    if not is_recording(path):
         raise UsageError(f"{to} is not a recording. Name a new file, or a recording to add to.")
     policy = msgspec.structs.replace(from_environment(os.environ), record=path)
     code = _wait(subprocess.Popen(command, env=dict(os.environ) | variables(policy, os.environ)))

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from build_farm.build.planning import Family
 from build_farm.model.encoding import canonical, fingerprint
-from build_farm.model.release import FORMAT, Shard, Variant
+from build_farm.model.release import FORMAT, Dropped, Shard, Variant
 from build_farm.model.results import VariantResult
 
 
@@ -18,8 +18,14 @@ def shards_of(families: Iterable[tuple[Family, Sequence[VariantResult]]]) -> lis
 
 def _shard(members: Sequence[tuple[Family, Sequence[VariantResult]]]) -> Shard:
     same: dict[str, list[VariantResult]] = {}
+    dropped = []
     for result in (result for _, results in members for result in results):
-        same.setdefault(result.variant.specialization.key, []).append(result)
+        variant, substitute = result.variant, result.substitute.specialization if result.substitute else None
+        if result.failure and result.dropped_by:
+            what = (variant.id, variant.specialization, variant.origin)
+            dropped.append(Dropped(*what, result.failure.kind, result.dropped_by, substitute))
+        else:
+            same.setdefault(variant.specialization.key, []).append(result)
     winners = {canonical(winner): winner for family, _ in members for winner in family.binding.winners}
     first = members[0][0]
     return Shard(
@@ -30,6 +36,7 @@ def _shard(members: Sequence[tuple[Family, Sequence[VariantResult]]]) -> Shard:
         tuple(_variant(same[key]) for key in sorted(same)),
         # The runtime takes the first that matches, so those with more conditions come first.
         tuple(winners[key] for key in sorted(winners, key=lambda key: (-len(winners[key].when), key))),
+        tuple(sorted(dropped, key=lambda item: item.id)),
     )
 
 

@@ -1,121 +1,95 @@
-"""An outcome for every planned variant: from the build cache, or else from a worker."""
+"""A result for every planned variant: built, failed, or dropped under one of the manifest's rules."""
 
-import os
 from collections.abc import Sequence
 
 import msgspec
-from msgspec import Struct
 
-from build_farm.build import keys
-from build_farm.build.planning import Family
-from build_farm.build.pool import Pool
-from build_farm.build.scheduling import Attempt, Caps, run_jobs
-from build_farm.model.limits import overruns
-from build_farm.model.results import PlannedVariant, Progress, VariantResult
+from build_farm.build import dropping
+from build_farm.build.outcomes import Outcome, Outcomes, Wanted
+from build_farm.build.planning import Family, planned
+from build_farm.model.results import PlannedVariant, VariantResult
 from build_farm.model.values import show_config
-from build_farm.model.variants import Built, Failed
-from build_farm.store.cache import Cache
-from build_farm.store.objects import Objects
-from build_farm.store.storage import Storage
-from build_farm.toolchains.contract import Job
+from build_farm.toolchains.contract import Bound
 
-Key = tuple[str, str]
+Slot = tuple[int, int]
 
 
-class Compilation(Struct, frozen=True):
-    # One list for each family, in the order of its variants.
-    results: list[list[VariantResult]]
-    compiled: int
+def compile_all(families: Sequence[Family], outcomes: Outcomes, *, afresh: bool) -> list[list[VariantResult]]:
+    """For each family its variants' results, in order, and then those of the fallbacks that were taken.
+
+    `afresh` takes no failure from the cache.
+    """
+    slots = [(f, at) for f, family in enumerate(families) for at in range(len(family.variants))]
+
+    def wanted(family: Family, at: int) -> Wanted:
+        bound = family.bounds[at]
+        may_fail = bound.optional or bool(bound.fallbacks) or _is_known(family, family.variants[at])
+        return Wanted(family, family.variants[at], bound.witness, may_fail and not afresh)
+
+    first = dict(zip(slots, outcomes.of([wanted(families[f], at) for f, at in slots]), strict=True))
+    substitutes, tried = _fall_back(families, first, outcomes)
+    results = []
+    for f, family in enumerate(families):
+        bounds = list(enumerate(family.bounds))
+        surviving = {
+            g for at, bound in bounds if not first[f, at].failure or (f, at) in substitutes for g in bound.groups
+        }
+        own = [
+            _result(family, at, first[f, at], substitutes.get((f, at)), tried.get((f, at), []), surviving)
+            for at, _ in bounds
+        ]
+        listed = {variant.id for variant in family.variants}
+        taken = (substitutes[f, at] for at, _ in bounds if (f, at) in substitutes)
+        results.append(own + list({r.variant.id: r for r in taken if r.variant.id not in listed}.values()))
+    return results
 
 
-def compile_all(
-    families: Sequence[Family], pool: Pool, storage: Storage, objects: Objects, caps: Caps, progress: Progress | None
-) -> Compilation:
-    cache = Cache(storage)
-    keyed = _keys(families, pool)
-    wanted: dict[Key, tuple[Family, PlannedVariant]] = {}
-    for family, family_keys in zip(families, keyed, strict=True):
-        for variant, key in zip(family.variants, family_keys, strict=True):
-            wanted.setdefault(key, (family, variant))
-
-    groups = {group: cache.read(group) for group in {group for group, _ in wanted}}
-    hits = {(group, job): groups[group][job] for group, job in wanted if job in groups[group]}
-    sound = objects.sound({built.digest for built in hits.values()})
-    outcomes: dict[Key, Built | Failed] = {key: built for key, built in hits.items() if built.digest in sound}
-    missing = [key for key in wanted if key not in outcomes]
-    if progress:
-        progress.planned(sum(map(len, keyed)), len(missing))
-
-    def keep(index: int, attempt: Attempt) -> Built | Failed:
-        group, job = missing[index]
-        if isinstance(attempt.outcome, Failed):
-            return _logged(storage, wanted[group, job][1], attempt.outcome, attempt.log)
-        objects.stage(attempt.code)
-        cache.add(group, {job: attempt.outcome})
-        return attempt.outcome
-
-    jobs = [
-        (family.site, Job(family.entry.kernel, family.kernel.source, variant.specialization, family.binding.files))
-        for family, variant in map(wanted.__getitem__, missing)
-    ]
-    fresh: dict[str, dict[str, Built]] = {group: {} for group in groups}
-    for index, outcome, seconds in run_jobs(pool, jobs, caps, keep):
-        group, job = key = missing[index]
-        outcomes[key] = outcome
-        if isinstance(outcome, Built):
-            fresh[group][job] = outcome
-        if progress:
-            family, variant = wanted[key]
-            misfit = _misfit(family, outcome) if isinstance(outcome, Built) else None
-            progress.finished(variant, misfit or outcome, seconds)
-    for group, results in fresh.items():
-        cache.merge(group, results)
-
-    ran = set(missing)
-    return Compilation(
-        [
-            [
-                _result(family, v, outcomes[key], key in ran, storage)
-                for v, key in zip(family.variants, own, strict=True)
-            ]
-            for family, own in zip(families, keyed, strict=True)
-        ],
-        # A kernel that the front end rejects never reaches a back end.
-        compiled=sum(getattr(outcomes[key], "kind", None) != "source" for key in missing),
-    )
+def _fall_back(
+    families: Sequence[Family], first: dict[Slot, Outcome], outcomes: Outcomes
+) -> tuple[dict[Slot, VariantResult], dict[Slot, list[str]]]:
+    """Each failed variant's first fallback that builds, and why those before it did not."""
+    substitutes: dict[Slot, VariantResult] = {}
+    tried: dict[Slot, list[str]] = {}
+    waiting = {
+        (f, at): list(families[f].bounds[at].fallbacks)
+        for (f, at), outcome in first.items()
+        if outcome.failure and dropping.is_final(outcome.failure)
+    }
+    while waiting := {slot: rest for slot, rest in waiting.items() if rest and slot not in substitutes}:
+        wanted = [_fallback(families[f], rest.pop(0)) for (f, _), rest in waiting.items()]
+        for slot, item, outcome in zip(waiting, wanted, outcomes.of(wanted), strict=True):
+            if outcome.failure is None:
+                substitutes[slot] = VariantResult(item.variant, "built" if outcome.fresh else "cached", outcome.built)
+                continue
+            reason = outcome.failure.message.partition("\n")[0]
+            tried.setdefault(slot, []).append(f"the fallback {show_config(item.variant.config)} fails too: {reason}")
+            if not dropping.is_final(outcome.failure):
+                # On a faster machine this one would be taken, and a release must not depend on the machine.
+                first[slot], waiting[slot] = outcome, []
+    return substitutes, tried
 
 
-def _keys(families: Sequence[Family], pool: Pool) -> list[list[Key]]:
-    groups = (keys.group_key(family, pool.installation(family.site.env)) for family in families)
-    return [
-        [(group, keys.job_key(variant.specialization)) for variant in family.variants]
-        for family, group in zip(families, groups, strict=True)
-    ]
+def _fallback(family: Family, bound: Bound) -> Wanted:
+    return Wanted(family, planned(family.manifest, family.entry, family.site.target, family.kernel, bound), None, True)
+
+
+def _is_known(family: Family, variant: PlannedVariant) -> bool:
+    rules = family.entry.known_failures
+    own = {"target": variant.target.name, "kernel": variant.kernel.name}
+    return bool(rules) and dropping.matches(rules, variant.specialization.settings(variant.kernel) | own)
 
 
 def _result(
-    family: Family, variant: PlannedVariant, outcome: Built | Failed, ran: bool, storage: Storage
+    family: Family, at: int, outcome: Outcome, substitute: VariantResult | None, tried: list[str], surviving: set[int]
 ) -> VariantResult:
-    if isinstance(outcome, Failed):
-        return VariantResult(variant, "failed", failure=outcome)
-    if misfit := _misfit(family, outcome):
-        usage = show_config(msgspec.structs.asdict(outcome.resources), "\n")
-        return VariantResult(variant, "failed", outcome, _logged(storage, variant, misfit, usage))
-    return VariantResult(variant, "built" if ran else "cached", outcome)
-
-
-def _misfit(family: Family, built: Built) -> Failed | None:
-    found = overruns(built.resources, family.site.target, family.entry.limits)
-    if not found:
-        return None
-    cause = f"over the limit on {' and '.join(dict.fromkeys(overrun.label for overrun in found))}"
-    remedy = f"{found[0].remedy}, or exclude this config for {family.site.target.name}"
-    return Failed("resources", "\n".join(map(str, found)), cause, remedy)
-
-
-def _logged(storage: Storage, variant: PlannedVariant, failure: Failed, output: str) -> Failed:
-    name = f"logs/{variant.id}.log"
-    heading = f"{variant.at}  {variant.name} on {variant.target.name}  {show_config(variant.config)}"
-    text = f"{heading}\n{failure.kind}: {failure.message}\n\n{output}\n"
-    storage.write(name, text.encode(errors="backslashreplace"), durable=False)
-    return msgspec.structs.replace(failure, log=os.path.abspath(os.path.join(storage.location, name)))
+    variant, bound, failure = family.variants[at], family.bounds[at], outcome.failure
+    if failure is None:
+        return VariantResult(variant, "built" if outcome.fresh else "cached", outcome.built)
+    if substitute:
+        return VariantResult(variant, "dropped", outcome.built, failure, "fallbacks", substitute.variant)
+    if rule := dropping.rule_for(bound, failure, known=_is_known(family, variant), surviving_groups=surviving):
+        return VariantResult(variant, "dropped", outcome.built, failure, rule)
+    if bound.optional and failure.skippable:
+        tried = [*tried, "no config of this @autotune is left for such a launch"]
+    failure = msgspec.structs.replace(failure, message="\n".join([failure.message, *tried]))
+    return VariantResult(variant, "failed", outcome.built, failure)

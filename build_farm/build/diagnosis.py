@@ -59,7 +59,7 @@ def explain(failure: Failed, native: str, memory_bytes: int) -> Failed:
     if found := _NO_MEMORY.search(f"{failure.message}\n{native[:100_000]}" if failure.kind != "source" else ""):
         return out_of_memory(found[0], memory_bytes)
     if printed := unreported_error(native):
-        return msgspec.structs.replace(printed, kind=failure.kind)
+        return msgspec.structs.replace(printed, kind=failure.kind, skippable=failure.skippable)
     return msgspec.structs.replace(failure, remedy=failure.remedy or _AVOID)
 
 

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from build_farm.build.assembly import shards_of
 from build_farm.build.compiling import compile_all
+from build_farm.build.outcomes import Outcomes
 from build_farm.build.planning import Family, plan
 from build_farm.build.pool import Pool
 from build_farm.build.scheduling import Caps
@@ -35,7 +36,7 @@ class Order(Struct, frozen=True):
 
 def run_build(order: Order, progress: Progress | None) -> BuildResult:
     with Pool(order.jobs) as pool:
-        families, warnings = plan(
+        planned = plan(
             order.manifests,
             pool,
             targets=order.targets,
@@ -43,17 +44,19 @@ def run_build(order: Order, progress: Progress | None) -> BuildResult:
             timeout=order.caps.seconds,
             warnings_as_errors=order.warnings_as_errors,
         )
+        families, warnings = planned.families, planned.warnings
         store = open_store(order.store, create=True)
         objects = Objects(store.storage)
-        compilation = compile_all(families, pool, store.storage, objects, order.caps, progress)
+        outcomes = Outcomes(pool, store.storage, objects, order.caps, progress)
+        by_family = compile_all(families, outcomes, afresh=order.only is not None)
         toolchains = {family.site.env: pool.installation(family.site.env).toolchain for family in families}
-    results = [result for own in compilation.results for result in own]
-    if any(result.failure for result in results):
-        return BuildResult({}, (), compilation.compiled, _with_advice(results, order), warnings)
+    results = [result for own in by_family for result in own]
+    if any(result.status == "failed" for result in results):
+        return BuildResult({}, (), outcomes.compiled, _with_advice(results, order), warnings)
 
     members: dict[str, list[tuple[Family, list[VariantResult]]]] = {}
-    for family, own in zip(families, compilation.results, strict=True):
-        members.setdefault(family.release, []).append((family, own))
+    for family, own in zip(families, by_family, strict=True):
+        members.setdefault(family.manifest.name, []).append((family, own))
     releases = {
         name: publish(
             store.storage,
@@ -62,6 +65,7 @@ def run_build(order: Order, progress: Progress | None) -> BuildResult:
             toolchains=(toolchains[family.site.env] for family, _ in pairs),
             targets=(family.site.target for family, _ in pairs),
             shards=shards_of(pairs),
+            messages={r.variant.id: r.failure.message for _, own in pairs for r in own if r.failure},
             threads=order.jobs,
         )
         for name, pairs in members.items()
@@ -71,10 +75,13 @@ def run_build(order: Order, progress: Progress | None) -> BuildResult:
     moved = [Ref(name, tag) for name in releases for tag in tags]
     for ref in moved:
         store.move(ref, releases[ref.name])
-    return BuildResult(releases, tuple(map(str, moved)), compilation.compiled, tuple(results), warnings)
+    return BuildResult(releases, tuple(map(str, moved)), outcomes.compiled, _with_advice(results, order), warnings)
 
 
 def _with_advice(results: Sequence[VariantResult], order: Order) -> tuple[VariantResult, ...]:
+    if not any(result.failure for result in results):
+        return tuple(results)
+
     def config_key(variant: PlannedVariant) -> str:
         return value_key((variant.release, variant.name, variant.config))
 

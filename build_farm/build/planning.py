@@ -1,24 +1,23 @@
 """From manifests to the variants to build. Users' code is imported by templates, never here."""
 
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
 from build_farm.build import protocol
-from build_farm.build.diagnosis import ending
-from build_farm.build.pool import Pool, retried
-from build_farm.build.processes import EndedError
+from build_farm.build.binding import Survey
+from build_farm.build.pool import Pool
 from build_farm.manifest import read_manifests
 from build_farm.model.arguments import show_argument
 from build_farm.model.encoding import fingerprint, hex_of
-from build_farm.model.errors import ManifestError, Problem, UsageError, did_you_mean, listing
+from build_farm.model.errors import ManifestError, Position, Problem, UsageError, did_you_mean, listing
 from build_farm.model.manifest import Entry, Manifest
 from build_farm.model.results import PlannedVariant
 from build_farm.model.targets import TARGETS, Target, target_name
 from build_farm.model.values import show_config
 from build_farm.model.variants import Kernel
-from build_farm.toolchains.contract import Binding
+from build_farm.toolchains.contract import Binding, Bound
 
 # Importing torch can take a while on a cold disk, however short the timeout for one compile is.
 MIN_IMPORT_SECONDS = 60
@@ -27,12 +26,20 @@ MIN_IMPORT_SECONDS = 60
 class Family(Struct, frozen=True):
     """The variants of one entry on one target."""
 
-    release: str
+    manifest: Manifest
     entry: Entry
     site: protocol.Site
     kernel: Kernel
     binding: Binding
+    # These two are in step, and may be fewer than the binding's.
+    bounds: tuple[Bound, ...]
     variants: tuple[PlannedVariant, ...]
+
+
+class Planned(Struct, frozen=True):
+    families: list[Family]
+    warnings: tuple[Problem, ...]
+    traced: int
 
 
 def plan(
@@ -43,8 +50,8 @@ def plan(
     only: str | None,
     timeout: float,
     warnings_as_errors: bool = False,
-) -> tuple[list[Family], tuple[Problem, ...]]:
-    """The families, and the warnings. Raises ManifestError with every problem of every manifest."""
+) -> Planned:
+    """Raises ManifestError with every problem of every manifest."""
     manifests, problems = read_manifests(paths)
     wanted = set() if problems else _wanted(targets, manifests)
     # An entry with no target that we know is still looked at, for the sake of its other problems.
@@ -55,33 +62,31 @@ def plan(
         for target in entry.targets or [TARGETS["gfx942"]]
         if not wanted or target.name in wanted
     ]
-    by_site: dict[protocol.Site, list[Entry]] = {}
-    for _, entry, site in work:
-        by_site.setdefault(site, []).append(entry)
-    seconds = max(timeout, MIN_IMPORT_SECONDS)
-    futures = {site: pool.threads.submit(_bind_all, pool, site, by_site[site], seconds) for site in by_site}
-    bindings = {site: iter(future.result()) for site, future in futures.items()}
+    survey = Survey(pool, max(timeout, MIN_IMPORT_SECONDS))
+    bindings = survey.bind([(site, entry) for _, entry, site in work])
 
-    families, settled = [], set()
+    families: list[Family] = []
+    settled = set()
     warnings = {warning for manifest in manifests for warning in manifest.warnings}
-    for manifest, entry, site in work:
-        binding = next(bindings[site])
-        problems += binding.problems
-        warnings.update(binding.warnings)
-        if binding.problems or binding.variants or wanted:
-            settled.add(id(entry))
-        if binding.kernel and (variants := _variants(manifest, entry, site.target, binding, only)):
-            families.append(Family(manifest.name, entry, site, binding.kernel, binding, variants))
+    for (manifest, entry, site), own in zip(work, bindings, strict=True):
+        for binding in own:
+            problems += binding.problems
+            warnings.update(binding.warnings)
+            if binding.problems or binding.variants or wanted:
+                settled.add(id(entry))
+            families += filter(None, [_family(manifest, entry, site, binding, only)])
     for entry in (entry for _, entry, _ in work if id(entry) not in settled and entry.targets):
         cause = f"the entry `{entry.name}` yields nothing: `exclude` removes every variant"
         problems.append(Problem(entry.at, cause, "loosen `exclude`, or remove the entry"))
+    if not (problems or wanted or only):
+        problems += _unknown_names(families)
     if warnings_as_errors:
         problems += warnings
     if problems:
         raise ManifestError(problems)
     if not families:
         raise _nothing_selected(only, manifests)
-    return families, tuple(sorted(warnings))
+    return Planned(families, tuple(sorted(warnings)), survey.traced)
 
 
 def _wanted(targets: Collection[str], manifests: Sequence[Manifest]) -> set[str]:
@@ -104,49 +109,40 @@ def _nothing_selected(only: str | None, manifests: Sequence[Manifest]) -> UsageE
 
 
 def _site(manifest: Manifest, entry: Entry, target: Target) -> protocol.Site:
-    return protocol.Site(tuple(sorted(entry.env.items())), manifest.folder, manifest.python_path, target)
+    env, traces = tuple(sorted(entry.env.items())), any(other.call for other in manifest.entries)
+    return protocol.Site(env, manifest.folder, manifest.python_path, target, traces)
 
 
-def _bind_all(pool: Pool, site: protocol.Site, entries: Sequence[Entry], seconds: float) -> list[Binding]:
-    def load(entry: Entry) -> Problem | None:
-        try:
-            return retried(lambda: pool.template(site).ask(protocol.Load(entry), protocol.Loaded, seconds)).problem
-        except EndedError as ended:
-            return _ended(entry, "importing", ended, seconds)
-
-    def bind(entry: Entry) -> Binding:
-        try:
-            return retried(lambda: pool.template(site).ask(protocol.Bind(entry), Binding, seconds))
-        except EndedError as ended:
-            return Binding(problems=(_ended(entry, "reading", ended, seconds),))
-
-    failures = [load(entry) for entry in entries]
-    return [
-        Binding(problems=(failure,)) if failure else bind(entry)
-        for entry, failure in zip(entries, failures, strict=True)
-    ]
+def _unknown_names(families: Sequence[Family]) -> Iterator[Problem]:
+    """A misspelled `known_failures` rule. Its names can be checked only against the kernels that were found."""
+    kernels: dict[Position, tuple[Entry, list[Kernel]]] = {}
+    for family in families:
+        kernels.setdefault(family.entry.at, (family.entry, []))[1].append(family.kernel)
+    for entry, own in kernels.values():
+        known = {"target", "kernel"}.union(*((*k.options, *k.foreign_options) for k in own))
+        known |= {parameter.name for kernel in own for parameter in kernel.parameters if parameter.constexpr}
+        for name, setting in (item for rule in entry.known_failures for item in rule.settings.items()):
+            if name not in known:
+                yield Problem(setting.at, f"unknown key `{name}` in `known_failures`", did_you_mean(name, known))
 
 
-def _ended(entry: Entry, doing: str, ended: EndedError, seconds: float) -> Problem:
-    if ended.code is None:
-        cause = f"{doing} `{entry.kernel}` did not finish within {seconds:g} s"
-        return Problem(entry.kernel_at, cause, "raise --timeout, or mend the module")
-    said = (ended.native or (ended.python if ended.code > 0 else "")).strip().splitlines()[-1:]
-    cause = ": ".join([f"{doing} `{entry.kernel}` failed: the process {ending(ended.code)}", *said])
-    return Problem(entry.kernel_at, cause, "check that the module can be imported with no GPU")
+def _family(manifest: Manifest, entry: Entry, site: protocol.Site, binding: Binding, only: str | None) -> Family | None:
+    kernel = binding.kernel
+    if kernel is None:
+        return None
+    pairs = [(bound, planned(manifest, entry, site.target, kernel, bound)) for bound in binding.variants]
+    pairs = [(bound, variant) for bound, variant in pairs if only in (None, variant.id, entry.name)]
+    bounds, variants = tuple(bound for bound, _ in pairs), tuple(variant for _, variant in pairs)
+    return Family(manifest, entry, site, kernel, binding, bounds, variants) if pairs else None
 
 
-def _variants(
-    manifest: Manifest, entry: Entry, target: Target, binding: Binding, only: str | None
-) -> tuple[PlannedVariant, ...]:
-    assert binding.kernel is not None
-    variants = []
-    for bound in binding.variants:
-        # Shown values name a function by where it is, so the id outlives an edit to it.
-        arguments = [show_argument(argument) for argument in bound.specialization.arguments]
-        options = show_config(bound.specialization.options)
-        id_ = hex_of(fingerprint(manifest.name, entry.name, target.name, arguments, options))[:12]
-        if only in (None, id_, entry.name):
-            what = (target, binding.kernel, bound.specialization, bound.origin)
-            variants.append(PlannedVariant(id_, manifest.name, bound.at, *what, manifest=manifest.at.file))
-    return tuple(variants)
+def planned(manifest: Manifest, entry: Entry, target: Target, kernel: Kernel, bound: Bound) -> PlannedVariant:
+    # Shown values name a function by where it is, so the id outlives an edit to it.
+    arguments = [show_argument(argument) for argument in bound.specialization.arguments]
+    options = show_config(bound.specialization.options)
+    # A traced entry may launch several closures of one function, which only their source tells apart.
+    which = [str(kernel), kernel.source if entry.call else ""] if entry.call or entry.recorded else []
+    id_ = hex_of(fingerprint(manifest.name, entry.name, target.name, which, arguments, options))[:12]
+    return PlannedVariant(
+        id_, manifest.name, bound.at, target, kernel, bound.specialization, bound.origin, manifest.at.file
+    )

@@ -13,6 +13,7 @@ from build_farm.build import protocol
 from build_farm.build.diagnosis import ending
 from build_farm.build.processes import EndedError, Process, Zygote
 from build_farm.model.errors import UsageError
+from build_farm.model.manifest import Entry
 from build_farm.toolchains.contract import Installation
 
 T = TypeVar("T")
@@ -54,6 +55,8 @@ class Pool:
     def __init__(self, jobs: int) -> None:
         self.jobs = jobs
         self.threads = ThreadPoolExecutor(jobs, "build-farm")
+        # What a template imports when it starts, since it was known to be importable before.
+        self.loaded: defaultdict[protocol.Site, list[Entry]] = defaultdict(list)
         self._closed = False
         self._lock = threading.Lock()
         self._starting: defaultdict[Env | protocol.Site, threading.Lock] = defaultdict(threading.Lock)
@@ -81,6 +84,8 @@ class Pool:
             if site not in self._templates or not self._templates[site].alive:
                 self._templates[site] = retried(lambda: self._zygote(site.env)[0].fork())
                 self._templates[site].ask(protocol.Enter(site), type(None), _START_SECONDS)
+                for entry in self.loaded[site]:
+                    self._templates[site].ask(protocol.Load(entry), protocol.Loaded, _START_SECONDS)
             return self._templates[site]
 
     def worker(self, site: protocol.Site) -> Process:

@@ -156,9 +156,9 @@ class Zygote(Process):
 
 def _module_path() -> list[str]:
     """Ours, less the current and the script's folder: a build must not depend on where it was started."""
-    local = {os.getcwd(), os.path.dirname(os.path.realpath(sys.argv[0]))}
-    paths = [os.path.abspath(path) for path in sys.path if os.path.abspath(path) not in local]
-    return [*paths, str(Path(__file__).absolute().parents[2])]
+    ours = str(Path(__file__).absolute().parents[2])
+    local = {os.getcwd(), os.path.dirname(os.path.realpath(sys.argv[0]))} - {ours}
+    return [*(path for path in map(os.path.abspath, sys.path) if path not in local), ours]
 
 
 def _clean_environment(scratch: str) -> dict[str, str]:

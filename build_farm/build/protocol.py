@@ -25,6 +25,8 @@ class Site(Struct, frozen=True):
     folder: str
     python_path: tuple[str, ...]
     target: Target
+    # It traces, so it watches which files are used.
+    traces: bool
 
 
 class Describe(Struct, tag=True):
@@ -53,12 +55,18 @@ class Bind(Struct, tag=True):
     entry: Entry
 
 
+class TraceCalls(Struct, tag=True):
+    entry: Entry
+    start: int
+    stop: int
+
+
 class Compile(Struct, tag=True):
     job: Job
     memory_bytes: int
 
 
-Request: TypeAlias = Describe | Fork | Reap | Enter | Load | Bind | Compile
+Request: TypeAlias = Describe | Fork | Reap | Enter | Load | Bind | TraceCalls | Compile
 
 
 class Loaded(Struct):

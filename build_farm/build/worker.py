@@ -28,6 +28,7 @@ from build_farm.model.variants import Failed
 from build_farm.toolchains.contract import Compiler, Installation
 from build_farm.toolchains.importing import use_sources
 from build_farm.toolchains.triton.native import native_digest, native_files
+from build_farm.trace.inputs import Inputs
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _STACK_BYTES = 8 * 2**20
@@ -54,14 +55,16 @@ def main(descriptor: int, scratch: str) -> NoReturn:
 
 
 class _Server:
-    def __init__(
-        self, descriptor: int, scratch: str, installation: Installation, compiler: Compiler | None = None
-    ) -> None:
-        os.set_inheritable(descriptor, False)
-        self._channel = socket.socket(fileno=descriptor)
+    def __init__(self, descriptor: int, scratch: str, installation: Installation) -> None:
         self._scratch = scratch
         self._installation = installation
-        self._compiler = compiler
+        self._compiler: Compiler | None = None
+        self._inputs: Inputs | None = None
+        self._listen(descriptor)
+
+    def _listen(self, descriptor: int) -> None:
+        os.set_inheritable(descriptor, False)
+        self._channel = socket.socket(fileno=descriptor)
         self._resident = _memory()[1]
 
     def serve(self) -> None:
@@ -88,6 +91,7 @@ class _Server:
             case protocol.Reap(pid):
                 return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
             case protocol.Enter(site):
+                self._inputs = Inputs(self._scratch) if site.traces else None
                 use_sources(site.folder, site.python_path)
                 self._compiler = TritonCompiler(site.target)
                 return None
@@ -97,6 +101,10 @@ class _Server:
                 return protocol.Loaded(self._compiler.load(entry))
             case protocol.Bind(entry):
                 return self._compiler.bind(entry)
+            case protocol.TraceCalls(entry, start, stop):
+                trace = self._compiler.trace(entry, range(start, stop))
+                trace.inputs = self._inputs.seen() if self._inputs else None
+                return trace
             case protocol.Compile():
                 return self._compile(self._compiler, request)
 
@@ -110,7 +118,8 @@ class _Server:
             os.setpgid(0, 0)
             _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             _capture_output(self._scratch)
-            _Server(descriptor, self._scratch, self._installation, self._compiler).serve()
+            self._listen(descriptor)
+            self.serve()
         except BaseException:
             traceback.print_exc()
         finally:

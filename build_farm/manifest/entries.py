@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from build_farm.manifest.calls import CALL_KEYS, read_call
 from build_farm.manifest.document import Mapping, Node, Scalar, Sequence
 from build_farm.manifest.fields import Fields, is_absent
 from build_farm.manifest.recordings import read_recording
@@ -16,9 +17,10 @@ from build_farm.model.limits import LIMITABLE
 from build_farm.model.manifest import Entry, Pin, Row, Setting
 from build_farm.model.targets import Target
 
-_COMMON_KEYS = ("name", "targets", "limits", "env")
+_COMMON_KEYS = ("name", "targets", "limits", "env", "known_failures")
 _KEYS = {
-    "kernel": ("signature", "configs", "matrix", "exclude", "winners", "tables"),
+    "kernel": ("signature", "configs", "matrix", "exclude", "winners", "tables", "fallbacks"),
+    "call": CALL_KEYS,
     "recording": (),
 }
 _RESERVED_ENV = {
@@ -55,6 +57,7 @@ def read_entry(node: Node, defaults: Defaults, fields: Fields) -> tuple[Entry, l
         if key in keys and not fields.several(keys[key]):
             fields.note(keys[key].at, f"`{key}` is empty, so the entry yields nothing", "fill it or remove it")
 
+    before = len(fields.problems)
     entry = Entry(
         name=fields.name(keys.get("name")) or "",
         at=node.at,
@@ -68,8 +71,12 @@ def read_entry(node: Node, defaults: Defaults, fields: Fields) -> tuple[Entry, l
         limits=defaults.limits | read_limits(keys.get("limits"), fields),
         env=defaults.env | read_env(keys.get("env"), fields),
         winners=tuple(_pin(item, fields) for item in fields.several(keys.get("winners"))),
+        call=read_call(keys, node.at, fields) if kind == "call" else None,
+        fallbacks=_rows(keys.get("fallbacks"), "a fallback", fields),
+        known_failures=tuple(_exclude(n, defaults.table, fields) for n in fields.several(keys.get("known_failures"))),
     )
-    if not entry.kernel:
+    # Calling host code with arguments that could not be read would only echo that.
+    if not entry.kernel or (entry.call and len(fields.problems) > before):
         return entry, []
     if kind == "recording":
         path = defaults.folder / entry.kernel
@@ -141,7 +148,7 @@ def _matrix(node: Node | None, fields: Fields) -> dict[str, tuple[Setting, ...]]
 
 
 def _exclude(node: Node, table: TargetTable, fields: Fields) -> Row:
-    mapping, settings = fields.mapping(node, "an exclude rule"), {}
+    mapping, settings = fields.mapping(node, "a rule"), {}
     for key, item in mapping.items.items():
         if key == "target":
             values = [target.name for target in table.select(item)]

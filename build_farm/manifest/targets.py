@@ -1,5 +1,7 @@
 """A manifest's `targets` and `define_targets`."""
 
+from typing import Any
+
 import msgspec
 
 from build_farm.manifest.document import Node
@@ -7,7 +9,7 @@ from build_farm.manifest.fields import Fields
 from build_farm.model.errors import Position, did_you_mean
 from build_farm.model.targets import TARGETS, Target, backend_of, is_architecture, target_name, wave_size_of
 
-_NUMBERS = ("wave_size", "lds_bytes", "max_threads", "tensor_memory_columns")
+_NUMBERS = ("wave_size", "lds_bytes", "max_threads", "tensor_memory_columns", "compute_units")
 
 
 class TargetTable:
@@ -37,7 +39,7 @@ class TargetTable:
         if not is_architecture(name):
             self._fields.note(at, f"`{name}` is no architecture", "use the compiler's name: gfx1151, sm_89")
             return
-        keys = self._fields.record(node, f"target `{name}`", ("like", *_NUMBERS))
+        keys = self._fields.record(node, f"target `{name}`", ("like", "device_name", *_NUMBERS))
         like = self.find(keys["like"]) if "like" in keys else self._known.get(name)
         numbers = {
             key: self._fields.count(keys[key], f"`{key}`", least=int(key != "tensor_memory_columns")) or 0
@@ -52,5 +54,9 @@ class TargetTable:
         wave_size = wave_size_of(name)
         if numbers.get("wave_size", wave_size) != wave_size:
             self._fields.note(at, f"kernels for `{name}` have waves of {wave_size}", "remove `wave_size`")
-        changes = numbers | {"wave_size": wave_size}
+        # Another architecture's product says nothing about this one's.
+        changes: dict[str, Any] = {} if like and like.name == name else {"compute_units": 0, "device_name": ""}
+        changes |= numbers | {"wave_size": wave_size}
+        if device_name := self._fields.text(keys.get("device_name"), "`device_name`"):
+            changes["device_name"] = device_name
         self._known[name] = msgspec.structs.replace(like or Target(name, 0, 0), name=name, **changes)

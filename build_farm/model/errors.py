@@ -83,6 +83,10 @@ class StaleKernelError(MissError):
     """The release holds this kernel, but as another source or another compiler made it."""
 
 
+class KnownFailureError(MissError):
+    """The build tried this variant, and it failed. The message is the build's."""
+
+
 class CompileRefusedError(MissError):
     """A program went to a compiler by another way than launching a kernel."""
 

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from build_farm.model.calls import Call
 from build_farm.model.errors import Position, Problem
 from build_farm.model.tables import TableRow
 from build_farm.model.targets import Target
@@ -50,6 +51,11 @@ class Entry(Struct, frozen=True):
     winners: tuple[Pin, ...] = ()
     # Each config is one launch that was seen, with its argument types, so `@autotune` adds nothing to it.
     recorded: bool = False
+    # Set where `kernel` names a host function.
+    call: Call | None = None
+    fallbacks: tuple[Row, ...] = ()
+    # Rules like those of `excludes`, which may also name a `kernel`.
+    known_failures: tuple[Row, ...] = ()
 
 
 class Manifest(Struct, frozen=True):

@@ -7,7 +7,7 @@ from msgspec import Struct
 from build_farm.model.encoding import is_digest
 from build_farm.model.errors import UsageError
 from build_farm.model.targets import Target
-from build_farm.model.variants import Built, Kernel, Origin, Specialization, Toolchain, Winner
+from build_farm.model.variants import Built, DropRule, FailureKind, Kernel, Origin, Specialization, Toolchain, Winner
 
 FORMAT = 1
 NAME_RULE = "up to 100 letters, digits, `_`, `.` and `-`, starting with a letter or digit"
@@ -19,6 +19,17 @@ class Variant(Struct, frozen=True):
     origins: tuple[Origin, ...]
 
 
+class Dropped(Struct, frozen=True, omit_defaults=True):
+    """A variant that failed. Its message is no part of the release: the store keeps that under `id`."""
+
+    id: str
+    specialization: Specialization
+    origin: Origin
+    kind: FailureKind
+    rule: DropRule
+    substitute: Specialization | None = None
+
+
 class Shard(Struct, frozen=True, omit_defaults=True):
     format: int
     target: str
@@ -27,6 +38,7 @@ class Shard(Struct, frozen=True, omit_defaults=True):
     environment: str
     variants: tuple[Variant, ...]
     winners: tuple[Winner, ...] = ()
+    dropped: tuple[Dropped, ...] = ()
 
 
 class ShardRef(Struct, frozen=True, order=True):

@@ -8,7 +8,7 @@ from build_farm.model.errors import Position, Problem
 from build_farm.model.release import Root, Shard
 from build_farm.model.targets import Target
 from build_farm.model.values import Config
-from build_farm.model.variants import Built, Failed, Kernel, Origin, Specialization
+from build_farm.model.variants import Built, DropRule, Failed, Kernel, Origin, Specialization
 
 
 class PlannedVariant(Struct, frozen=True):
@@ -32,18 +32,47 @@ class PlannedVariant(Struct, frozen=True):
     def config(self) -> Config:
         return self.origin.config
 
+    @property
+    def timing_key(self) -> str:
+        return f"{self.target.name} {self.kernel}"
+
+
+class Share(Struct, frozen=True):
+    """One kernel's variants for one entry and target."""
+
+    release: str
+    name: str
+    target: str
+    kernel: str
+    variants: int
+    # For each argument or option that multiplies them, how many would be left if it did not vary.
+    without: dict[str, int]
+    # CPU time for a cold build, and whether it rests on this machine's earlier builds.
+    seconds: float
+    measured: bool
+
 
 class Plan(Struct, frozen=True):
     variants: tuple[PlannedVariant, ...]
     warnings: tuple[Problem, ...]
+    shares: tuple[Share, ...]
+    cores: int
+    # The points at which host code was called. It is 0 where every trace came from the cache.
+    traced: int
+
+    @property
+    def estimated_seconds(self) -> float:
+        return sum(share.seconds for share in self.shares) / self.cores
 
 
 class VariantResult(Struct, frozen=True):
     variant: PlannedVariant
-    status: Literal["built", "cached", "failed"]
+    status: Literal["built", "cached", "failed", "dropped"]
     # A variant that compiles but does not fit has both.
     built: Built | None = None
     failure: Failed | None = None
+    dropped_by: DropRule | None = None
+    substitute: PlannedVariant | None = None
     # The targets of this build on which the same config is fine, and the command that builds just this one.
     builds_on: tuple[str, ...] = ()
     rebuild: str = ""
@@ -58,7 +87,7 @@ class BuildResult(Struct, frozen=True):
 
     @property
     def failures(self) -> list[VariantResult]:
-        return [result for result in self.variants if result.failure]
+        return [result for result in self.variants if result.status == "failed"]
 
 
 class Progress(Protocol):

@@ -17,6 +17,9 @@ class Target(Struct, frozen=True, omit_defaults=True):
     lds_bytes: int
     max_threads: int = 1024
     tensor_memory_columns: int = 0
+    # What host code is told in a trace. They belong to one product, not to the architecture; 0 is unknown.
+    compute_units: int = 0
+    device_name: str = ""
 
     @property
     def backend(self) -> Backend:
@@ -30,15 +33,22 @@ class Target(Struct, frozen=True, omit_defaults=True):
 TARGETS = {
     target.name: target
     for target in (
-        Target("gfx90a", wave_size=64, lds_bytes=64 * KIB),
-        Target("gfx942", wave_size=64, lds_bytes=64 * KIB),
-        Target("gfx950", wave_size=64, lds_bytes=160 * KIB),
-        Target("gfx1100", wave_size=32, lds_bytes=64 * KIB),
-        Target("gfx1201", wave_size=32, lds_bytes=64 * KIB),
-        Target("gfx1250", wave_size=32, lds_bytes=320 * KIB),
-        Target("sm_80", wave_size=32, lds_bytes=163 * KIB),
-        Target("sm_90", wave_size=32, lds_bytes=227 * KIB),
-        Target("sm_100", wave_size=32, lds_bytes=227 * KIB, tensor_memory_columns=512),
+        Target("gfx90a", wave_size=64, lds_bytes=64 * KIB, compute_units=104, device_name="AMD Instinct MI210"),
+        Target("gfx942", wave_size=64, lds_bytes=64 * KIB, compute_units=304, device_name="AMD Instinct MI300X"),
+        Target("gfx950", wave_size=64, lds_bytes=160 * KIB, compute_units=256, device_name="AMD Instinct MI355X"),
+        Target("gfx1100", wave_size=32, lds_bytes=64 * KIB, compute_units=48, device_name="AMD Radeon RX 7900 XTX"),
+        Target("gfx1201", wave_size=32, lds_bytes=64 * KIB, compute_units=32, device_name="AMD Radeon RX 9070 XT"),
+        Target("gfx1250", wave_size=32, lds_bytes=320 * KIB, compute_units=256, device_name="AMD Instinct gfx1250"),
+        Target("sm_80", wave_size=32, lds_bytes=163 * KIB, compute_units=108, device_name="NVIDIA A100-SXM4-80GB"),
+        Target("sm_90", wave_size=32, lds_bytes=227 * KIB, compute_units=132, device_name="NVIDIA H100 80GB HBM3"),
+        Target(
+            "sm_100",
+            wave_size=32,
+            lds_bytes=227 * KIB,
+            tensor_memory_columns=512,
+            compute_units=148,
+            device_name="NVIDIA B200",
+        ),
     )
 }
 

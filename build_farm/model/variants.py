@@ -53,11 +53,15 @@ class Specialization(Struct, frozen=True, omit_defaults=True):
         pairs = zip(kernel.parameters, self.arguments, strict=True)
         return {parameter.name: show_argument(item) for parameter, item in pairs if not parameter.constexpr}
 
-    def settings(self, kernel: Kernel) -> Config:
-        """Every constexpr and every compiler option."""
+    def chosen(self, kernel: Kernel) -> Config:
+        """Every constexpr, and the compiler options that differ from the default."""
         pairs = zip(kernel.parameters, self.arguments, strict=True)
         constexprs = {p.name: item.value for p, item in pairs if p.constexpr and isinstance(item, Constant)}
-        return kernel.options | self.options | constexprs
+        return constexprs | {name: value for name, value in self.options.items() if name not in constexprs}
+
+    def settings(self, kernel: Kernel) -> Config:
+        """Every constexpr and every compiler option."""
+        return kernel.options | self.chosen(kernel)
 
 
 class Origin(Struct, frozen=True, omit_defaults=True):
@@ -73,6 +77,8 @@ class Origin(Struct, frozen=True, omit_defaults=True):
     rows: tuple[str, ...] = ()
     # The shapes that lead here. A value is a number, or text that lists ranges: "1..8, 17..4096 step 16".
     shapes: tuple[Config, ...] = ()
+    # The entry did not ask for this config: it is a fallback for one that failed.
+    fallback: bool = False
 
 
 class Winner(Struct, frozen=True):
@@ -135,6 +141,8 @@ class Built(Struct, frozen=True, tag_field="is", tag="built"):
 
 FailureKind: TypeAlias = Literal["source", "compile", "crash", "timeout", "memory", "resources"]
 
+DropRule: TypeAlias = Literal["autotune", "fallbacks", "known_failures"]
+
 
 class Failed(Struct, frozen=True, omit_defaults=True, tag_field="is", tag="failed"):
     """Failures with the same kind and `cause` are reported together."""
@@ -144,3 +152,7 @@ class Failed(Struct, frozen=True, omit_defaults=True, tag_field="is", tag="faile
     cause: str
     remedy: str = ""
     log: str = ""
+    # Triton's autotuner would pass over such a config.
+    skippable: bool = False
+    # It follows from the job's key alone, so it may be cached.
+    lasting: bool = True

@@ -13,7 +13,13 @@ Document = dict[str, Any]
 
 
 def plan_document(plan: Plan) -> Document:
-    return {"variants": [_planned(variant) for variant in plan.variants], "warnings": _problems(plan.warnings)}
+    return {
+        "variants": [_planned(variant) for variant in plan.variants],
+        "warnings": _problems(plan.warnings),
+        "entries": msgspec.to_builtins(plan.shares),
+        "estimated_seconds": plan.estimated_seconds,
+        "traced": plan.traced,
+    }
 
 
 def build_document(result: BuildResult) -> Document:
@@ -32,6 +38,7 @@ def contents_document(contents: Contents) -> Document:
             "target": shard.target,
             "config": origin.config,
             "rows": origin.rows,
+            "shapes": origin.shapes,
             "kernel": str(shard.kernel),
             "signature": variant.specialization.signature(shard.kernel),
             "digest": variant.built.digest,
@@ -50,6 +57,18 @@ def contents_document(contents: Contents) -> Document:
         "toolchains": msgspec.to_builtins(contents.root.toolchains),
         "targets": [target.name for target in contents.root.targets],
         "variants": variants,
+        "dropped": [
+            {
+                "name": item.origin.entry,
+                "target": shard.target,
+                "config": item.origin.config,
+                "kind": item.kind,
+                "dropped_by": item.rule,
+                "substitute": item.substitute and {"config": item.substitute.chosen(shard.kernel)},
+            }
+            for shard in contents.shards
+            for item in shard.dropped
+        ],
     }
 
 
@@ -86,11 +105,17 @@ def _planned(variant: PlannedVariant) -> Document:
         "file": variant.at.file,
         "line": variant.at.line,
         "rows": variant.origin.rows,
+        "kernel": str(variant.kernel),
+        "shapes": variant.origin.shapes,
     }
 
 
 def _result(result: VariantResult) -> Document:
     document = _planned(result.variant) | {"status": result.status}
+    if result.dropped_by:
+        document["dropped_by"] = result.dropped_by
+    if result.substitute:
+        document["substitute"] = {"id": result.substitute.id, "config": result.substitute.config}
     if result.built:
         document["resources"] = msgspec.to_builtins(result.built.resources)
     if failure := result.failure:

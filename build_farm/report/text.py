@@ -8,6 +8,7 @@ from build_farm.model.arguments import leaves, parse_type
 from build_farm.model.encoding import hex_of
 from build_farm.model.errors import Problem, listing
 from build_farm.model.results import BuildResult, Contents, Finding, Plan, Recorded, VariantResult, Verification
+from build_farm.model.shapes import show_shapes
 from build_farm.model.values import show_config
 from build_farm.model.variants import Origin, Specialization
 
@@ -46,17 +47,44 @@ def _warning_lines(warnings: Iterable[Problem]) -> Iterator[str]:
 def plan_lines(plan: Plan) -> Iterator[str]:
     variants = plan.variants
     yield from _warning_lines(plan.warnings)
-    rows = [(v.id, v.release, v.name, v.target.name, config_line(v.origin, v.specialization)) for v in variants]
+    rows = [
+        (v.id, v.release, v.name, v.target.name, f"{config_line(v.origin, v.specialization)}  {_shapes(v.origin)}")
+        for v in variants
+    ]
     yield from _table(("id", "release", "entry", "target", "config"), rows)
+    yield ""
+    for share in plan.shares:
+        yield f"{share.name} on {share.target}, {share.kernel}: {counted(share.variants, 'variant')}"
+        yield from (f"  {name}: {share.variants:,} with it, {left:,} without" for name, left in share.without.items())
     by_target = Counter(variant.target.name for variant in variants)
     yield f"{counted(len(variants), 'variant')}: {', '.join(f'{n:,} on {t}' for t, n in by_target.items())}"
+    seconds = plan.estimated_seconds
+    basis = "from earlier builds here" if all(share.measured for share in plan.shares) else "at 1 s for a new kernel"
+    duration = f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:,.0f} min"
+    yield f"A cold build takes about {duration} on {counted(plan.cores, 'core')}, {basis}."
+
+
+def _shapes(origin: Origin) -> str:
+    return f"for {show_shapes(origin.shapes)}" if origin.shapes else ""
+
+
+def _dropped(results: Iterable[VariantResult]) -> Iterator[str]:
+    for result in results:
+        if result.dropped_by and result.failure:
+            variant, reason = result.variant, result.failure.message.partition("\n")[0]
+            yield f"{variant.at}  dropped by `{result.dropped_by}`: {variant.name} on {variant.target.name}"
+            yield f"  config  {config_line(variant.origin, variant.specialization)}"
+            yield f"  error   {reason}"
+            if result.substitute:
+                yield f"  instead {show_config(result.substitute.config)}"
 
 
 def build_lines(result: BuildResult) -> Iterator[str]:
     yield from _warning_lines(result.warnings)
     yield from _spills(result.variants)
+    yield from _dropped(result.variants)
     groups: dict[tuple[str, str], list[VariantResult]] = {}
-    for failed in result.variants:
+    for failed in result.failures:
         if failed.failure:
             groups.setdefault((failed.failure.kind, failed.failure.cause), []).append(failed)
     for (kind, cause), members in groups.items():
@@ -66,6 +94,7 @@ def build_lines(result: BuildResult) -> Iterator[str]:
         yield ""
     counts = Counter(variant.status for variant in result.variants)
     summary = ", ".join(f"{counts[status]:,} {status}" for status in ("built", "cached", "failed"))
+    summary += f", {counts['dropped']:,} dropped" if counts["dropped"] else ""
     yield f"{counted(len(result.variants), 'variant')}: {summary}"
     for name, digest in result.releases.items():
         refs = [ref for ref in result.moved if ref.partition(":")[0] == name]
@@ -80,6 +109,8 @@ def _failure(result: VariantResult) -> Iterator[str]:
     yield f"{variant.at}  {variant.name} on {variant.target.name} {_VERBS[failure.kind]}"
     fields = {
         "config": config_line(variant.origin, variant.specialization),
+        "kernel": str(variant.kernel) if variant.origin.shapes else "",
+        "shapes": show_shapes(variant.origin.shapes),
         "error": failure.message,
         "fits" if failure.kind == "resources" else "builds": ", ".join(result.builds_on),
         "try": failure.remedy,
@@ -123,6 +154,10 @@ def contents_lines(contents: Contents) -> Iterator[str]:
     ]
     rows.sort(key=lambda row: row[:2])
     yield from _table(("entry", "target", "object", "LDS", "registers", "spills", "config"), rows)
+    for shard, item in [(own, item) for own in contents.shards for item in own.dropped]:
+        instead = f"; instead {show_config(item.substitute.chosen(shard.kernel))}" if item.substitute else ""
+        what = f"{item.origin.entry} on {shard.target}  {config_line(item.origin, item.specialization)}"
+        yield f"dropped by `{item.rule}` ({item.kind}): {what}{instead}"
 
 
 def verification_lines(verification: Verification) -> Iterator[str]:

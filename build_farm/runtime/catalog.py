@@ -4,7 +4,7 @@ import os
 from functools import cached_property
 
 from build_farm.model.errors import NoDeviceError, WrongDeviceError, listing
-from build_farm.model.release import Shard, ShardRef, Variant
+from build_farm.model.release import Dropped, Shard, ShardRef, Variant
 from build_farm.model.targets import target_name
 from build_farm.model.variants import Built
 from build_farm.runtime.devices import Context
@@ -65,6 +65,10 @@ class Catalog:
         """Load every code object for `device`, which is current, and return how many there are."""
         shards = map(self.shard, self.shards_for(device))
         return len({self._function(v.built, shard.target, device) for shard in shards for v in shard.variants})
+
+    def why_dropped(self, dropped: Dropped) -> str:
+        said = self._stored.messages().get(dropped.id, "its message is not in this store")
+        return f"failed when {self} was built ({dropped.kind}): {said}"
 
     def code(self, built: Built, target: str) -> bytes:
         return self._stored.blob(built.digest, target)

@@ -9,20 +9,21 @@ from build_farm.model.arguments import ALIGNMENT, SMALL_BYTES, Constant, leaves,
 from build_farm.model.errors import (
     AmbiguousVariantError,
     ArgumentError,
+    KnownFailureError,
     NoVariantError,
     WrongDeviceError,
     did_you_mean,
     listing,
 )
-from build_farm.model.values import show_value
+from build_farm.model.values import Config, agrees, show_config, show_value
 from build_farm.runtime.catalog import Catalog
 from build_farm.runtime.devices import stream_handle
 from build_farm.runtime.facts import address_of, fact_of, integer_range
 from build_farm.runtime.launcher import Launcher
-from build_farm.runtime.selection import Candidate, by_arguments, by_config, names_value
+from build_farm.runtime.selection import by_arguments, by_config, candidates_in, names_value
 
 Grid = int | Sequence[int] | Callable[[dict[str, Any]], Sequence[int]]
-Route = tuple[Launcher, Callable[[Sequence[Any]], Sequence[Any]]]
+Route = tuple[Launcher, Callable[[Sequence[Any]], Sequence[Any]], Config]
 
 
 class Kernel:
@@ -47,9 +48,9 @@ class Kernel:
         if named or len(arguments) != len(here.names):
             arguments = here.bind(arguments, named)
         key = here.classify(arguments)
-        launcher, gather = here.routes.get(key) or here.route(key, arguments)
+        launcher, gather, settings = here.routes.get(key) or here.route(key, arguments, grid)
         if callable(grid):
-            grid = grid(here.settings | dict(zip(here.names, arguments, strict=True)))
+            grid = grid(settings | dict(zip(here.names, arguments, strict=True)))
         handle = context.stream(device) if stream is None else stream_handle(stream)
         if not launcher.launch.workspace_bytes or not (size := launcher.workspace_bytes(grid)):
             launcher(grid, handle, gather(arguments))
@@ -73,13 +74,8 @@ class _OnDevice:
         self._target = refs[0].target
         self._what = f"`{name}` on {self._target}"
         name, _, function = name.partition(":")
-        candidates = [
-            Candidate(shard.kernel, variant, origin)
-            for shard in (catalog.shard(ref) for ref in refs if name in ref.entries)
-            for variant in shard.variants
-            for origin in variant.origins
-            if origin.entry == name
-        ]
+        shards = (catalog.shard(ref) for ref in refs if name in ref.entries)
+        candidates = [candidate for shard in shards for candidate in candidates_in(shard, name)]
         if not candidates:
             elsewhere = listing(ref.target for ref in catalog.root.shards if name in ref.entries)
             raise WrongDeviceError(
@@ -154,10 +150,23 @@ class _OnDevice:
             return repr(fact.value) if fact.value in self._literals or fact.value - fact.value else float
         return fact
 
-    def route(self, key: object, arguments: Sequence[Any]) -> Route:
+    def route(self, key: object, arguments: Sequence[Any], grid: Any) -> Route:
         chosen = by_arguments(self._candidates, list(map(fact_of, arguments)), self._what)
+        if chosen.variant is None:
+            assert chosen.dropped is not None
+            raise KnownFailureError(f"{self._what} {self._catalog.why_dropped(chosen.dropped)}")
+        settings = chosen.variant.specialization.settings(chosen.kernel)
+        changed = {p.name: settings[p.name] for p in self._parameters if p.constexpr}
+        changed = {name: value for name, value in changed.items() if not agrees({name: value}, self.settings)}
+        if changed and not callable(grid):
+            import warnings
+
+            message = (
+                f"{self._what} falls back to {show_config(changed)}. If the grid depends on that, pass a function."
+            )
+            warnings.warn(message, stacklevel=3)
         launcher = self._catalog.launcher(chosen.variant, self._target, self._device)
         positions = [-1 if p.constexpr else self.names.index(p.name) for p in self._parameters]
         address = partial(address_of, driver=self._catalog.context.driver)
-        self.routes[key] = launcher, launcher.gatherer(positions, address)
+        self.routes[key] = launcher, launcher.gatherer(positions, address), settings
         return self.routes[key]

@@ -4,8 +4,9 @@ import json
 from collections.abc import Iterator, Sequence
 
 from build_farm.model.arguments import Argument, Constant, Group, parse_type, show_argument
+from build_farm.model.encoding import fingerprint, hex_of
 from build_farm.model.recording import Line
-from build_farm.model.release import Shard, Variant
+from build_farm.model.release import Dropped, Shard, Variant
 from build_farm.model.values import show_config, show_value, value_key
 from build_farm.model.variants import Kernel, Specialization
 
@@ -28,6 +29,17 @@ class Index:
         for variant in self._by_config.get(self._config_key(wanted), ()):
             if (slack := _slack_of_all(variant.specialization.arguments, wanted.arguments)) is not None:
                 yield slack, variant
+
+
+def dropped_for(shard: Shard, wanted: Specialization) -> Dropped | None:
+    """The failed variant that would have served."""
+    for item in shard.dropped:
+        built = item.specialization
+        if _slack_of_all(built.arguments, wanted.arguments) is not None and value_key(built.options) == value_key(
+            wanted.options
+        ):
+            return item
+    return None
 
 
 def _slack_of_all(built: Sequence[Argument], wanted: Sequence[Argument]) -> int | None:
@@ -91,7 +103,7 @@ def covering_entry(line: Line) -> str:
         return "{" + ", ".join(f"{name}: {json.dumps(value)}" for name, value in (settings or {}).items()) + "}"
 
     return (
-        f"  - name: {line.kernel.rpartition(':')[2].strip('_')}\n"
+        f"  - name: {line.kernel.rpartition(':')[2].strip('_')}-{hex_of(fingerprint(line))[:6]}\n"
         f"    kernel: {line.kernel}\n"
         f"    targets: [{line.target}]\n"
         f"    signature: {flow(line.signature)}\n"

@@ -1,5 +1,6 @@
 """Adding to a recording, from many processes. The file is whole and sorted at every instant."""
 
+import codecs
 import contextlib
 import fcntl
 import os
@@ -13,7 +14,8 @@ from build_farm.model.recording import Line
 
 def add_line(path: str, line: Line) -> None:
     text = str(line).encode()
-    if os.path.exists(path) and not os.path.isfile(path):  # Such as /dev/stderr, on a read-only machine.
+    # A stream such as /dev/stderr, or somebody's log, must not be sorted and replaced.
+    if path.startswith(("/dev/std", "/dev/fd/", "/proc/")) or not is_recording(path):
         with open(path, "ab") as stream:
             stream.write(text + b"\n")
         return
@@ -30,6 +32,16 @@ def add_line(path: str, line: Line) -> None:
             new.writelines(item + b"\n" for item in sorted({*lines, text}))
         os.chmod(f"{path}.new", os.fstat(file.fileno()).st_mode)
         os.replace(f"{path}.new", path)
+
+
+def is_recording(path: str) -> bool:
+    """True also for a file that is empty or absent."""
+    if not os.path.isfile(path):
+        return not os.path.exists(path)
+    with open(path, "rb") as file:
+        lines = [line for raw in file if (line := raw.strip().removeprefix(codecs.BOM_UTF8))]
+    ours = [line.startswith(b'{"format"') for line in lines if not line.startswith(b"#")]
+    return all(ours) and (bool(ours) or not lines)
 
 
 def read_lines(path: str) -> Iterator[Line]:

@@ -7,25 +7,45 @@ from msgspec import Struct
 
 from build_farm.model.arguments import Argument, leaves, parse_type, show_argument
 from build_farm.model.errors import AmbiguousVariantError, LaunchError, NoVariantError, did_you_mean, listing
-from build_farm.model.release import Variant
+from build_farm.model.release import Dropped, Shard, Variant
 from build_farm.model.values import Config, Value, element_of, from_float, show_config, show_value, value_key
-from build_farm.model.variants import Kernel, Origin
+from build_farm.model.variants import Kernel, Origin, Specialization
 from build_farm.runtime.facts import Fact, fit, fit_all
 
 
 class Candidate(Struct, frozen=True):
     kernel: Kernel
-    variant: Variant
+    # What the manifest asked for, and what serves it: the same, its fallback, or nothing.
+    asked: Specialization
     origin: Origin
+    variant: Variant | None
+    dropped: Dropped | None = None
 
     @property
     def settings(self) -> Config:
-        return self.variant.specialization.settings(self.kernel)
+        return self.asked.settings(self.kernel)
 
     @property
     def runtime_arguments(self) -> dict[str, Argument]:
-        pairs = zip(self.kernel.parameters, self.variant.specialization.arguments, strict=True)
+        pairs = zip(
+            self.kernel.parameters, (self.variant.specialization if self.variant else self.asked).arguments, strict=True
+        )
         return {parameter.name: argument for parameter, argument in pairs if not parameter.constexpr}
+
+
+def candidates_in(shard: Shard, entry: str) -> list[Candidate]:
+    found = [
+        Candidate(shard.kernel, variant.specialization, origin, variant)
+        for variant in shard.variants
+        for origin in variant.origins
+        if origin.entry == entry
+    ]
+    dropped = [item for item in shard.dropped if item.origin.entry == entry]
+    built = {c.asked.key: c.variant for c in found} if dropped else {}
+    return found + [
+        Candidate(shard.kernel, d.specialization, d.origin, built.get(d.substitute.key) if d.substitute else None, d)
+        for d in dropped
+    ]
 
 
 def names_value(given: Any, stored: Value) -> bool:
@@ -68,6 +88,8 @@ def by_config(candidates: Sequence[Candidate], config: Mapping[str, Any], what: 
         )
 
     chosen = list(filter(matches, candidates))
+    # A fallback counts as a config of its own only where the caller's words fit no other.
+    chosen = [candidate for candidate in chosen if not candidate.origin.fallback] or chosen
     if not chosen:
         asked = " ".join(f"{name}={given!r}" for name, given in config.items())
         raise NoVariantError(f"{what} has no variant with {asked}.\n{_holds(candidates)}")
@@ -95,11 +117,11 @@ def by_arguments(candidates: Sequence[Candidate], facts: Sequence[Fact], what: s
             f"{what}: a raw pointer does not say what it points to, and several variants would take it. Pass "
             f"an object with data_ptr() and dtype.\n{_signatures([candidate for _, candidate in fitting])}"
         )
-    return max(fitting, key=lambda pair: pair[0])[1]
+    return max(fitting, key=lambda pair: (pair[1].variant is not None, pair[0]))[1]
 
 
 def _pointees(candidate: Candidate) -> tuple[object, ...]:
-    found = leaves(candidate.variant.specialization.arguments)
+    found = leaves(candidate.asked.arguments)
     return tuple((path, parse_type(leaf).element) for path, leaf in found if isinstance(leaf, str) and leaf[0] == "*")
 
 

@@ -12,40 +12,40 @@ from msgspec import Struct
 from build_farm.model.encoding import canonical, digest_of, hex_of
 from build_farm.model.errors import DamagedStoreError, NewerFormatError
 from build_farm.model.release import FORMAT
-from build_farm.model.variants import Built
+from build_farm.model.variants import Built, Failed
 from build_farm.store.documents import decode, decompress
 from build_farm.store.storage import Storage
 
 
 class _Segment(Struct, frozen=True):
     format: int
-    results: dict[str, Built]
+    results: dict[str, Built | Failed]
 
 
 class Cache:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
 
-    def read(self, group: str) -> dict[str, Built]:
+    def read(self, group: str) -> dict[str, Built | Failed]:
         return self._read(group)[0]
 
-    def add(self, group: str, results: Mapping[str, Built]) -> str:
+    def add(self, group: str, results: Mapping[str, Built | Failed]) -> str:
         level = 3 if len(results) == 1 else 12
         data = zstandard.compress(canonical(_Segment(FORMAT, dict(results))).encode(), level)
         name = f"cache/{hex_of(group)}/{hex_of(digest_of(data))}"
         self._storage.write(name, data, durable=False)
         return name
 
-    def merge(self, group: str, fresh: Mapping[str, Built]) -> None:
+    def merge(self, group: str, fresh: Mapping[str, Built | Failed]) -> None:
         """Leave one segment, in which `fresh` wins over what was cached before."""
         if len(self._storage.list(f"cache/{hex_of(group)}")) > 1:
             results, segments = self._read(group)
             for name in segments - {self.add(group, results | dict(fresh))}:
                 self._storage.delete(name)
 
-    def _read(self, group: str) -> tuple[dict[str, Built], set[str]]:
+    def _read(self, group: str) -> tuple[dict[str, Built | Failed], set[str]]:
         folder = f"cache/{hex_of(group)}"
-        results: dict[str, Built] = {}
+        results: dict[str, Built | Failed] = {}
         segments: set[str] = set()
         tried: set[str] = set()
         # A segment vanishes when a build beside us merges it, and then the merged one is there to list.

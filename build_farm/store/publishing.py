@@ -1,13 +1,13 @@
 """Writing a release: its objects and shards, then its layout, then its root. The caller moves refs last."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from build_farm.model.encoding import canonical, digest_of
 from build_farm.model.release import FORMAT, Root, Shard, ShardRef
 from build_farm.model.targets import Target
 from build_farm.model.variants import Toolchain
 from build_farm.store.objects import Objects
-from build_farm.store.releases import Layout, layout_name, root_name
+from build_farm.store.releases import Layout, Notes, layout_name, notes_name, root_name
 from build_farm.store.storage import Storage
 
 
@@ -19,6 +19,7 @@ def publish(
     toolchains: Iterable[Toolchain],
     targets: Iterable[Target],
     shards: Sequence[Shard],
+    messages: Mapping[str, str],
     threads: int,
 ) -> str:
     """Store a release whose code objects are all staged or packed, and return its digest."""
@@ -40,7 +41,8 @@ def publish(
     root = canonical(Root(FORMAT, name, tuple(sorted(set(toolchains))), ordered, tuple(refs))).encode()
     digest = digest_of(root)
     layout = canonical(Layout(FORMAT, packs)).encode()
-    for file, data in ((layout_name(digest), layout), (root_name(digest), root)):
+    notes = [(notes_name(digest), canonical(Notes(FORMAT, dict(messages))).encode())] if messages else []
+    for file, data in (*notes, (layout_name(digest), layout), (root_name(digest), root)):
         if storage.read(file) != data:
             storage.write(file, data)
     return digest
@@ -48,7 +50,8 @@ def publish(
 
 def _ref(shard: Shard, data: bytes) -> ShardRef:
     kernel = shard.kernel
-    entries = tuple(sorted({origin.entry for variant in shard.variants for origin in variant.origins}))
+    origins = [*(o for variant in shard.variants for o in variant.origins), *(item.origin for item in shard.dropped)]
+    entries = tuple(sorted({origin.entry for origin in origins}))
     return ShardRef(
         shard.target, kernel.name, kernel.module, kernel.source, digest_of(data), entries, len(shard.variants)
     )

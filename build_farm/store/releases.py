@@ -19,6 +19,17 @@ class Layout(Struct, frozen=True):
     packs: dict[str, tuple[str, ...]]
 
 
+class Notes(Struct, frozen=True):
+    """What the build said of each dropped variant, by its id. It is no part of the release's digest."""
+
+    format: int
+    messages: dict[str, str]
+
+
+def notes_name(digest: str) -> str:
+    return f"notes/{hex_of(digest)}.json"
+
+
 def root_name(digest: str) -> str:
     return f"releases/{hex_of(digest)}.json"
 
@@ -50,6 +61,10 @@ class StoredRelease:
             raise damaged(layout_name(digest), "it lists a name that is no pack's")
         if not self.layout.keys() <= {target.name for target in self.root.targets}:
             raise damaged(layout_name(digest), "it lists a target that the release lacks")
+
+    def messages(self) -> dict[str, str]:
+        data = self._storage.read(notes_name(self.digest))
+        return decode(data, Notes, notes_name(self.digest)).messages if data else {}
 
     def held(self) -> list[ShardRef]:
         """The shards of the targets that this store holds."""

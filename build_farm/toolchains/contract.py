@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from build_farm.model.errors import Position, Problem
 from build_farm.model.manifest import Entry
+from build_farm.model.shapes import Box
 from build_farm.model.targets import Target
 from build_farm.model.variants import Failed, Kernel, Launch, Origin, Specialization, Toolchain, Winner
 
@@ -20,6 +21,44 @@ class Bound(Struct, frozen=True):
     specialization: Specialization
     origin: Origin
     at: Position
+    # The launches that it can serve. Those under `@autotune` have several variants, of which one must build.
+    groups: tuple[int, ...] = ()
+    # No launch depends on it alone.
+    optional: bool = False
+    fallbacks: "tuple[Bound, ...]" = ()
+    # The number of a point at which the entry's host function launches it.
+    witness: int | None = None
+
+
+class Caught(Struct):
+    """A variant that host code launched, with the points that did, by their row of `shapes`."""
+
+    kernel: Kernel
+    symbols: tuple[str, ...]
+    specialization: Specialization
+    witness: int
+    boxes: dict[int, Box]
+    pre_hook: bool = False
+
+
+class Trouble(Struct):
+    cause: str
+    # What was said at one of the points.
+    example: str
+    remedy: str
+    boxes: dict[int, Box]
+
+
+class Trace(Struct):
+    """What a range of points launched. `stop` is the first point that was not called."""
+
+    stop: int
+    caught: list[Caught] = []
+    # Each launch, as the indexes of the variants that can serve it.
+    groups: list[tuple[int, ...]] = []
+    troubles: list[Trouble] = []
+    # The state of each file that it depends on; None if it depends on more than files.
+    inputs: dict[str, str] | None = None
 
 
 class Binding(Struct, frozen=True):
@@ -43,6 +82,8 @@ class Job(Struct, frozen=True):
     source: str
     specialization: Specialization
     files: dict[str, str]
+    # For a traced variant: the entry and the point whose call yields the kernel, which may have no name to import.
+    replay: tuple[Entry, int] | None = None
 
 
 class Compiled(Struct, frozen=True):
@@ -63,6 +104,9 @@ class Compiler(Protocol):
 
     def bind(self, entry: Entry) -> Binding:
         """List the entry's variants, reporting all that is wrong."""
+
+    def trace(self, entry: Entry, points: range) -> Trace:
+        """Call the entry's host function at the first of these points, and at more until some seconds have passed."""
 
     def compile(self, job: Job) -> Compiled | Failed:
         """Compile without any cache. It may also kill the process, or print an error and go on."""

@@ -70,7 +70,7 @@ def test_the_lines_in_a_miss_cover_it(library, hip):
     program = script("attempt(ops.scale[(1,)], Tensor('float16', 2), 1, BLOCK=32, num_warps=1, enable_fp_fusion=False)")
     said = library.served(program).stdout
     assert "  nearest  " in said
-    lines = textwrap.dedent(said.partition("kernels:\n")[2]).replace("name: scale", "name: more")
+    lines = textwrap.dedent(said.partition("kernels:\n")[2])
     library.write("demo.yaml", (library.folder / "demo.yaml").read_text() + lines)
     assert library.build()["compiled"] == 1
     assert library.served(program, "--exact").stdout == ""

@@ -1,7 +1,7 @@
 """From a manifest entry and its kernel to the entry's variants on one target."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from build_farm.model.encoding import digest_of
 from build_farm.model.errors import Position, Problem, did_you_mean
 from build_farm.model.manifest import MAX_VARIANTS, Entry, Row, Setting
 from build_farm.model.targets import Target
-from build_farm.model.values import Config, Value, agrees, show_value, value_key
+from build_farm.model.values import Config, Value, agrees, element_of, show_value, value_key
 from build_farm.model.variants import Origin, Specialization, Winner
 from build_farm.toolchains.contract import Binding, Bound
 from build_farm.toolchains.importing import NotImportableError
@@ -52,30 +52,43 @@ class Binder:
     def bind(self) -> Binding:
         self._check_names()
         variants: dict[str, Bound] = {}
-        for signature, config, row, pre_hook in self._combinations():
+        groups: dict[str, dict[str, None]] = {}
+        for signature, config, row, pre_hook, launch in self._combinations():
             settings, at = signature | config, row.at
             if any(self._excludes(rule, settings) for rule in self._entry.excludes):
                 continue
             self._tables.enter(row, settings)
-            arguments = tuple(self._argument(p, settings.get(p.name), at) for p in self._parameters.values())
-            options = self._compiler_options(settings, at)
-            origin = Origin(self._entry.name, self._shown(config), self._heuristics, pre_hook)
-            for sized in self._sized(arguments):
-                specialization = Specialization(sized, options)
-                variants.setdefault(specialization.key, Bound(specialization, origin, at))
-                self._tables.gives(specialization.key)
+            fallbacks = [
+                self._bounds(signature, config | other.settings, other.at, pre_hook) for other in self._entry.fallbacks
+            ]
+            for size, bound in enumerate(self._bounds(signature, config, at, pre_hook)):
+                if fallbacks:
+                    bound = msgspec.structs.replace(
+                        bound, fallbacks=tuple(_as_fallback(own[size % len(own)]) for own in fallbacks)
+                    )
+                variants.setdefault(key := bound.specialization.key, bound)
+                groups.setdefault(f"{launch} {size}", {})[key] = None
+                self._tables.gives(key)
             if len(variants) > MAX_VARIANTS:
                 self._note(self._entry.at, f"the entry yields over {MAX_VARIANTS:,} variants", "shrink `matrix`")
                 break
         winners = self._winners([bound.specialization.settings(self._kernel) for bound in variants.values()])
-        found = () if self._problems else self._tables.with_provenance(variants)
+        found = () if self._problems else self._tables.with_provenance(_grouped(variants, groups.values()))
         binding = Binding(self._kernel, found, tuple(self._problems), self._identity.symbols, self._files, winners)
         return msgspec.structs.replace(binding, warnings=tuple(self._tables.warnings))
+
+    def _bounds(self, signature: Settings, config: Settings, at: Position, pre_hook: bool) -> list[Bound]:
+        settings = signature | config
+        arguments = tuple(self._argument(p, settings.get(p.name), at) for p in self._parameters.values())
+        options = self._compiler_options(settings, at)
+        origin = Origin(self._entry.name, self._shown(config), self._heuristics, pre_hook)
+        return [Bound(Specialization(sized, options), origin, at) for sized in self._sized(arguments)]
 
     def _winners(self, built: list[Config]) -> tuple[Winner, ...]:
         winners, exists = [], {}
         for pin in self._entry.winners:
             when, config = ({n: self._value(s) for n, s in row.settings.items()} for row in (pin.when, pin.config))
+            when = {name: self._tensor_as_dtype(name, value) for name, value in when.items()}
             config = {name: value for name, value in config.items() if name not in self._kernel.foreign_options}
             if (key := value_key(config)) not in exists:
                 exists[key] = any(agrees(config, settings) for settings in built)
@@ -87,6 +100,13 @@ class Binder:
             if self._decorated.autotuner is None and not self._entry.recorded:
                 self._note(pin.config.at, f"{self._kernel.name} has no @autotune", "remove `winners`")
         return tuple(winners)
+
+    def _tensor_as_dtype(self, name: str, value: Value) -> Value:
+        """In `when`, a tensor is its bare element type, however the manifest spells it."""
+        if name not in self._parameters or self._parameters[name].is_constexpr or not isinstance(value, str | dict):
+            return value
+        text = value.get("dtype", "") if isinstance(value, dict) else value.lstrip("*").partition(":")[0]
+        return element_of(text) or value
 
     def _note(self, at: Position, cause: str, remedy: str) -> None:
         self._problems.add(self._tables.located(Problem(at, cause, remedy)))
@@ -103,6 +123,7 @@ class Binder:
         self._problems.update(self._tables.unknown_keys(known))
         rows = [(row.settings, known) for row in entry.configs if not row.table]
         rows += [({name: values[0] for name, values in entry.matrix.items()}, known)]
+        rows += [(row.settings, known) for row in entry.fallbacks]
         rows += [(pin.config.settings, known) for pin in entry.winners]
         rows += [(pin.when.settings, set(self._parameters)) for pin in entry.winners]
         rows += [(row.settings, {*known, "target"}) for row in entry.excludes]
@@ -114,16 +135,17 @@ class Binder:
                     cause = f"unknown key `{name}`: it is no parameter of {kernel}, and no compiler option"
                     self._note(settings[name].at, cause, did_you_mean(name, allowed))
 
-    def _combinations(self) -> Iterator[tuple[Settings, Settings, Row, bool]]:
+    def _combinations(self) -> Iterator[tuple[Settings, Settings, Row, bool, int]]:
+        """The last item numbers the launches: the configs that `@autotune` adds to one share its number."""
         entry = self._entry
         points = itertools.product(*entry.matrix.values())
-        for signature, row, point in itertools.product(entry.signatures, entry.configs, points):
+        for launch, (signature, row, point) in enumerate(itertools.product(entry.signatures, entry.configs, points)):
             if not row.serves(self._target):
                 continue
             types = {name: item for name, item in signature.settings.items() if item.value != "constexpr"}
             config = row.settings | dict(zip(entry.matrix, point, strict=True))
             for tuned, pre_hook in self._tuned(types | config, row.at):
-                yield types, tuned | config, row, pre_hook
+                yield types, tuned | config, row, pre_hook, launch
 
     def _tuned(self, given: Settings, at: Position) -> list[tuple[Settings, bool]]:
         """What `@autotune` adds: each of its configs that agrees with the manifest, unless that sets all."""
@@ -179,7 +201,7 @@ class Binder:
         if setting is None:
             return self._unset(parameter, at)
         if parameter.is_constexpr:
-            return Constant(self._value(setting))
+            return Constant(self._value(_unwrapped(setting)))
         try:
             argument = self._typed(setting.value, setting.at)
         except BadTypeError as error:
@@ -196,7 +218,7 @@ class Binder:
         if isinstance(value, list):
             return Group(tuple(self._typed(item, at) for item in value))
         if isinstance(value, dict) and value.keys() == {"constant"}:
-            return Constant(self._value(Setting(value["constant"], at)))
+            return Constant(self._value(_unwrapped(Setting(value, at))))
         if isinstance(value, dict) and value and value.keys().isdisjoint({"ref", "dtype", "float"}):
             return Group(tuple(self._typed(item, at) for item in value.values()), tuple(value))
         return Constant(self._value(Setting(value, at)))
@@ -240,7 +262,11 @@ class Binder:
 
     def _compiler_options(self, settings: Settings, at: Position) -> Config:
         defaults = self._kernel.options
-        given = {name: self._option(name, item) for name, item in settings.items() if name in defaults}
+        given = {
+            name: self._option(name, item)
+            for name, item in settings.items()
+            if name in defaults and _unwrapped(item) is item
+        }
         options = changed_options(given, defaults)
         try:
             backend_for(self._target).parse_options({k: v for k, v in options.items() if k != "extern_libs"})
@@ -278,6 +304,29 @@ class Binder:
         if any(type_.kind == "pointer" and type_.size is None for type_ in types):
             return [_with_size(arguments, "small"), _with_size(arguments, "large")]
         return [arguments]
+
+
+def _unwrapped(setting: Setting) -> Setting:
+    """`{constant: v}` is the value v, and never a type or a compiler option."""
+    wrapped = isinstance(setting.value, dict) and setting.value.keys() == {"constant"}
+    return Setting(setting.value["constant"], setting.at) if wrapped else setting
+
+
+def _as_fallback(bound: Bound) -> Bound:
+    return msgspec.structs.replace(bound, origin=msgspec.structs.replace(bound.origin, fallback=True))
+
+
+def _grouped(variants: dict[str, Bound], groups: Iterable[Collection[str]]) -> dict[str, Bound]:
+    member_of: dict[str, list[int]] = {}
+    alone: set[str] = set()
+    for number, keys in enumerate(groups):
+        alone.update(keys if len(keys) == 1 else ())
+        for key in keys if len(keys) > 1 else ():
+            member_of.setdefault(key, []).append(number)
+    return variants | {
+        key: msgspec.structs.replace(variants[key], groups=tuple(numbers), optional=key not in alone)
+        for key, numbers in member_of.items()
+    }
 
 
 def _with_size(arguments: tuple[Argument, ...], size: str | None) -> tuple[Argument, ...]:

@@ -1,37 +1,55 @@
 """Triton behind the toolchain contract."""
 
+import importlib
 import traceback
 from collections import namedtuple
 from typing import Any
 
 from triton._C.libtriton import ir
 from triton.compiler.compiler import ASTSource
-from triton.compiler.errors import CompilationError
+from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
 from triton.experimental.gluon._runtime import GluonASTSource
+from triton.runtime.errors import PTXASError
 
 from build_farm.model.arguments import Argument, Constant, Group, leaves, parse_type
 from build_farm.model.errors import Problem
 from build_farm.model.manifest import Entry
 from build_farm.model.targets import Target
-from build_farm.model.variants import Failed, Launch
-from build_farm.toolchains.contract import Binding, Compiled, Job
+from build_farm.model.variants import Failed, FailureKind, Launch
+from build_farm.toolchains.contract import Binding, Compiled, Job, Trace
 from build_farm.toolchains.importing import NotImportableError, import_object
 from build_farm.toolchains.triton import compat, constants
 from build_farm.toolchains.triton.binding import Binder
 from build_farm.toolchains.triton.identity import Identity, identify
-from build_farm.toolchains.triton.kernels import Decorated, backend_for, option_defaults, undecorate
+from build_farm.toolchains.triton.kernels import Decorated, backend_for, describe, option_defaults, undecorate
 from build_farm.toolchains.triton.posing import pose_as
+from build_farm.toolchains.triton.tracing import Seen, Tracer
+from build_farm.toolchains.watching import when_imported
 
 
 class TritonCompiler:
     def __init__(self, target: Target) -> None:
         self.target = target
         self._kernels: dict[str, tuple[Decorated, Identity]] = {}
+        self._tracer = Tracer(target)
         pose_as(target)
+        when_imported("torch", self._pose_to_torch)
+        self._tracer.install()
+
+    def _pose_to_torch(self) -> None:
+        from build_farm.trace import posing
+
+        posing.pose_as(self.target)
+
+    def trace(self, entry: Entry, points: range) -> Trace:
+        return self._tracer.trace(entry, points)
 
     def load(self, entry: Entry) -> Problem | None:
         try:
-            _import_kernel(entry.kernel)
+            if entry.call is None:
+                _import_kernel(entry.kernel)
+            else:
+                _import_function(entry.kernel)
         except NotImportableError as error:
             return Problem(entry.kernel_at, str(error), error.remedy)
         return None
@@ -51,12 +69,13 @@ class TritonCompiler:
         backend = backend_for(self.target)
         in_front_end = True
         try:
-            decorated, identity = self._identified(job.kernel)
-            if identity.digest != job.source:
-                cause = "the kernel's source changed during the build"
-                return Failed("source", cause, cause, "build again")
-            source = _source(decorated.jit, job.specialization.arguments, backend)
-            options = backend.parse_options(self._options(decorated.jit, job))
+            seen = self._replayed(job, *job.replay) if job.replay else self._imported(job)
+            if seen is None:
+                cause = "the kernel's source changed during the build, or its host function is not deterministic"
+                return Failed("source", cause, cause, "build again", lasting=False)
+            source = _source(seen, backend)
+            debug = bool(seen.jit.debug or option_defaults(self.target)["debug"])
+            options = backend.parse_options({"debug": debug} | seen.options)
             context = ir.context()
             ir.load_dialects(context)
             backend.load_dialects(context)
@@ -74,14 +93,35 @@ class TritonCompiler:
         except Exception as error:
             return _failure(error, in_front_end)
 
-    def _options(self, jit: Any, job: Job) -> dict[str, Any]:
-        options: dict[str, Any] = {"debug": bool(jit.debug or option_defaults(self.target)["debug"])}
-        for name, value in job.specialization.options.items():
-            if name == "extern_libs":
-                options[name] = {library: job.files[file["file"]] for library, file in value.items()}
-            else:
-                options[name] = constants.decode(value)
-        return options
+    def _imported(self, job: Job) -> Seen | None:
+        decorated, identity = self._identified(job.kernel)
+        if identity.digest != job.source:
+            return None
+        arguments = leaves(job.specialization.arguments)
+        values = {path: constants.decode(leaf.value) for path, leaf in arguments if isinstance(leaf, Constant)}
+        options = {
+            name: {n: job.files[file["file"]] for n, file in v.items()}
+            if name == "extern_libs"
+            else constants.decode(v)
+            for name, v in job.specialization.options.items()
+        }
+        return Seen(
+            decorated.jit,
+            identity,
+            describe(decorated.jit, identity.digest, self.target),
+            job.specialization,
+            values,
+            options,
+        )
+
+    def _replayed(self, job: Job, entry: Entry, point: int) -> Seen | None:
+        key = (job.source, job.specialization.key)
+        # A global that the kernel reads must be as it was when the kernel was launched.
+        if key not in self._tracer.seen or not self._tracer.seen[key].identity.holds():
+            self._tracer.seen.pop(key, None)
+            self._tracer.trace(entry, range(point, point + 1), until=key)
+        seen = self._tracer.seen.get(key)
+        return seen if seen and seen.identity.holds() else None
 
     def _compiled(self, job: Job, code: bytes, metadata: dict[str, Any]) -> Compiled:
         waves = metadata["num_warps"]  # Warp specialization adds to the number that was asked for.
@@ -112,16 +152,23 @@ def _import_kernel(name: str) -> Decorated:
     return decorated
 
 
-def _source(jit: Any, arguments: tuple[Argument, ...], backend: Any) -> Any:
-    values, attributes = {}, {}
-    for path, leaf in leaves(arguments):
-        if isinstance(leaf, Constant):
-            values[path] = constants.decode(leaf.value)
-        else:
-            type_ = parse_type(leaf)
-            attributes[path] = backend.parse_attr("D" * type_.aligned + "S" * (type_.size == "small"))
+def _import_function(name: str) -> None:
+    try:
+        importlib.import_module("build_farm.trace.calling")
+    except ModuleNotFoundError as error:
+        raise NotImportableError(f"a `call` entry needs torch: {error}", "install build-farm[torch]") from None
+    found = import_object(name)
+    if undecorate(found) or not callable(found):
+        what = "a kernel" if undecorate(found) else f"a {type(found).__name__}"
+        raise NotImportableError(f"`{name}` is {what}, not a host function", "name the function that launches it")
+
+
+def _source(seen: Seen, backend: Any) -> Any:
+    jit, arguments = seen.jit, seen.specialization.arguments
+    types = {path: parse_type(leaf) for path, leaf in leaves(arguments) if isinstance(leaf, str)}
+    attributes = {path: backend.parse_attr("D" * t.aligned + "S" * (t.size == "small")) for path, t in types.items()}
     signature = dict(zip(jit.arg_names, map(_signature, arguments), strict=True))
-    return (GluonASTSource if jit.is_gluon() else ASTSource)(jit, signature, values, attributes)
+    return (GluonASTSource if jit.is_gluon() else ASTSource)(jit, signature, seen.constants, attributes)
 
 
 def _signature(argument: Argument) -> Any:
@@ -139,11 +186,14 @@ def _failure(error: Exception, in_front_end: bool) -> Failed:
         chain.append(chain[-1].__cause__)
     if isinstance(chain[-1], MemoryError):
         raise chain[-1]
+    skippable = isinstance(error, CompileTimeAssertionFailure | PTXASError)
     # An error in a helper is wrapped once for each caller; the innermost shows the line at fault.
     located = [link for link in chain if isinstance(link, CompilationError)]
     if located:
         cause = located[-1].error_message or f"{type(chain[-1]).__name__}: {chain[-1]}"
         excerpt = str(located[-1]).removesuffix(cause).rstrip().splitlines()[-2:]
-        return Failed("source", "\n".join([cause, *excerpt]), cause.strip().partition("\n")[0])
+        return Failed("source", "\n".join([cause, *excerpt]), cause.strip().partition("\n")[0], skippable=skippable)
     message = f"{type(error).__name__}: {error}".partition("\nRepro command")[0].strip()
-    return Failed("source" if in_front_end else "compile", message, message.partition("\n")[0])
+    kind: FailureKind = "source" if in_front_end else "compile"
+    lasting = not isinstance(error, OSError | NotImportableError)
+    return Failed(kind, message, message.partition("\n")[0], skippable=skippable, lasting=lasting)

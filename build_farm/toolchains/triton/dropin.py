@@ -6,6 +6,7 @@ from typing import Any
 import triton
 from triton.runtime.jit import JITFunction
 
+from build_farm.model.errors import KnownFailureError
 from build_farm.runtime.session import SESSION
 from build_farm.toolchains.triton import guards
 from build_farm.toolchains.triton.lookup import Route, Site
@@ -48,6 +49,8 @@ def run(self: Any, /, *args: Any, grid: Any, warmup: Any, **kwargs: Any) -> Any:
     values, key = site.binder(*args, **kwargs)
     try:
         route = site.routes[key, len(args)]
+        if route.watched:
+            route = site.route((key, len(args)), values, kwargs)
     except KeyError:
         route = site.route((key, len(args)), values, kwargs)
     except TypeError:  # An option such as `extern_libs` cannot be hashed.
@@ -74,6 +77,10 @@ def run(self: Any, /, *args: Any, grid: Any, warmup: Any, **kwargs: Any) -> Any:
 
 def _miss(route: Route, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     site = route.site
+    # Whatever the policy: compiling this one could take the process down.
+    if route.known_failure:
+        _COUNTS.misses += 1
+        raise KnownFailureError(route.known_failure)
     if site.allowed:
         _COUNTS.allowed += 1
     else:
@@ -85,9 +92,15 @@ def _miss(route: Route, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     with guards.launching():
         kernel = _jit_run(site.jit, *args, **kwargs)
     # Only now: a config that Triton refuses must not end up in a manifest.
-    if not route.compiled:
+    if not route.compiled and not (kwargs["warmup"] and _overflows(kernel, site.device)):
         route.compiled = True
         SESSION.record(route.line)
         if SESSION.catalogs and not site.allowed:
             SESSION.log_miss(route.line, route.miss[1])
     return kernel
+
+
+def _overflows(kernel: Any, device: int) -> bool:
+    """A warm-up loads nothing, so Triton has not yet asked whether the kernel fits."""
+    metadata, most = getattr(kernel, "metadata", None), SESSION.context.driver.properties(device)["max_shared_mem"]
+    return bool(metadata and (metadata.shared > most or metadata.num_warps * metadata.target.warp_size > 1024))

@@ -16,7 +16,7 @@ from build_farm.model.arguments import (
 from build_farm.model.encoding import canonical, digest_of
 from build_farm.model.recording import RECORDING_FORMAT, Line, written
 from build_farm.model.targets import Target
-from build_farm.model.values import Config, element_of
+from build_farm.model.values import Config, agrees, element_of
 from build_farm.model.variants import Kernel, Specialization
 from build_farm.toolchains.triton.constants import encode, module_name
 from build_farm.toolchains.triton.kernels import RESERVED_OPTIONS, changed_options, undecorate
@@ -94,7 +94,12 @@ def variant_line(
     assert place is not None
     pairs = list(zip(kernel.parameters, specialization.arguments, strict=True))
     config = {p.name: item.value for p, item in pairs if p.constexpr and isinstance(item, Constant)}
-    config |= specialization.options
+    # A constexpr that has an option's name sets that option too, unless the launch passed it by position.
+    settings = kernel.options | specialization.options
+    apart = {
+        name: {"constant": v} for name, v in config.items() if name in settings and not agrees({name: v}, settings)
+    }
+    config |= specialization.options | apart
     if "extern_libs" in config:
         config["extern_libs"] = {name: os.path.abspath(path) for name, path in dict(keywords["extern_libs"]).items()}
     signature = {parameter.name: written(item) for parameter, item in pairs if not parameter.constexpr}

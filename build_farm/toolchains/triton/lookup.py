@@ -1,18 +1,21 @@
 """One kernel on one device: what the active releases hold of it, and how each launch of it is served."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import triton
+from triton.runtime.jit import JITCallable
 
+from build_farm.model.encoding import fingerprint
 from build_farm.model.errors import LaunchError, MissError, StaleKernelError, WrongDeviceError
 from build_farm.model.recording import Line
 from build_farm.model.release import Shard, ShardRef, Variant
 from build_farm.model.targets import Target, target_name, wave_size_of
+from build_farm.model.values import show_config
 from build_farm.model.variants import Kernel, Specialization
 from build_farm.runtime.catalog import Catalog
-from build_farm.runtime.matching import Index, covering_entry, nearest
+from build_farm.runtime.matching import Index, covering_entry, dropped_for, nearest
 from build_farm.runtime.session import SESSION
 from build_farm.toolchains.triton import launches
 from build_farm.toolchains.triton.constants import module_name
@@ -21,14 +24,19 @@ from build_farm.toolchains.triton.kernels import describe
 from build_farm.toolchains.triton.served import ServedKernel
 from build_farm.toolchains.triton.signatures import binder_for
 
+_NO_ENV = fingerprint(())
+
 
 class Route:
     """How one class of launches is served. Its variant is loaded on first use."""
 
-    def __init__(self, site: "Site", wanted: Specialization, keywords: Mapping[str, Any]) -> None:
+    def __init__(self, site: "Site", values: Sequence[Any], keywords: Mapping[str, Any]) -> None:
         self.site = site
-        self.wanted = wanted
-        self.found = site.find(wanted)
+        self.wanted = launches.specialize(site.jit, site.kernel, site.target, values, keywords)
+        # A function that is passed as a constexpr reads variables too.
+        functions = [value for value in _flat(values) if isinstance(value, JITCallable)]
+        self.watched = identify(functions) if functions else None
+        self.found = site.find(self.wanted, values, keywords)
         self.exact = self.found is not None and self.found[0] == 0
         # True once Triton's JIT has launched it, where the policy lets it.
         self.compiled = False
@@ -47,6 +55,10 @@ class Route:
     def line(self) -> Line:
         site = self.site
         return launches.variant_line(site.place, site.kernel, site.target.name, self.wanted, self._keywords)
+
+    @cached_property
+    def known_failure(self) -> str | None:
+        return self.site.known_failure(self.wanted)
 
     @cached_property
     def miss(self) -> tuple[type[LaunchError], str]:
@@ -78,6 +90,9 @@ class Site:
             for catalog, ref in self._namesakes
             if ref.source == self.identity.digest and _built_with(catalog) == triton.__version__
         ]
+        # Within a release, what was built with no `env` comes first.
+        order = [catalog for catalog, _ in self._indexes]
+        self._indexes.sort(key=lambda pair: (order.index(pair[0]), pair[1].shard.environment != _NO_ENV))
         self.shards = [index.shard for _, index in self._indexes]
 
     @cached_property
@@ -90,21 +105,36 @@ class Site:
         return launches.place_of(self.jit)
 
     def route(self, key: object, values: Sequence[Any], keywords: Mapping[str, Any]) -> Route:
-        if key not in self.routes:
-            wanted = launches.specialize(self.jit, self.kernel, self.target, values, keywords)
-            self.routes[key] = Route(self, wanted, keywords)
-        return self.routes[key]
+        route = self.routes.get(key)
+        if route is None or (route.watched and not route.watched.holds()):
+            route = self.routes[key] = Route(self, values, keywords)
+        return route
 
-    def find(self, wanted: Specialization) -> tuple[int, Catalog, Shard, Variant] | None:
+    def find(
+        self, wanted: Specialization, values: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> tuple[int, Catalog, Shard, Variant] | None:
         if launches.unlaunchable(wanted):
             return None
-        found = [
-            (slack, catalog, index.shard, variant)
-            for catalog, index in self._indexes
-            for slack, variant in index.serving(wanted)
-            if not (slack and self.policy.exact)
-        ]
-        return min(found, key=lambda item: item[0], default=None)
+        found = []
+        for catalog, index in self._indexes:
+            # Another `env` may give the options other defaults.
+            kernel = index.shard.kernel
+            own = (
+                wanted
+                if kernel is self.kernel
+                else launches.specialize(self.jit, kernel, self.target, values, keywords)
+            )
+            found += [(slack, catalog, index.shard, variant) for slack, variant in index.serving(own)]
+        return min(
+            (item for item in found if not (item[0] and self.policy.exact)), key=lambda item: item[0], default=None
+        )
+
+    def known_failure(self, wanted: Specialization) -> str | None:
+        for catalog, index in self._indexes:
+            if dropped := dropped_for(index.shard, wanted):
+                what = f"{self.jit.__name__} on {self.target.name} with {show_config(dropped.origin.config)}"
+                return f"{what} {catalog.why_dropped(dropped)}"
+        return None
 
     def explain(self, wanted: Specialization, line: Line) -> tuple[type[LaunchError], str]:
         what = f"{module_name(self.jit.__module__)}:{self.jit.__name__} on {self.target.name}"
@@ -130,6 +160,12 @@ class Site:
             if ref.module.rpartition(".")[2] == own:
                 return f"its source, a helper or a constant has changed since {catalog} was built. Build again."
         return None
+
+
+def _flat(values: Sequence[Any]) -> Iterator[Any]:
+    for value in values:
+        value = value.value if isinstance(value, triton.language.constexpr) else value
+        yield from _flat(value) if isinstance(value, tuple) else [value]
 
 
 def _built_with(catalog: Catalog) -> str | None:

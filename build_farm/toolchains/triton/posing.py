@@ -16,7 +16,9 @@ class PosingDriver:
 
     def _properties(self, device: int) -> dict[str, Any]:
         target = self._target
-        return {"max_shared_mem": target.lds_bytes, "warpSize": target.wave_size, "arch": target.name}
+        found = {"max_shared_mem": target.lds_bytes, "warpSize": target.wave_size, "arch": target.name}
+        found |= {"max_num_regs": 65536 if target.backend == "cuda" else 131072, "max_threads_per_sm": 2048}
+        return found | ({"multiprocessor_count": target.compute_units} if target.compute_units else {})
 
     def get_current_target(self) -> Any:
         return gpu_target(self._target.name, self._target.wave_size)
@@ -31,6 +33,11 @@ class PosingDriver:
         import torch
 
         return torch.device("cuda", 0)
+
+    def get_device_interface(self) -> Any:
+        import torch
+
+        return torch.cuda
 
     def get_benchmarker(self) -> Any:
         return triton.testing.do_bench

@@ -1,0 +1,85 @@
+"""Asking the templates and workers what each entry comes to on each target."""
+
+from collections.abc import Sequence
+
+from build_farm.build import protocol, tracing
+from build_farm.build.diagnosis import ending
+from build_farm.build.memory import Memory
+from build_farm.build.pool import Pool, retried
+from build_farm.build.processes import EndedError
+from build_farm.model.errors import Problem
+from build_farm.model.manifest import Entry
+from build_farm.model.shapes import size
+from build_farm.toolchains.contract import Binding, Trace
+
+Work = Sequence[tuple[protocol.Site, Entry]]
+
+
+class Survey:
+    def __init__(self, pool: Pool, seconds: float) -> None:
+        # The points at which host code was called.
+        self.traced = 0
+        self._pool = pool
+        self._seconds = seconds
+        self._memory = Memory()
+
+    def bind(self, work: Work) -> list[Sequence[Binding]]:
+        """For each item, a binding for each of its kernels."""
+        pool = self._pool
+        by_site: dict[protocol.Site, list[Entry]] = {}
+        for site, entry in work:
+            by_site.setdefault(site, []).append(entry)
+        futures = {site: pool.threads.submit(self._prepare, site, entries) for site, entries in by_site.items()}
+        prepared = {site: iter(future.result()) for site, future in futures.items()}
+        known = [next(prepared[site]) for site, _ in work]
+        shares = {
+            at: tracing.start_trace(pool, *work[at], self._seconds) for at, found in enumerate(known) if not found
+        }
+        bindings: list[Sequence[Binding]] = []
+        for at, (site, entry) in enumerate(work):
+            found = known[at]
+            if found is None:
+                found = tracing.merge(share.result() for share in shares.pop(at))
+                self._memory.keep_trace(site, entry, pool.installation(site.env), found)
+                self.traced += sum(map(size, entry.call.shapes)) if entry.call else 0
+            bindings.append(
+                tracing.bindings_of(found, entry, site.target.name) if isinstance(found, Trace) else [found]
+            )
+        return bindings
+
+    def _prepare(self, site: protocol.Site, entries: Sequence[Entry]) -> list[Binding | Trace | None]:
+        """Each entry's binding, or its cached trace, or None where it has yet to be traced."""
+        installation = self._pool.installation(site.env)
+        cached = [self._memory.trace(site, entry, installation) if entry.call else None for entry in entries]
+        if all(cached):  # Nothing needs importing unless something needs compiling.
+            self._pool.loaded[site] = list(entries)
+            return list(cached)
+        failures = [self._load(site, entry) for entry in entries]
+        return [
+            Binding(problems=(failure,)) if failure else trace if entry.call else self._bind(site, entry)
+            for entry, failure, trace in zip(entries, failures, cached, strict=True)
+        ]
+
+    def _load(self, site: protocol.Site, entry: Entry) -> Problem | None:
+        pool, request = self._pool, protocol.Load(entry)
+        try:
+            problem = retried(lambda: pool.template(site).ask(request, protocol.Loaded, self._seconds)).problem
+        except EndedError as ended:
+            return self._ended(entry, "importing", ended)
+        if problem is None:
+            pool.loaded[site].append(entry)
+        return problem
+
+    def _bind(self, site: protocol.Site, entry: Entry) -> Binding:
+        try:
+            return retried(lambda: self._pool.template(site).ask(protocol.Bind(entry), Binding, self._seconds))
+        except EndedError as ended:
+            return Binding(problems=(self._ended(entry, "reading", ended),))
+
+    def _ended(self, entry: Entry, doing: str, ended: EndedError) -> Problem:
+        if ended.code is None:
+            cause = f"{doing} `{entry.kernel}` did not finish within {self._seconds:g} s"
+            return Problem(entry.kernel_at, cause, "raise --timeout, or mend the module")
+        said = (ended.native or (ended.python if ended.code > 0 else "")).strip().splitlines()[-1:]
+        cause = ": ".join([f"{doing} `{entry.kernel}` failed: the process {ending(ended.code)}", *said])
+        return Problem(entry.kernel_at, cause, "check that the module can be imported with no GPU")

@@ -1,0 +1,143 @@
+"""The outcome of each job: from the build cache, or else from a worker."""
+
+import os
+from collections.abc import Sequence
+
+import msgspec
+from msgspec import Struct
+
+from build_farm.build import keys
+from build_farm.build.dropping import is_final
+from build_farm.build.memory import Memory
+from build_farm.build.planning import Family
+from build_farm.build.pool import Pool
+from build_farm.build.scheduling import Attempt, Caps, run_jobs
+from build_farm.model.limits import overruns
+from build_farm.model.results import PlannedVariant, Progress
+from build_farm.model.values import show_config
+from build_farm.model.variants import Built, Failed
+from build_farm.store.cache import Cache
+from build_farm.store.objects import Objects
+from build_farm.store.storage import Storage
+from build_farm.toolchains.contract import Job
+
+Key = tuple[str, str]
+
+
+class Wanted(Struct, frozen=True):
+    family: Family
+    variant: PlannedVariant
+    witness: int | None
+    # A rule may drop it, so a failure from the cache will do. Any other is compiled again, for a fresh log.
+    may_fail: bool
+
+
+class Outcome(Struct, frozen=True):
+    """One that compiles but does not fit has both."""
+
+    built: Built | None
+    failure: Failed | None
+    fresh: bool
+
+
+class Outcomes:
+    def __init__(self, pool: Pool, storage: Storage, objects: Objects, caps: Caps, progress: Progress | None) -> None:
+        self.compiled = 0
+        self._pool = pool
+        self._storage = storage
+        self._objects = objects
+        self._caps = caps
+        self._progress = progress
+        self._cache = Cache(storage)
+        self._ran: dict[Key, Built | Failed] = {}
+        self._asked = 0
+
+    def of(self, wanted: Sequence[Wanted]) -> list[Outcome]:
+        families = {id(item.family): item.family for item in wanted}
+        groups = {at: keys.group_key(f, self._pool.installation(f.site.env)) for at, f in families.items()}
+        keyed = [(groups[id(item.family)], keys.job_key(item.variant.specialization)) for item in wanted]
+        segments = {group: self._cache.read(group) for group in set(groups.values())}
+        hits = {key: segments[key[0]][key[1]] for key in keyed if key[1] in segments[key[0]]}
+        sound = self._objects.sound({hit.digest for hit in hits.values() if isinstance(hit, Built)})
+        missing: dict[Key, Wanted] = {}
+        for key, item in zip(keyed, wanted, strict=True):
+            hit = hits.get(key)
+            if key not in self._ran and not (hit.digest in sound if isinstance(hit, Built) else hit and item.may_fail):
+                missing.setdefault(key, item)
+        if self._progress and (missing or not self._asked):
+            self._progress.planned(self._asked + len(wanted), len(self._ran) + len(missing))
+        self._asked += len(wanted)
+        self._run(list(missing.items()))
+        for group in segments:
+            own = {job: self._ran[g, job] for g, job in missing if g == group}
+            self._cache.merge(
+                group, {job: kept for job, done in own.items() if (kept := _cached(done, missing[group, job]))}
+            )
+        return [
+            self._judged(item, self._ran.get(key) or hits[key], key in self._ran)
+            for key, item in zip(keyed, wanted, strict=True)
+        ]
+
+    def _run(self, missing: Sequence[tuple[Key, Wanted]]) -> None:
+        def keep(index: int, attempt: Attempt) -> Built | Failed:
+            (group, job), item = missing[index]
+            outcome = attempt.outcome
+            if isinstance(outcome, Built):
+                self._objects.stage(attempt.code)
+            if kept := _cached(outcome, item):
+                self._cache.add(group, {job: kept})
+            return outcome if isinstance(outcome, Built) else self._logged(item.variant, outcome, attempt.log)
+
+        times: dict[str, list[float]] = {}
+        jobs = [(item.family.site, _job(item)) for _, item in missing]
+        for index, outcome, seconds in run_jobs(self._pool, jobs, self._caps, keep):
+            key, item = missing[index]
+            self._ran[key] = outcome
+            # A kernel that the front end rejects never reaches a back end.
+            self.compiled += isinstance(outcome, Built) or outcome.kind != "source"
+            times.setdefault(item.variant.timing_key, []).append(seconds)
+            if self._progress:
+                misfit = _misfit(item.family, outcome) if isinstance(outcome, Built) else None
+                self._progress.finished(item.variant, misfit or outcome, seconds)
+        Memory().keep_seconds({key: sum(own) / len(own) for key, own in times.items()})
+
+    def _judged(self, item: Wanted, outcome: Built | Failed, fresh: bool) -> Outcome:
+        if isinstance(outcome, Failed):
+            cached = "This failure is from the build cache; the rebuild command compiles it again."
+            return Outcome(None, outcome if fresh else self._logged(item.variant, outcome, cached), fresh)
+        if misfit := _misfit(item.family, outcome):
+            usage = show_config(msgspec.structs.asdict(outcome.resources), "\n")
+            return Outcome(outcome, self._logged(item.variant, misfit, usage), fresh)
+        return Outcome(outcome, None, fresh)
+
+    def _logged(self, variant: PlannedVariant, failure: Failed, output: str) -> Failed:
+        name = f"logs/{variant.id}.log"
+        heading = f"{variant.at}  {variant.name} on {variant.target.name}  {show_config(variant.config)}"
+        text = f"{heading}\n{failure.kind}: {failure.message}\n\n{output}\n"
+        self._storage.write(name, text.encode(errors="backslashreplace"), durable=False)
+        return msgspec.structs.replace(failure, log=os.path.abspath(os.path.join(self._storage.location, name)))
+
+
+def _cached(outcome: Built | Failed, item: Wanted) -> Built | Failed | None:
+    if isinstance(outcome, Built):
+        return outcome
+    return msgspec.structs.replace(outcome, log="") if item.may_fail and is_final(outcome) and outcome.lasting else None
+
+
+def _job(item: Wanted) -> Job:
+    family = item.family
+    replay = None if item.witness is None else (family.entry, item.witness)
+    return Job(family.entry.kernel, family.kernel.source, item.variant.specialization, family.binding.files, replay)
+
+
+def _misfit(family: Family, built: Built) -> Failed | None:
+    target = family.site.target
+    found = overruns(built.resources, target, family.entry.limits)
+    if not found:
+        return None
+    cause = f"over the limit on {' and '.join(dict.fromkeys(overrun.label for overrun in found))}"
+    remedy = f"{found[0].remedy}, or exclude this config for {target.name}"
+    # The JIT's autotuner passes over what the hardware refuses. It knows nothing of the manifest's limits.
+    return Failed(
+        "resources", "\n".join(map(str, found)), cause, remedy, skippable=bool(overruns(built.resources, target, {}))
+    )

@@ -1,0 +1,119 @@
+"""Tracing `call:` entries on every core, and turning what was caught into bindings."""
+
+import math
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+
+from build_farm.build import protocol
+from build_farm.build.diagnosis import ending
+from build_farm.build.pool import Pool, retried
+from build_farm.build.processes import EndedError, Process
+from build_farm.model.encoding import canonical
+from build_farm.model.errors import Problem
+from build_farm.model.manifest import MAX_VARIANTS, Entry
+from build_farm.model.shapes import Box, show_shapes, size
+from build_farm.model.variants import Origin
+from build_farm.toolchains.contract import Binding, Bound, Caught, Trace, Trouble
+
+# Fewer points than this are not worth a process.
+_LEAST_SHARE = 32
+
+
+def start_trace(pool: Pool, site: protocol.Site, entry: Entry, seconds: float) -> list[Future[Trace]]:
+    assert entry.call is not None
+    total = sum(map(size, entry.call.shapes))
+    share = max(math.ceil(total / pool.jobs), _LEAST_SHARE)
+    shares = [range(start, min(start + share, total)) for start in range(0, total, share)]
+    return [pool.threads.submit(_trace_share, pool, site, entry, numbers, seconds) for numbers in shares]
+
+
+def _trace_share(pool: Pool, site: protocol.Site, entry: Entry, numbers: range, seconds: float) -> Trace:
+    merged = _Merger()
+    stop = numbers.start
+    worker: Process | None = None
+
+    def step() -> Trace:
+        nonlocal worker
+        worker = worker if worker and worker.alive else pool.worker(site)
+        return worker.ask(protocol.TraceCalls(entry, stop, numbers.stop), Trace, seconds)
+
+    try:
+        while stop < numbers.stop and len(merged.caught) <= MAX_VARIANTS:
+            merged.add(trace := retried(step))
+            stop = trace.stop
+    except EndedError as ended:
+        how = f"did not return within {seconds:g} s" if ended.code is None else ending(ended.code)
+        said = "".join((ended.native or ended.python).strip().splitlines()[-1:])
+        merged.add(Trace(stop, troubles=[Trouble(f"the host function {how}", said, "mend it, or raise --timeout", {})]))
+    finally:
+        if worker and worker.alive:
+            worker.end()
+    return merged.result()
+
+
+class _Merger:
+    def __init__(self) -> None:
+        self.caught: dict[str, Caught] = {}
+        self._groups: set[tuple[str, ...]] = set()
+        self._troubles: dict[str, Trouble] = {}
+        self._inputs: dict[str, str] | None = {}
+
+    def add(self, trace: Trace) -> None:
+        keys = [canonical((item.kernel.module, item.kernel.source)) + item.specialization.key for item in trace.caught]
+        for key, item in zip(keys, trace.caught, strict=True):
+            _merge_boxes(self.caught.setdefault(key, item).boxes, item.boxes)
+        for trouble in trace.troubles:
+            _merge_boxes(self._troubles.setdefault(trouble.cause, trouble).boxes, trouble.boxes)
+        self._groups.update(tuple(sorted(keys[at] for at in group)) for group in trace.groups)
+        self._inputs = None if self._inputs is None or trace.inputs is None else trace.inputs | self._inputs
+
+    def result(self) -> Trace:
+        keys = sorted(self.caught, key=lambda key: (self.caught[key].witness, key))
+        place = {key: at for at, key in enumerate(keys)}
+        groups = sorted(tuple(place[key] for key in group) for group in self._groups)
+        return Trace(0, [self.caught[key] for key in keys], groups, list(self._troubles.values()), self._inputs)
+
+
+def merge(traces: Iterable[Trace]) -> Trace:
+    """`traces` are in the order of their points."""
+    merger = _Merger()
+    for trace in traces:
+        merger.add(trace)
+    return merger.result()
+
+
+def _merge_boxes(into: dict[int, Box], boxes: dict[int, Box]) -> None:
+    for row, box in boxes.items() if into is not boxes else ():
+        into.setdefault(row, Box()).merge(box)
+
+
+def bindings_of(trace: Trace, entry: Entry, target: str) -> Sequence[Binding]:
+    """One for each kernel that the entry launches."""
+    problems = [_problem(trouble, entry, target) for trouble in trace.troubles]
+    if len(trace.caught) > MAX_VARIANTS:
+        problems.append(Problem(entry.at, f"the entry yields over {MAX_VARIANTS:,} variants", "narrow `shapes`"))
+    if problems:
+        return [Binding(problems=tuple(problems))]
+    member_of: dict[int, list[int]] = {}
+    for number, group in enumerate(trace.groups):
+        for at in group:
+            member_of.setdefault(at, []).append(number)
+    by_kernel: dict[tuple[str, str], list[tuple[Caught, Bound]]] = {}
+    for at, item in enumerate(trace.caught):
+        kernel, groups = item.kernel, member_of[at]
+        shapes = tuple(filter(None, (item.boxes[row].shown() for row in sorted(item.boxes))))
+        origin = Origin(entry.name, item.specialization.chosen(kernel), pre_hook=item.pre_hook, shapes=shapes)
+        optional = all(len(trace.groups[number]) > 1 for number in groups)
+        bound = Bound(item.specialization, origin, entry.at, tuple(groups), optional, witness=item.witness)
+        by_kernel.setdefault((kernel.module, kernel.source), []).append((item, bound))
+    return [
+        Binding(pairs[0][0].kernel, tuple(bound for _, bound in pairs), symbols=pairs[0][0].symbols)
+        for pairs in by_kernel.values()
+    ]
+
+
+def _problem(trouble: Trouble, entry: Entry, target: str) -> Problem:
+    cause = f"{entry.name} on {target}: {trouble.cause}" + (f": {trouble.example}" if trouble.example else "")
+    if shapes := show_shapes([trouble.boxes[row].shown() for row in sorted(trouble.boxes)]):
+        cause += f"\n  shapes  {shapes}  ({sum(box.count for box in trouble.boxes.values()):,} of them)"
+    return Problem(entry.kernel_at, cause, trouble.remedy)

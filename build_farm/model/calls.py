@@ -1,0 +1,50 @@
+"""What a `call:` entry passes to its host function."""
+
+from typing import Any, Literal, TypeAlias
+
+from msgspec import Struct
+
+from build_farm.model.shapes import Product
+from build_farm.model.values import DTYPES
+
+# torch's name for each dtype that a manifest may write. `fp8` is the target's own 8-bit float.
+TORCH_DTYPES = {short: name for name, short in DTYPES.items() if not name.startswith(("float8e", "int1", "bool"))}
+TORCH_DTYPES |= {"u1": "bool", "i1": "bool", "i16": "int16", "fp8": "fp8"}
+TORCH_DTYPES |= {name: name for name in (*TORCH_DTYPES.values(), "float8_e8m0fnu", "float4_e2m1fn_x2")}
+
+
+class TensorOperand(Struct, frozen=True, tag=True):
+    """`dtype` may be a shape variable. `shape` and `strides` are formulas that give tuples."""
+
+    dtype: str
+    shape: str
+    strides: str | None = None
+    transposed: bool = False
+    unaligned: bool = False
+    large: bool = False
+    # None leaves it to `backward`.
+    grad: bool | None = None
+
+
+class Operand(Struct, frozen=True, tag=True):
+    kind: Literal["literal", "formula", "dtype", "ref"]
+    value: Any
+
+
+class Collection(Struct, frozen=True, tag=True):
+    kind: Literal["tuple", "list", "dict"]
+    items: "dict[str, TensorOperand | Operand | Collection]"
+
+
+AnyOperand: TypeAlias = TensorOperand | Operand | Collection
+
+
+class Call(Struct, frozen=True):
+    """Each argument is a list of alternatives, and every combination is called at every point."""
+
+    positional: tuple[tuple[AnyOperand, ...], ...]
+    named: dict[str, tuple[AnyOperand, ...]]
+    shapes: tuple[Product, ...]
+    backward: bool
+    # The values to try where host code reads a tensor, by `file.py:LINE`, `file.py`, function name, or `*`.
+    data: dict[str, tuple[Operand, ...]]

@@ -1,0 +1,45 @@
+"""Why a plan has as many variants as it has."""
+
+from collections.abc import Iterable, Mapping
+
+from build_farm.model.results import PlannedVariant, Share
+
+# For a kernel that this machine has never compiled: about what a GEMM takes.
+ASSUMED_SECONDS = 1.0
+
+
+def explain(variants: Iterable[PlannedVariant], seconds: Mapping[str, float]) -> tuple[Share, ...]:
+    shares: dict[tuple[str, str, str, str], list[PlannedVariant]] = {}
+    for variant in variants:
+        shares.setdefault((variant.release, variant.name, variant.target.name, str(variant.kernel)), []).append(variant)
+    return tuple(
+        Share(
+            *key,
+            len(own),
+            _multipliers(own),
+            len(own) * seconds.get(own[0].timing_key, ASSUMED_SECONDS),
+            own[0].timing_key in seconds,
+        )
+        for key, own in shares.items()
+    )
+
+
+def _multipliers(variants: list[PlannedVariant]) -> dict[str, int]:
+    columns: dict[str, dict[int, str]] = {}
+    for at, variant in enumerate(variants):
+        names = (parameter.name for parameter in variant.kernel.parameters)
+        cells = dict(zip(names, variant.specialization.arguments, strict=True)) | variant.specialization.options
+        for name, cell in cells.items():
+            columns.setdefault(name, {})[at] = cell if isinstance(cell, str) else repr(cell)
+    # Columns that vary together, such as the size classes of all pointers, count as one.
+    patterns: dict[tuple[int, ...], list[str]] = {}
+    for name, column in columns.items():
+        codes: dict[str | None, int] = {}
+        pattern = tuple(codes.setdefault(column.get(at), len(codes)) for at in range(len(variants)))
+        if len(codes) > 1:
+            patterns.setdefault(pattern, []).append(name)
+    left = {
+        ", ".join(names): len(set(zip(*(other for other in patterns if other is not pattern), strict=True))) or 1
+        for pattern, names in patterns.items()
+    }
+    return {name: count for name, count in sorted(left.items(), key=lambda item: item[1]) if count < len(variants)}

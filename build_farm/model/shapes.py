@@ -1,0 +1,92 @@
+"""The points of a `shapes` key, and a summary of any set of them that does not grow with the set."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from build_farm.model.values import Config, show_value
+
+MAX_POINTS = 50_000_000
+
+
+class Span(Struct, frozen=True, tag=True):
+    start: int
+    count: int
+    step: int
+
+
+class Single(Struct, frozen=True, tag=True):
+    value: Any
+    count: int = 1
+
+
+# One mapping of `shapes`: the values of each variable. Its points are their product.
+Product = dict[str, tuple[Span | Single, ...]]
+
+
+def size(product: Product) -> int:
+    return math.prod(sum(part.count for part in parts) for parts in product.values())
+
+
+def points(products: Sequence[Product], start: int, stop: int) -> Iterator[tuple[int, int, Config]]:
+    """Each point's number, the index of its product, and its variables."""
+    first = 0
+    for row, product in enumerate(products):
+        axes = [(name, parts, sum(part.count for part in parts)) for name, parts in product.items()]
+        for number in range(max(start, first), min(stop, first + size(product))):
+            rest, point = number - first, {}
+            for name, parts, length in axes:
+                rest, at = divmod(rest, length)
+                for part in parts:
+                    if at < part.count:
+                        point[name] = part.value if isinstance(part, Single) else part.start + at * part.step
+                        break
+                    at -= part.count
+            yield number, row, point
+        first += size(product)
+
+
+class Box(Struct):
+    """The smallest box around some points. The result does not depend on the order in which they came."""
+
+    count: int = 0
+    # For a variable's whole numbers: the least, the greatest, and the largest step that reaches them all.
+    ranges: dict[str, list[int]] = {}
+    others: dict[str, set[str]] = {}
+
+    def add(self, point: Mapping[str, Any]) -> None:
+        self.count += 1
+        for name, value in point.items():
+            known = self.ranges.get(name)
+            if type(value) is not int:
+                self.others.setdefault(name, set()).add(value if isinstance(value, str) else show_value(value))
+            elif known is None or known[0] != value:
+                self._widen(name, value, value, 0)
+
+    def merge(self, other: "Box") -> None:
+        self.count += other.count
+        for name, (least, greatest, step) in other.ranges.items():
+            self._widen(name, least, greatest, step)
+        for name, values in other.others.items():
+            self.others.setdefault(name, set()).update(values)
+
+    def _widen(self, name: str, least: int, greatest: int, step: int) -> None:
+        low, high, own = self.ranges.get(name) or (least, greatest, step)
+        self.ranges[name] = [min(low, least), max(high, greatest), math.gcd(own, step, low - least)]
+
+    def shown(self) -> Config:
+        found: Config = {}
+        for name in sorted({*self.ranges, *self.others}):
+            parts: list[Any] = sorted(self.others.get(name, ()))
+            if name in self.ranges:
+                low, high, step = self.ranges[name]
+                ends = f"{low}, {high}" if high - low == step else f"{low}..{high}{f' step {step}' * (step > 1)}"
+                parts.insert(0, ends if step else low)
+            found[name] = parts[0] if len(parts) == 1 else ", ".join(map(str, parts))
+        return found
+
+
+def show_shapes(shapes: Sequence[Config]) -> str:
+    return "; ".join(" ".join(f"{name}={value}" for name, value in shape.items()) for shape in shapes)

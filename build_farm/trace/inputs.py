@@ -1,0 +1,91 @@
+"""The files on which a trace depends: those it read, those it looked for, and the folders that it listed."""
+
+import hashlib
+import os
+import stat
+import sys
+from collections.abc import Callable
+from typing import Any
+
+_UNSEEN = frozenset({"subprocess.Popen", "os.system", "os.posix_spawn", "os.exec", "socket.connect"})
+_HASHED_BYTES = 16 * 2**20
+_stat = os.stat
+
+
+class Inputs:
+    """Watches this process from now on. An input is `read:PATH`, `list:PATH` or `stat:PATH`."""
+
+    def __init__(self, scratch: str) -> None:
+        self._ignored = (f"{scratch}/", "/proc/", "/sys/", "/dev/")
+        self._states: dict[str, str] = {}
+        self._complete = True
+        self._looking = False
+        sys.addaudithook(self._audit)
+        # Python has no audit event for these.
+        for name in ("stat", "lstat", "access"):
+            setattr(os, name, self._watched(getattr(os, name)))
+
+    def seen(self) -> dict[str, str] | None:
+        """Each input's state when it was first used. None if the process asked another program or a server."""
+        for module in list(sys.modules.values()):
+            if isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str):
+                self._note("read", file)
+        return self._states if self._complete else None
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open":
+            self._note("read", arguments[0])
+        elif event in ("os.listdir", "os.scandir"):
+            self._note("list", arguments[0] or ".")
+        elif event in _UNSEEN and not _in_library_import():
+            self._complete = False
+
+    def _watched(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def watched(path: Any, *args: Any, **kwargs: Any) -> Any:
+            self._note("stat", path)
+            return function(path, *args, **kwargs)
+
+        for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
+            if function in supported:
+                supported.add(watched)
+        return watched
+
+    def _note(self, how: str, path: Any) -> None:
+        if self._looking or not isinstance(path, str | bytes | os.PathLike):
+            return
+        name = os.path.join(os.getcwd(), os.fsdecode(path))
+        if (
+            f"{how}:{name}" not in self._states
+            and not f"{name}/".startswith(self._ignored)
+            and "__pycache__" not in name
+        ):
+            self._looking = True
+            try:
+                self._states[f"{how}:{name}"] = state_of(f"{how}:{name}")
+            finally:
+                self._looking = False
+
+
+def _in_library_import() -> bool:
+    """torch asks `ldconfig` and `uname` about the machine while it is imported."""
+    return bool(getattr(getattr(sys.modules.get("torch"), "__spec__", None), "_initializing", False))
+
+
+def state_of(item: str) -> str:
+    how, _, path = item.partition(":")
+    try:
+        if how == "list":
+            names = sorted(set(os.listdir(os.fsencode(path))) - {b"__pycache__"})
+            return hashlib.sha256(b"/".join(names)).hexdigest()[:24]
+        found = _stat(path)
+        if not stat.S_ISREG(found.st_mode):
+            return "present"
+        if how == "stat":
+            return str(found.st_size)
+        if found.st_size > _HASHED_BYTES or "-packages/" in path:
+            # The change time cannot be set back, and an installed file is not edited twice within a tick.
+            return f"{found.st_size} {found.st_ctime_ns} {found.st_ino}"
+        with open(path, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:24]
+    except (OSError, ValueError):
+        return "absent"
