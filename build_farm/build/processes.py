@@ -176,6 +176,8 @@ def _clean_environment(scratch: str) -> dict[str, str]:
         # A build machine that has a GPU must give what one without gives.
         "CUDA_VISIBLE_DEVICES": "",
         "HIP_VISIBLE_DEVICES": "",
+        # What torch.compile makes cannot be served, so a trace runs such a function as it is written.
+        "TORCH_COMPILE_DISABLE": "1",
         # Thread pools do not survive a fork, and we use the cores ourselves.
         "OMP_NUM_THREADS": "1",
         "OPENBLAS_NUM_THREADS": "1",

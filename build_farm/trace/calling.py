@@ -47,27 +47,27 @@ def call_over(
     def attempt(combination: tuple[Any, ...]) -> TraceError | None:
         try:
             values = [make(point) for make in combination]
-            with mode:
-                result = function(*values[:cut], **dict(zip(call.named, values[cut:], strict=True)))
-                if call.backward:
-                    _backward(result)
+            result = function(*values[:cut], **dict(zip(call.named, values[cut:], strict=True)))
+            if call.backward:
+                _backward(result)
         except TraceError as error:
             return error
         except (Exception, SystemExit) as error:
             return choices.refusal or _raised(error)
         return choices.refusal
 
-    for number, row, point in points(call.shapes, numbers.start, numbers.stop):
-        errors: list[TraceError] = []
-        for combination in itertools.product(*makers):
-            before, own = listener.launches, [attempt(combination)]
-            while choices.advance():
-                own.append(attempt(combination))
-            if listener.launches == before and not any(own):
-                remedy = "check that this path reaches a Triton kernel on this target, or narrow `shapes`"
-                own.append(TraceError("the call launches no kernel", remedy))
-            errors += filter(None, own)
-        yield number, row, point, errors
+    with mode:
+        for number, row, point in points(call.shapes, numbers.start, numbers.stop):
+            errors: list[TraceError] = []
+            for combination in itertools.product(*makers):
+                before, own = listener.launches, [attempt(combination)]
+                while choices.advance():
+                    own.append(attempt(combination))
+                if listener.launches == before and not any(own):
+                    remedy = "check that this path reaches a Triton kernel on this target, or narrow `shapes`"
+                    own.append(TraceError("the call launches no kernel", remedy))
+                errors += filter(None, own)
+            yield number, row, point, errors
 
 
 def _backward(result: Any) -> None:

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from build_farm.trace.choices import Choices, users_frame
 from build_farm.trace.posing import on_gpu
+from build_farm.trace.shortcuts import SHORTCUTS
 
 _CUDA = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
 _KEYS = ("CUDA", "CompositeExplicitAutograd", "CompositeImplicitAutograd", "")
@@ -42,6 +43,7 @@ class Tracing(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kind, kwargs = _kind(operator), kwargs or {}
         if kind == "plain":
+            SHORTCUTS.offer(operator)
             return operator(*args, **kwargs)
         if kind == "custom":
             # On meta tensors torch would run the fake implementation: no launch, and no error.

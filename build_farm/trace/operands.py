@@ -13,6 +13,7 @@ from build_farm.model.targets import Target
 from build_farm.trace.choices import TraceError
 
 Maker = Callable[[Mapping[str, Any]], Any]
+_META = torch.device("meta")
 # These have AMD's own 8-bit float, which has no negative zero. Every other target has the OCP one.
 _FNUZ_TARGETS = ("gfx90a", "gfx940", "gfx941", "gfx942")
 
@@ -52,11 +53,11 @@ class Operands:
 
         def make(point: Mapping[str, Any]) -> Any:
             dtype, shape = self._dtypes.get(point.get(operand.dtype, operand.dtype)), shape_at(point)
-            if dtype is None or not all(type(extent) is int and extent >= 0 for extent in shape):
+            if dtype is None or float in map(type, shape):
                 given = f"{point.get(operand.dtype, operand.dtype)}[{operand.shape.rstrip(',')}]"
                 raise TraceError(f"`{given}` is no tensor", "give a dtype and whole numbers; `//` divides to one")
             if plain:
-                tensor = empty(shape, dtype=dtype, device="meta")
+                tensor = empty(shape, dtype=dtype, device=_META)
             else:
                 strides = strides_at(point) if strides_at else [math.prod(shape[n + 1 :]) for n in range(len(shape))]
                 span = 1 + sum(max(extent - 1, 0) * stride for extent, stride in zip(shape, strides, strict=True))

@@ -14,6 +14,7 @@ import torch
 import torch.utils._device
 
 from build_farm.model.targets import Target
+from build_farm.trace.shortcuts import SHORTCUTS
 
 _MEMORY_BYTES = 192 * 2**30
 _FACTORIES = (
@@ -23,6 +24,7 @@ _FACTORIES = (
     *("arange", "linspace", "logspace", "eye", "randperm", "tril_indices", "triu_indices", "normal"),
 )
 _METHODS = ("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", "new_empty_strided")
+_TORCH = torch.__file__.removesuffix("__init__.py")
 _GPU, _META = torch.device("cuda", 0), torch.device("meta")
 
 
@@ -31,6 +33,7 @@ def pose_as(target: Target) -> None:
     torch.version.hip, torch.version.cuda = ("7.0.0", None) if is_amd else (None, "12.8")
     _pose_cuda(target)
     _pose_tensors()
+    SHORTCUTS.watch_for_subclasses()
     for name in _FACTORIES:
         setattr(torch, name, _on_meta(getattr(torch, name), follows_default=not name.endswith("_like")))
     for name in _METHODS:
@@ -38,7 +41,7 @@ def pose_as(target: Target) -> None:
 
 
 def _asked_by_torch() -> bool:
-    return str(sys._getframe(2).f_globals.get("__name__")).partition(".")[0] == "torch"
+    return sys._getframe(2).f_code.co_filename.startswith(_TORCH)
 
 
 def _is_gpu(device: Any) -> bool:
@@ -134,10 +137,12 @@ def _on_meta(factory: Callable[..., Any], *, follows_default: bool) -> Callable[
     @functools.wraps(factory)
     def make(*args: Any, **kwargs: Any) -> Any:
         device = kwargs.get("device")
-        if device is None and follows_default:
-            device = torch.utils._device.CURRENT_DEVICE
+        if device is None and follows_default and torch._C._len_torch_function_stack():
+            # Inside `with torch.device(...)`, which does not know our wrappers for factories.
+            modes = reversed(torch.overrides._get_current_function_mode_stack())
+            device = next((mode.device for mode in modes if isinstance(mode, torch.utils._device.DeviceContext)), None)
         if device is not None:
-            kwargs["device"] = _META if _is_gpu(device) else device
+            kwargs["device"] = _META if device is _GPU or _is_gpu(device) else device
         kwargs.pop("pin_memory", None)
         return factory(*args, **kwargs)
 

@@ -11,7 +11,7 @@ import pytest
 from build_farm import api
 from tests.support.project import REPOSITORY
 
-MANIFESTS = [REPOSITORY / "manifests", REPOSITORY / "tests/support", REPOSITORY / "benchmarks"]
+MANIFESTS = [REPOSITORY / "manifests", REPOSITORY / "tests/support", REPOSITORY / "manifests/models/liger.yaml"]
 
 
 @pytest.fixture(scope="session", autouse=True)

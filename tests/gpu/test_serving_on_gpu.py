@@ -72,3 +72,28 @@ def test_torch_compile_is_refused_unless_it_is_allowed(project, env, gpu_store):
 
 def test_preflight(project, env, gpu_store):
     assert project.run("preflight", "programs:gpu", "--store", gpu_store, env=env).stdout.endswith("Ready.\n")
+
+
+def test_traced_liger_ops_run_at_random_shapes_with_no_miss(project, env, gpu_store):
+    script = """
+        import random, torch, build_farm
+        from liger_kernel import ops
+
+        random.seed(0)
+        for M in [1, 16, 2048, *(random.randint(1, 2048) for _ in range(197))]:
+            H = random.choice([768, 1024, 4096])
+            new = lambda *shape: torch.randn(shape, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+            for out in (
+                ops.LigerRMSNormFunction.apply(new(M, H), new(H), 1e-6),
+                ops.LigerLayerNormFunction.apply(new(M, H), new(H), new(H), 1e-6),
+                ops.LigerSiLUMulFunction.apply(new(M, H), new(M, H)),
+                ops.LigerGELUMulFunction.apply(new(M, H), new(M, H)),
+                ops.LigerSoftmaxFunction.apply(new(M, H)),
+                ops.LigerCrossEntropyFunction.apply(new(M, H), torch.randint(H, (M,), device="cuda"), None)[0],
+            ):
+                assert out.isfinite().all()
+                out.backward(torch.randn_like(out))
+        print(build_farm.counts())
+    """
+    said = serve(project, env, gpu_store, "liger:gpu", project.write("s.py", script))
+    assert said == "Counts(hits=2400, inexact_hits=0, misses=0, allowed=0)\n"
