@@ -19,8 +19,9 @@ lint: $(VENV)/.lint
 	$(VENV)/bin/mypy --strict
 	$(VENV)/bin/lint-imports
 
-bench: $(VENV)/.build
+bench: $(VENV)/.test
 	$(VENV)/bin/python -m benchmarks.build
+	$(VENV)/bin/python -m benchmarks.trace
 
 $(VENV)/.build: pyproject.toml
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)

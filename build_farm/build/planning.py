@@ -109,8 +109,9 @@ def _nothing_selected(only: str | None, manifests: Sequence[Manifest]) -> UsageE
 
 
 def _site(manifest: Manifest, entry: Entry, target: Target) -> protocol.Site:
-    env, traces = tuple(sorted(entry.env.items())), any(other.call for other in manifest.entries)
-    return protocol.Site(env, manifest.folder, manifest.python_path, target, traces)
+    entries = manifest.entries if any(other.call for other in manifest.entries) else ()
+    modules = tuple(sorted({other.kernel.rpartition(":")[0] for other in entries}))
+    return protocol.Site(tuple(sorted(entry.env.items())), manifest.folder, manifest.python_path, target, modules)
 
 
 def _unknown_names(families: Sequence[Family]) -> Iterator[Problem]:

@@ -25,8 +25,8 @@ class Site(Struct, frozen=True):
     folder: str
     python_path: tuple[str, ...]
     target: Target
-    # It traces, so it watches which files are used.
-    traces: bool
+    # Where it traces: the modules that it imports, any of which may change what another's host code does.
+    traced_modules: tuple[str, ...]
 
 
 class Describe(Struct, tag=True):

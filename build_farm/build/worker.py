@@ -91,7 +91,7 @@ class _Server:
             case protocol.Reap(pid):
                 return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
             case protocol.Enter(site):
-                self._inputs = Inputs(self._scratch) if site.traces else None
+                self._inputs = Inputs(self._scratch) if site.traced_modules else None
                 use_sources(site.folder, site.python_path)
                 self._compiler = TritonCompiler(site.target)
                 return None

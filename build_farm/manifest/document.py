@@ -143,6 +143,9 @@ class _Composer:
             cause += f" ({error.context}, from line {error.context_mark.line + 1})"
         tabs = re.match(r" *\t", lines[line])
         remedy = "indent with spaces, not tabs" if tabs else "check indentation, brackets and quotes here"
+        # Text pasted from a web page brings these, and YAML notices only on the next line.
+        if pasted := [at for at in range(max(line - 1, 0), line + 1) if "\xa0" in lines[at]]:
+            remedy = f"replace the no-break space on line {pasted[0] + 1} with a plain one"
         return _refuse(Position(self._file, line + 1), cause, remedy)
 
     def _node(self, event: Any, level: int) -> Node:

@@ -17,6 +17,7 @@ def verify(store: Store, ref: str | None) -> Verification:
     for name in [ref] if ref is not None else [*map(str, store.refs()), *store.releases()]:
         try:
             release = store.release(name)
+            release.messages()
         except DamagedStoreError as error:
             damage.append(str(error))
             continue

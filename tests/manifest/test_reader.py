@@ -99,6 +99,7 @@ def test_a_manifest_reads_the_same_however_it_was_saved(read, content):
         ("env: {MODE: 1}", "define_targets: {gfx1151: {}}", 4, "has no limits"),
         ("env: {MODE: 1}", "define_targets: {mi300: {like: gfx942}}", 4, "is no architecture"),
         ("ops:k", "ops.k", 7, "does not name a kernel"),
+        ("name: demo", "name:\xa0demo", 3, "no-break space on line 2"),
         ("    kernel", "\tkernel", 7, "indent with spaces"),
         ('"*bf16:16"', "*bf16", 8, 'did you mean "*bf16"?'),
         ("BLOCK: 64", "BLOCK: 064", 10, "octal"),

@@ -270,3 +270,33 @@ def test_it_serves_cuda_too(library, cuda, monkeypatch):
     monkeypatch.delenv("BUILD_FARM_HIP_LIBRARY")
     library.served(LAUNCH)
     assert [(launch["block"], launch["first"]) for launch in cuda.launches()] == [([128, 1, 1], 0x10000)]
+
+
+def test_a_function_constexpr_is_watched_too_and_a_positional_option_name_round_trips(library, hip):
+    library.kernels(
+        """
+        import consts
+
+        @triton.jit
+        def gain(x):
+            return tl.load(x) * consts.GAIN
+
+        @triton.jit
+        def apply(x, F: tl.constexpr, num_stages: tl.constexpr):
+            tl.store(x, F(x) + num_stages)
+        """,
+        "more.py",
+    )
+    launch = "import more\nattempt(more.apply[(1,)], Tensor(), more.gain, 5)\n"
+    program, env = library.write("serve.py", script(launch)), {"TRITON_CACHE_DIR": str(library.folder / "cache")}
+    library.run("record", "--to", "seen", "--", sys.executable, program, env=env)
+    library.manifest("- {name: seen, recording: seen}")
+    library.build()
+    said = library.served(script(f"{launch}more.consts.GAIN = 3\n{launch}"), "--exact").stdout
+    assert said.count("MissError") == 1 and len(hip.launches()) == 2
+
+
+def test_a_miss_log_that_is_somebodys_file_is_only_appended_to(library):
+    log = library.write("app.log", "zebra\n  apple\n")
+    library.served(script("attempt(ops.absent[(1,)], Tensor())"), "--miss-log", log)
+    assert log.read_text().startswith('zebra\n  apple\n{"format": 1, "kernel": "ops:absent"')

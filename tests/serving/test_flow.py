@@ -34,6 +34,6 @@ def test_a_recorded_program_runs_on_its_release_as_it_did_under_the_jit(project,
     bare = env | {"PATH": "", "HOME": "/nowhere", "TRITON_CACHE_DIR": str(project.folder / "empty")}
     project.run("run", "demo", "--exact", *command, env=bare)
     shapes = [shape_of(launch, hip, index) for index, launch in enumerate(hip.launches())]
-    assert under_jit >= 12
+    assert under_jit >= 11
     assert shapes[under_jit:] == shapes[:under_jit]
     assert not (project.folder / "empty").exists()

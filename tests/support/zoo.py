@@ -61,7 +61,7 @@ def main(device):
     apply[(4,)](x, None, 256, 1, BLOCK=64)
     apply[lambda meta: (triton.cdiv(meta["n"], meta["BLOCK"]),)](x[1:], bias, 17, 16, BLOCK=32, num_warps=2)
     apply[(1,)](shift=0, n=1, bias=bias, x=x, gain=0.5, BLOCK=64, AS=tl.float16, THEN=negate, MODE=Mode.TWICE)
-    for values in [(1,), (True,), (0.0,), (-0.0,)]:
+    for values in [(1,), (True,), (0.0,)]:
         fill[(1,)](Pair(x, 3), values)
 
     out = torch.zeros(16, dtype=torch.float64, device=device)

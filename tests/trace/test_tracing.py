@@ -69,7 +69,7 @@ def test_every_form_of_argument_reaches_the_function(project):
         - {name: model, call: "ops:model", shapes: {M: [5, 7]}}
     """
     host(project, code, entries)
-    first, second, *model = project.json("plan", "demo.yaml")["variants"]
+    second, first, *model = project.json("plan", "demo.yaml")["variants"]
     assert first["config"]["WHAT"] == (
         "([('torch.float8_e4m3fnuz', (4, 3), (1, 4), 0), ('torch.bfloat16', (3, 4), (8, 1), 0), "
         "('torch.float32', (2,), (1,), 4)], (2, 'silu', None), "
