@@ -12,8 +12,8 @@ from build_farm.model.calls import Call
 from build_farm.model.shapes import points
 from build_farm.model.targets import Target
 from build_farm.model.values import Config
-from build_farm.trace.choices import Choices, TraceError, is_users, shown_place
-from build_farm.trace.dispatching import Tracing
+from build_farm.trace.choices import CHOICES, TraceError, is_users, shown_place
+from build_farm.trace.dispatching import Tracing, threads_too
 from build_farm.trace.operands import Operands
 
 
@@ -21,7 +21,6 @@ class Listener(Protocol):
     """A toolchain, which counts the launches that it catches."""
 
     launches: int
-    choices: Choices
 
 
 def call_over(
@@ -41,8 +40,8 @@ def call_over(
         own = list(map(operands.maker, values))
         return lambda: [make(point) for make in own]
 
-    choices, cut = listener.choices, len(call.positional)
-    mode = Tracing(choices, {place: reader(values) for place, values in call.data.items()})
+    cut = len(call.positional)
+    mode = Tracing({place: reader(values) for place, values in call.data.items()})
 
     def attempt(combination: tuple[Any, ...]) -> TraceError | None:
         try:
@@ -53,15 +52,15 @@ def call_over(
         except TraceError as error:
             return error
         except (Exception, SystemExit) as error:
-            return choices.refusal or _raised(error)
-        return choices.refusal
+            return CHOICES.refusal or _raised(error)
+        return CHOICES.refusal
 
-    with mode:
+    with mode, threads_too():
         for number, row, point in points(call.shapes, numbers.start, numbers.stop):
             errors: list[TraceError] = []
             for combination in itertools.product(*makers):
                 before, own = listener.launches, [attempt(combination)]
-                while choices.advance():
+                while CHOICES.advance():
                     own.append(attempt(combination))
                 if listener.launches == before and not any(own):
                     remedy = "check that this path reaches a Triton kernel on this target, or narrow `shapes`"
@@ -82,7 +81,7 @@ def _raised(error: BaseException) -> TraceError:
     frames = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__) if is_users(f)]
     said = str(error).strip().partition("\n")[0]
     remedy = "mend the arguments, or leave these shapes out"
-    if "multi_processor_count" in said or "multiprocessor_count" in said:
+    if "multiprocessor_count" in said:
         remedy = "give this target's `compute_units` under `define_targets`"
     where = shown_place(*frames[-1]) if frames else "the call"
     # The message goes last, since it often holds the shapes, and errors are grouped by what precedes it.

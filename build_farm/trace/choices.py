@@ -67,3 +67,7 @@ class Choices:
         if self._path:
             self._path[-1][0] += 1
         return bool(self._path)
+
+
+# One for the process, like the torch that it guards.
+CHOICES = Choices()

@@ -1,18 +1,21 @@
 """What torch's operators do in a trace: custom ops are entered, and reads of data are answered or refused."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from build_farm.trace.choices import Choices, users_frame
+from build_farm.trace.choices import CHOICES, users_frame
 from build_farm.trace.posing import on_gpu
 from build_farm.trace.shortcuts import SHORTCUTS
 
 _CUDA = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _KEYS = ("CUDA", "CompositeExplicitAutograd", "CompositeImplicitAutograd", "")
 
 
@@ -23,6 +26,8 @@ def _kind(operator: Any) -> str:
         # One in native code cannot launch a Python kernel, and its fake implementation gives the shapes.
         in_python = any(f"{operator.namespace}/{name}/{key}" in torch.library._impls for key in _KEYS)
         return "custom" if in_python else "plain"
+    if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), _COMPOSITE):
+        return "composite"
     if torch.Tag.data_dependent_output in operator.tags:
         return "scalar"
     if torch.Tag.dynamic_output_shape in operator.tags:
@@ -31,9 +36,8 @@ def _kind(operator: Any) -> str:
 
 
 class Tracing(TorchDispatchMode):  # type: ignore[misc]
-    def __init__(self, choices: Choices, data: Mapping[str, Callable[[], Sequence[Any]]]) -> None:
+    def __init__(self, data: Mapping[str, Callable[[], Sequence[Any]]]) -> None:
         super().__init__()
-        self._choices = choices
         self._data = data
 
     @classmethod
@@ -49,6 +53,10 @@ class Tracing(TorchDispatchMode):  # type: ignore[misc]
             # On meta tensors torch would run the fake implementation: no launch, and no error.
             with self:
                 return operator.redispatch(_CUDA, *args, **kwargs)
+        if kind == "composite":
+            # Under inference_mode these arrive whole, and a read of data may be inside.
+            with self:
+                return operator._op_dk(_COMPOSITE, *args, **kwargs)
         if kind == "scalar" and on_gpu(args[0]):
             value = self._read()
             return bool(value) if operator is not torch.ops.aten._local_scalar_dense.default else _as(args[0], value)
@@ -63,7 +71,7 @@ class Tracing(TorchDispatchMode):  # type: ignore[misc]
             if kind != "shape" or (masks and all(item.dtype not in (torch.bool, torch.uint8) for item in masks)):
                 raise
         remedy = "name a function that passes tensors of that shape on, or use a recording"
-        return self._choices.refuse(f"calls {operator}, whose shape depends on data that a trace lacks", remedy)
+        return CHOICES.refuse(f"calls {operator}, whose shape depends on data that a trace lacks", remedy)
 
     def _read(self) -> Any:
         frame = users_frame()
@@ -71,13 +79,35 @@ class Tracing(TorchDispatchMode):  # type: ignore[misc]
         places = sorted(self._data, key=lambda place: (":" not in place, place == "*"))
         for place in places:
             if place in ("*", frame.f_code.co_name) or any(n.endswith(f"/{place}") for n in (f"{file}:{line}", file)):
-                return self._choices.choose((file, line, frame.f_lasti), self._data[place]())
+                return CHOICES.choose((file, line, frame.f_lasti), self._data[place]())
         remedy = f'list the values to try, as in `data: {{"{os.path.basename(file)}:{line}": [0, 1]}}`'
-        return self._choices.refuse("depends on a tensor's data, which a trace lacks", remedy)
+        return CHOICES.refuse("depends on a tensor's data, which a trace lacks", remedy)
 
     def _filled(self, tensor: Any, dtype: Any) -> Any:
         values = torch.tensor(self._read(), dtype=dtype or tensor.dtype, device="cpu")
         return values.expand(tensor.shape).clone()
+
+
+@contextmanager
+def threads_too() -> Iterator[None]:
+    """A dispatch mode is its thread's alone, so each thread that host code starts gets one."""
+    start = threading.Thread.start
+
+    def start_traced(thread: Any) -> None:
+        run = thread.run
+
+        def traced() -> None:
+            with Tracing({}):
+                run()
+
+        thread.run = traced
+        start(thread)
+
+    threading.Thread.start = start_traced  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        threading.Thread.start = start  # type: ignore[method-assign]
 
 
 def _as(tensor: Any, value: Any) -> Any:

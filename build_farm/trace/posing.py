@@ -14,6 +14,7 @@ import torch
 import torch.utils._device
 
 from build_farm.model.targets import Target
+from build_farm.trace.choices import CHOICES
 from build_farm.trace.shortcuts import SHORTCUTS
 
 _MEMORY_BYTES = 192 * 2**30
@@ -33,6 +34,7 @@ def pose_as(target: Target) -> None:
     torch.version.hip, torch.version.cuda = ("7.0.0", None) if is_amd else (None, "12.8")
     _pose_cuda(target)
     _pose_tensors()
+    _pose_operators()
     SHORTCUTS.watch_for_subclasses()
     for name in _FACTORIES:
         setattr(torch, name, _on_meta(getattr(torch, name), follows_default=not name.endswith("_like")))
@@ -65,10 +67,19 @@ class _Idle(contextlib.nullcontext[None]):
     synchronize = record = wait = wait_stream = wait_event = record_event = _nothing
 
 
+class _Properties(SimpleNamespace):
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        # A guess would give wrong kernels, and so would the fallback of code that catches an AttributeError.
+        remedy = "give `compute_units` under `define_targets`" if name == "multi_processor_count" else "use a recording"
+        CHOICES.refuse(f"reads the device's `{name}`, which a trace does not know", remedy)
+
+
 def _pose_cuda(target: Target) -> None:
     name, is_amd = target.name, target.backend == "hip"
     capability = (int(name[3:-2]), int(name[-2], 16)) if is_amd else divmod(int(name[3:]), 10)
-    properties = SimpleNamespace(
+    properties = _Properties(
         name=target.device_name or name,
         major=capability[0],
         minor=capability[1],
@@ -79,7 +90,6 @@ def _pose_cuda(target: Target) -> None:
         max_threads_per_multi_processor=2048,
         gcnArchName=f"{name}:sramecc+:xnack-" if name.startswith("gfx9") else name if is_amd else target.device_name,
     )
-    # Left out where it is unknown: a guess would give wrong kernels, and the AttributeError is loud.
     if target.compute_units:
         properties.multi_processor_count = target.compute_units
     answers = {
@@ -98,6 +108,14 @@ def _pose_cuda(target: Target) -> None:
     }
     for function, answer in answers.items():
         setattr(torch.cuda, function, _answering(getattr(torch.cuda, function), answer))
+    for module, function, answer in (
+        (torch.backends.cuda, "is_built", True),
+        (torch.accelerator, "is_available", True),
+        (torch.accelerator, "current_accelerator", torch.device("cuda")),
+        (torch.accelerator, "current_device_index", 0),
+    ):
+        setattr(module, function, _answering(getattr(module, function), answer))
+    torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = torch.cuda.nvtx.mark = lambda *args: 0
     torch.cuda.device = torch.cuda.device_of = torch.cuda.Stream = torch.cuda.Event = _Idle
 
 
@@ -123,6 +141,19 @@ def _pose_tensors() -> None:
             kwargs["device"] = _META
         return to(tensor, *args, **kwargs)
 
+    def data_ptr(tensor: Any) -> int:
+        """Every meta storage starts at 0, and host code compares addresses, or passes them as 64-bit integers."""
+        offset: int = base.data_ptr(tensor)
+        caller = sys._getframe(1).f_code.co_filename
+        if caller == "<string>" or caller.startswith(_TORCH) or not is_meta(tensor) or not tensor.numel():
+            return offset  # Generated code is a launch's binder, which wants only the alignment, and fast.
+        return offset + 2**46 + (int(tensor.untyped_storage()._cdata) % 2**32 << 12)
+
+    def type_(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        found = base.type(tensor, *args, **kwargs)
+        return found.replace(".meta.", ".cuda.") if isinstance(found, str) and not _asked_by_torch() else found
+
+    torch.Tensor.data_ptr, torch.Tensor.type = data_ptr, type_
     for name, answer in (("device", _GPU), ("is_cuda", True), ("is_meta", False)):
         setattr(torch.Tensor, name, property(posed(getattr(base, name).__get__, answer)))
     torch.Tensor.get_device = posed(base.get_device, 0)
@@ -130,6 +161,36 @@ def _pose_tensors() -> None:
     torch.Tensor.cuda = lambda tensor, *args, **kwargs: to(tensor, _META)
     torch.Tensor.pin_memory = lambda tensor, *args, **kwargs: tensor
     torch.Tensor.record_stream = lambda tensor, stream: None
+
+
+def _pose_operators() -> None:
+    """Where an operator does something else on a GPU than on meta tensors."""
+    functional, autocast = torch.nn.functional, torch.amp.autocast_mode.autocast
+    attend, make, enter = functional.scaled_dot_product_attention, autocast.__init__, autocast.__enter__
+
+    @functools.wraps(attend)
+    def attention(query: Any, *args: Any, **kwargs: Any) -> Any:
+        out = attend(query, *args, **kwargs)
+        # The fused back ends keep a query's [batch, position, head] order in memory.
+        swapped = query.dim() == 4 and query.stride(1) < query.stride(2)
+        return out.transpose(1, 2).contiguous().transpose(1, 2) if swapped else out
+
+    @functools.wraps(make)
+    def make_autocast(
+        self: Any, device_type: str, dtype: Any = None, enabled: bool = True, *args: Any, **kw: Any
+    ) -> None:
+        self._casts_on_gpu = enabled and device_type == "cuda"
+        make(self, device_type, dtype, enabled and device_type != "cuda", *args, **kw)
+
+    @functools.wraps(enter)
+    def enter_autocast(self: Any) -> Any:
+        if self._casts_on_gpu:
+            remedy = "pass tensors of the dtypes that it would cast to, or use a recording"
+            CHOICES.refuse("uses torch.autocast, which a trace cannot follow", remedy)
+        return enter(self)
+
+    functional.scaled_dot_product_attention = attention
+    autocast.__init__, autocast.__enter__ = make_autocast, enter_autocast
 
 
 def _on_meta(factory: Callable[..., Any], *, follows_default: bool) -> Callable[..., Any]:

@@ -250,3 +250,40 @@ def test_a_tensor_subclass_still_sees_its_own_operators(project):
     """
     host(project, code, '- {name: f, call: "ops:f", args: ["fp32[4]"]}')
     assert said(project) == ["aten.view.default"]
+
+
+def test_ordinary_serving_code_is_traced_as_a_gpu_would_run_it(project):
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+
+        @torch.library.custom_op("demo::op", mutates_args=())
+        def op(x: torch.Tensor) -> torch.Tensor:
+            say("in a thread")
+            return torch.empty_like(x)
+        op.register_fake(torch.empty_like)
+
+        @torch.inference_mode()
+        def f(x, y):
+            with torch.cuda.nvtx.range("layer"), ThreadPoolExecutor(1) as threads:
+                threads.submit(op, x).result()
+            q = x.view(2, 32, 4, 64).transpose(1, 2)
+            stride = torch.nn.functional.scaled_dot_product_attention(q, q, q).stride(1)
+            same = x.data_ptr() == y.data_ptr(), x.data_ptr() == x.view(-1).data_ptr()
+            made = torch.empty(1, device=torch.accelerator.current_accelerator())
+            say(str((stride, same, x.type(), bool(y.sum() > 0), y.tolist())), made, x.data_ptr())
+    """
+    host(project, code, '- {name: f, call: "ops:f", args: ["fp16[16384]", "i32[2]"], data: [3]}')
+    variants = {v["config"]["WHAT"]: v["signature"]["n"] for v in project.json("plan", "demo.yaml")["variants"]}
+    assert variants == {"in a thread": "i32", "(64, (False, True), 'torch.cuda.HalfTensor', True, [3, 3])": "i64:16"}
+
+
+def test_autocast_and_unknown_device_properties_are_refused_even_if_caught(project):
+    code = """
+        def casts():
+            with torch.autocast("cuda", torch.bfloat16): say(1)
+        def guesses():
+            say(getattr(torch.cuda.get_device_properties(0), "L2_cache_size", 0))
+    """
+    host(project, code, '- {name: a, call: "ops:casts"}\n- {name: b, call: "ops:guesses"}')
+    casts, guesses = project.problems()
+    assert "uses torch.autocast" in casts and "reads the device's `L2_cache_size`" in guesses

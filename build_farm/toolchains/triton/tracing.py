@@ -22,7 +22,7 @@ from build_farm.toolchains.triton import launches
 from build_farm.toolchains.triton.identity import Identity, identify
 from build_farm.toolchains.triton.kernels import describe
 from build_farm.toolchains.triton.signatures import Binder, binder_for
-from build_farm.trace.choices import Choices
+from build_farm.trace.choices import CHOICES
 
 # A worker reports after this long, so that a slow function never looks like a hung one.
 _REPORT_SECONDS = 10
@@ -60,13 +60,12 @@ class _Known:
 class Tracer:
     def __init__(self, target: Target) -> None:
         self.launches = 0
-        self.choices = Choices()
         self.seen: dict[tuple[str, str], Seen] = {}
         self._target = target
         # The current point's launches. An autotuned one is a group of alternatives.
         self._groups: list[tuple[Seen, ...]] = []
         self._until: tuple[str, str] | None = None
-        self._compiled = _Compiled(self.choices)
+        self._compiled = _Compiled()
 
     def install(self) -> None:
         JITFunction.run = lambda jit, /, *args, **kwargs: self._launch(jit, args, kwargs)
@@ -75,7 +74,7 @@ class Tracer:
             self._tune(tuner, list(map(MockTensor.wrap_dtype, args)), kwargs | {"warmup": True})
         ]
         # Host code that reads the winner may launch something else for each.
-        Autotuner.best_config = property(lambda tuner: self.choices.choose(id(tuner), tuner.traced_configs))
+        Autotuner.best_config = property(lambda tuner: CHOICES.choose(id(tuner), tuner.traced_configs))
 
     def trace(self, entry: Entry, numbers: range, until: tuple[str, str] | None = None) -> Trace:
         """`until` names a variant at whose launch the host function is stopped, with its globals as they are then."""
@@ -87,6 +86,7 @@ class Tracer:
         troubles: dict[str, Trouble] = {}
         deadline, stop = time.monotonic() + _REPORT_SECONDS, numbers.start
         self._groups, self._until = [], until
+        CHOICES.reset()
         try:
             function = import_object(entry.kernel)
             for number, row, point, errors in call_over(
@@ -106,7 +106,7 @@ class Tracer:
                 if time.monotonic() > deadline:
                     break
         except _FoundError:
-            self.choices.reset()
+            pass
         except NotImportableError as error:
             return Trace(numbers.stop, troubles=[Trouble(str(error), "", error.remedy, {})])
         place = {seen: at for at, seen in enumerate(caught)}
@@ -139,12 +139,10 @@ class Tracer:
     def _see(self, jit: Any, known: _Known, values: Sequence[Any], keywords: Mapping[str, Any]) -> Seen:
         specialization = launches.specialize(jit, known.kernel, self._target, values, keywords)
         if why := launches.unlaunchable(specialization):
-            self.choices.refuse(
-                f"launches {jit.__name__}, which cannot be served: {why}", "allow its module at run time"
-            )
+            CHOICES.refuse(f"launches {jit.__name__}, which cannot be served: {why}", "allow its module at run time")
         for name, value in zip(jit.arg_names, values, strict=False):
             if not getattr(value, "is_cuda", True) and not getattr(value, "is_meta", False):
-                self.choices.refuse(f"passes `{name}`, a tensor that is not on the GPU", 'make it with device="cuda"')
+                CHOICES.refuse(f"passes `{name}`, a tensor that is not on the GPU", 'make it with device="cuda"')
         constants = {
             path: reduce(operator.getitem, path, values)
             for path, leaf in leaves(specialization.arguments)
@@ -174,9 +172,6 @@ class Tracer:
 class _Compiled:
     """What a launch returns in a trace."""
 
-    def __init__(self, choices: Choices) -> None:
-        self._choices = choices
-
     def __getitem__(self, grid: Any) -> Any:
         return lambda *args, **kwargs: None
 
@@ -186,7 +181,7 @@ class _Compiled:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        self._choices.refuse(f"reads `{name}` of a compiled kernel, which a trace lacks", "use a recording")
+        CHOICES.refuse(f"reads `{name}` of a compiled kernel, which a trace lacks", "use a recording")
 
 
 def _box(boxes: dict[int, Box], row: int) -> Box:
