@@ -41,7 +41,7 @@ def parse_formula(text: str) -> tuple[Formula, frozenset[str]]:
                 names.add(name)
                 return operator.itemgetter(name)
             case ast.Tuple(elts=items):
-                return apply(lambda *values: values, items)
+                return _tuple_of(items, list(map(walk, items)))
             case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
                 return apply(_OPERATORS[type(op)], [left, right])
             case ast.UnaryOp(op=ast.USub(), operand=operand):
@@ -60,3 +60,17 @@ def parse_formula(text: str) -> tuple[Formula, frozenset[str]]:
         return walk(ast.parse(text.strip(), mode="eval").body), frozenset(names)
     except SyntaxError as error:
         raise ValueError(error.msg) from None
+
+
+def _tuple_of(nodes: list[ast.expr], parts: list[Formula]) -> Formula:
+    """A shape is made for every tensor of every call, so its fixed extents are filled in once."""
+    fixed = [node.value if isinstance(node, ast.Constant) else None for node in nodes]
+    varying = [(at, part) for at, part in enumerate(parts) if fixed[at] is None]
+
+    def make(values: Mapping[str, Any]) -> tuple[Any, ...]:
+        items = fixed.copy()
+        for at, part in varying:
+            items[at] = part(values)
+        return tuple(items)
+
+    return make

@@ -27,6 +27,7 @@ _FACTORIES = (
 _METHODS = ("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", "new_empty_strided")
 _TORCH = torch.__file__.removesuffix("__init__.py")
 _GPU, _META = torch.device("cuda", 0), torch.device("meta")
+TRUE_ADDRESSES = dict.fromkeys((torch.Tensor, torch.nn.Parameter), torch._C.TensorBase.data_ptr)
 
 
 def pose_as(target: Target) -> None:
@@ -144,9 +145,8 @@ def _pose_tensors() -> None:
     def data_ptr(tensor: Any) -> int:
         """Every meta storage starts at 0, and host code compares addresses, or passes them as 64-bit integers."""
         offset: int = base.data_ptr(tensor)
-        caller = sys._getframe(1).f_code.co_filename
-        if caller == "<string>" or caller.startswith(_TORCH) or not is_meta(tensor) or not tensor.numel():
-            return offset  # Generated code is a launch's binder, which wants only the alignment, and fast.
+        if not is_meta(tensor) or not tensor.numel() or _asked_by_torch():
+            return offset
         return offset + 2**46 + (int(tensor.untyped_storage()._cdata) % 2**32 << 12)
 
     def type_(tensor: Any, *args: Any, **kwargs: Any) -> Any:

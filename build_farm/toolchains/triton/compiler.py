@@ -40,6 +40,7 @@ class TritonCompiler:
         from build_farm.trace import posing
 
         posing.pose_as(self.target)
+        self._tracer.addresses = posing.TRUE_ADDRESSES
 
     def trace(self, entry: Entry, points: range) -> Trace:
         return self._tracer.trace(entry, points)

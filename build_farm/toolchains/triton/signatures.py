@@ -5,7 +5,7 @@ kernels; on AMD it imports torch; and its key takes `1`, `True` and `1.0` for th
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import triton.language as tl
@@ -23,26 +23,36 @@ Binder = Callable[..., tuple[tuple[Any, ...], tuple[Any, ...]]]
 
 _TENSOR_TYPES: set[type] = set()
 _CONSTANT = "{0} if _bf_type({0}) is _bf_int else _bf_constant({0})"
-_TENSOR = "({0}.dtype, {0}.data_ptr() & 15 == 0{1}) if _bf_type({0}) in _bf_tensors else "
+_TENSOR = "({0}.dtype, ADDRESS & 15 == 0{1}) if _bf_type({0}) in _bf_tensors else "
 _SIZE = ", _bf_extent({0}) <= _bf_small"
 _INTEGER = "(2 if {0} == 1 else {0} & 15 == 0) if _bf_type({0}) is _bf_int and -0x80000000 <= {0} <= 0x7FFFFFFF else "
 
 
-def binder_for(jit: Any, *, sized: bool) -> Binder:
-    """Written out for this kernel's parameters: a loop over them would double the cost of a launch."""
+def binder_for(jit: Any, *, sized: bool, quick: Mapping[type, Callable[[Any], int]] | None = None) -> Binder:
+    """Written out for this kernel's parameters: a loop over them would double the cost of a launch.
+
+    `quick` has, for some types of tensor, a faster way than `data_ptr()` to an address of the same alignment.
+    """
+    address = "_bf_tensors[_bf_type({0})]({0})" if quick else "{0}.data_ptr()"
+    tensor = _TENSOR.replace("ADDRESS", address)
     parameters = [p.replace(annotation=p.empty, default=p.empty) for p in jit.signature.parameters.values()]
     rest = inspect.Parameter("_bf_options", inspect.Parameter.VAR_KEYWORD)
     keys = [
         _CONSTANT.format(p.name)
         if p.is_constexpr
-        else _TENSOR.format(p.name, _SIZE.format(p.name) * sized) + _INTEGER.format(p.name) + f"_bf_other({p.name})"
+        else tensor.format(p.name, _SIZE.format(p.name) * sized) + _INTEGER.format(p.name) + f"_bf_other({p.name})"
         for p in jit.params
     ]
     values = "".join(f"{name}, " for name in jit.arg_names)
     key = "".join(f"({item}), " for item in keys)
     source = f"def bind{inspect.Signature([*parameters, rest])}: return ({values}), ({key}*_bf_options.items(),)"
-    helpers = {"type": type, "int": int, "constant": _constant_key, "other": _other_key, "tensors": _TENSOR_TYPES}
-    helpers |= {"extent": extent_of, "small": SMALL_BYTES}
+    helpers = {
+        "type": type,
+        "int": int,
+        "constant": _constant_key,
+        "other": _other_key,
+    }
+    helpers |= {"tensors": quick or _TENSOR_TYPES, "extent": extent_of, "small": SMALL_BYTES}
     scope: dict[str, Any] = {f"_bf_{name}": value for name, value in helpers.items()}
     exec(source, scope)
     bind = scope["bind"]

@@ -3,7 +3,7 @@
 import copy
 import operator
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import Any
@@ -60,6 +60,7 @@ class _Known:
 class Tracer:
     def __init__(self, target: Target) -> None:
         self.launches = 0
+        self.addresses: Mapping[type, Callable[[Any], int]] = {}
         self.seen: dict[tuple[str, str], Seen] = {}
         self._target = target
         # The current point's launches. An autotuned one is a group of alternatives.
@@ -118,7 +119,7 @@ class Tracer:
         known: _Known | None = jit.__dict__.get("_build_farm_known")
         if known is None or not known.identity.holds():
             identity = identify(jit)
-            bind = binder_for(jit, sized=self._target.backend == "hip")
+            bind = binder_for(jit, sized=self._target.backend == "hip", quick=self.addresses)
             known = jit._build_farm_known = _Known(identity, describe(jit, identity.digest, self._target), bind, {})
         for hook in jit.pre_run_hooks:
             hook(*args, **kwargs)
