@@ -92,7 +92,7 @@ def test_traced_liger_ops_run_at_random_shapes_with_no_miss(project, env, gpu_st
                 ops.LigerCrossEntropyFunction.apply(new(M, H), torch.randint(H, (M,), device="cuda"), None)[0],
             ):
                 assert out.isfinite().all()
-                out.backward(torch.randn_like(out))
+                out.backward(torch.full_like(out, 0.5))  # For a gradient of 1, liger skips a kernel.
         print(build_farm.counts())
     """
     said = serve(project, env, gpu_store, "liger:gpu", project.write("s.py", script))
