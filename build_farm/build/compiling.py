@@ -74,9 +74,11 @@ def _fallback(family: Family, bound: Bound) -> Wanted:
 
 
 def _is_known(family: Family, variant: PlannedVariant) -> bool:
-    rules = family.entry.known_failures
+    if not family.entry.known_failures:
+        return False
     own = {"target": variant.target.name, "kernel": variant.kernel.name}
-    return bool(rules) and dropping.matches(rules, variant.specialization.settings(variant.kernel) | own)
+    values = variant.specialization.settings(variant.kernel) | own
+    return any(rule.matches(values) for rule in family.entry.known_failures)
 
 
 def _result(

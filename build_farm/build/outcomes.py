@@ -68,11 +68,12 @@ class Outcomes:
             self._progress.planned(self._asked + len(wanted), len(self._ran) + len(missing))
         self._asked += len(wanted)
         self._run(list(missing.items()))
-        for group in segments:
-            own = {job: self._ran[g, job] for g, job in missing if g == group}
-            self._cache.merge(
-                group, {job: kept for job, done in own.items() if (kept := _cached(done, missing[group, job]))}
-            )
+        fresh: dict[str, dict[str, Built | Failed]] = {group: {} for group in segments}
+        for (group, job), item in missing.items():
+            if kept := _cached(self._ran[group, job], item):
+                fresh[group][job] = kept
+        for group, results in fresh.items():
+            self._cache.merge(group, results)
         return [
             self._judged(item, self._ran.get(key) or hits[key], key in self._ran)
             for key, item in zip(keyed, wanted, strict=True)

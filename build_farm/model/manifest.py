@@ -6,7 +6,7 @@ from build_farm.model.calls import Call
 from build_farm.model.errors import Position, Problem
 from build_farm.model.tables import TableRow
 from build_farm.model.targets import Target
-from build_farm.model.values import Value
+from build_farm.model.values import Config, Value, value_key
 
 MAX_VARIANTS = 250_000
 
@@ -23,6 +23,13 @@ class Row(Struct, frozen=True):
     at: Position
     # Set on a config that comes from a tuned table.
     table: TableRow | None = None
+
+    def matches(self, values: Config) -> bool:
+        """For a rule: whether each name that it sets has one of its alternatives among `values`."""
+        return all(
+            name in values and value_key(values[name]) in map(value_key, setting.value)
+            for name, setting in self.settings.items()
+        )
 
     def serves(self, target: Target) -> bool:
         return self.table is None or self.table.serves(target.name)

@@ -25,10 +25,6 @@ class Target(Struct, frozen=True, omit_defaults=True):
     def backend(self) -> Backend:
         return backend_of(self.name)
 
-    @property
-    def max_waves(self) -> int:
-        return self.max_threads // self.wave_size
-
 
 TARGETS = {
     target.name: target

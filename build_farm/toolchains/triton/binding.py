@@ -55,7 +55,7 @@ class Binder:
         groups: dict[str, dict[str, None]] = {}
         for signature, config, row, pre_hook, launch in self._combinations():
             settings, at = signature | config, row.at
-            if any(self._excludes(rule, settings) for rule in self._entry.excludes):
+            if self._is_excluded(settings):
                 continue
             self._tables.enter(row, settings)
             fallbacks = [
@@ -166,16 +166,12 @@ class Binder:
             return agreeing
         return [({}, any(pre_hook for _, pre_hook in agreeing or configs))]
 
-    def _excludes(self, rule: Row, settings: Settings) -> bool:
-        def actual(name: str) -> Value:
-            if name == "target":
-                return self._target.name
-            if name in settings:
-                return settings[name].value
-            default = next((p.default for p in self._kernel.parameters if p.name == name), None)
-            return default.value if default else self._kernel.options.get(name, {"unset": True})
-
-        return all(value_key(actual(name)) in map(value_key, item.value) for name, item in rule.settings.items())
+    def _is_excluded(self, settings: Settings) -> bool:
+        if not self._entry.excludes:
+            return False
+        values = self._kernel.options | {p.name: p.default.value for p in self._kernel.parameters if p.default}
+        values |= {name: setting.value for name, setting in settings.items()} | {"target": self._target.name}
+        return any(rule.matches(values) for rule in self._entry.excludes)
 
     def _shown(self, config: Settings) -> Config:
         return {

@@ -21,7 +21,7 @@ from build_farm.toolchains.importing import NotImportableError, import_object
 from build_farm.toolchains.triton import compat, constants
 from build_farm.toolchains.triton.binding import Binder
 from build_farm.toolchains.triton.identity import Identity, identify
-from build_farm.toolchains.triton.kernels import Decorated, backend_for, describe, option_defaults, undecorate
+from build_farm.toolchains.triton.kernels import Decorated, backend_for, describe, undecorate
 from build_farm.toolchains.triton.posing import pose_as
 from build_farm.toolchains.triton.tracing import Seen, Tracer
 from build_farm.toolchains.watching import when_imported
@@ -75,8 +75,7 @@ class TritonCompiler:
                 cause = "the kernel's source changed during the build, or its host function is not deterministic"
                 return Failed("source", cause, cause, "build again", lasting=False)
             source = _source(seen, backend)
-            debug = bool(seen.jit.debug or option_defaults(self.target)["debug"])
-            options = backend.parse_options({"debug": debug} | seen.options)
+            options = backend.parse_options({"debug": seen.kernel.options["debug"]} | seen.options)
             context = ir.context()
             ir.load_dialects(context)
             backend.load_dialects(context)
