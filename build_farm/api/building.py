@@ -48,6 +48,7 @@ def build(
     timeout: float = DEFAULT_TIMEOUT,
     memory_gib: float = DEFAULT_MEMORY_GIB,
     warnings_as_errors: bool = False,
+    scheduler: str | None = None,
     progress: Progress | None = None,
 ) -> BuildResult:
     """Build, check and publish. A variant that fails is a value in the result, not an exception."""
@@ -67,7 +68,16 @@ def build(
     flags += ["--memory", f"{memory_gib:g}"] if memory_gib != DEFAULT_MEMORY_GIB else []
     caps = Caps(timeout, int(memory_gib * 2**30))
     order = Order(
-        _paths(manifests), path, _names(targets), only, tag, jobs or usable_cores(), caps, flags, warnings_as_errors
+        manifests=_paths(manifests),
+        store=path,
+        targets=_names(targets),
+        only=only,
+        tag=tag,
+        jobs=jobs or usable_cores(),
+        caps=caps,
+        flags=flags,
+        warnings_as_errors=warnings_as_errors,
+        scheduler=scheduler,
     )
     return run_build(order, progress)
 

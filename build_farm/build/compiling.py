@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-import msgspec
+from msgspec.structs import replace
 
 from build_farm.build import dropping
 from build_farm.build.outcomes import Outcome, Outcomes, Wanted
 from build_farm.build.planning import Family, planned
-from build_farm.model.results import PlannedVariant, VariantResult
+from build_farm.model.results import PlannedVariant, Status, VariantResult
 from build_farm.model.values import show_config
 from build_farm.toolchains.contract import Bound
 
@@ -59,7 +59,7 @@ def _fall_back(
         wanted = [_fallback(families[f], rest.pop(0)) for (f, _), rest in waiting.items()]
         for slot, item, outcome in zip(waiting, wanted, outcomes.of(wanted), strict=True):
             if outcome.failure is None:
-                substitutes[slot] = VariantResult(item.variant, "built" if outcome.fresh else "cached", outcome.built)
+                substitutes[slot] = _plain(item.variant, outcome)
                 continue
             reason = outcome.failure.message.partition("\n")[0]
             tried.setdefault(slot, []).append(f"the fallback {show_config(item.variant.config)} fails too: {reason}")
@@ -81,17 +81,22 @@ def _is_known(family: Family, variant: PlannedVariant) -> bool:
     return any(rule.matches(values) for rule in family.entry.known_failures)
 
 
+def _plain(variant: PlannedVariant, outcome: Outcome) -> VariantResult:
+    status: Status = "failed" if outcome.failure else "built" if outcome.fresh else "cached"
+    return VariantResult(variant, status, outcome.built, outcome.failure, seconds=outcome.seconds)
+
+
 def _result(
     family: Family, at: int, outcome: Outcome, substitute: VariantResult | None, tried: list[str], surviving: set[int]
 ) -> VariantResult:
     variant, bound, failure = family.variants[at], family.bounds[at], outcome.failure
+    result = _plain(variant, outcome)
     if failure is None:
-        return VariantResult(variant, "built" if outcome.fresh else "cached", outcome.built)
+        return result
     if substitute:
-        return VariantResult(variant, "dropped", outcome.built, failure, "fallbacks", substitute.variant)
+        return replace(result, status="dropped", dropped_by="fallbacks", substitute=substitute.variant)
     if rule := dropping.rule_for(bound, failure, known=_is_known(family, variant), surviving_groups=surviving):
-        return VariantResult(variant, "dropped", outcome.built, failure, rule)
+        return replace(result, status="dropped", dropped_by=rule)
     if bound.optional and failure.skippable:
         tried = [*tried, "no config of this @autotune is left for such a launch"]
-    failure = msgspec.structs.replace(failure, message="\n".join([failure.message, *tried]))
-    return VariantResult(variant, "failed", outcome.built, failure)
+    return replace(result, failure=replace(failure, message="\n".join([failure.message, *tried])))

@@ -11,7 +11,7 @@ from build_farm.build.dropping import is_final
 from build_farm.build.memory import Memory
 from build_farm.build.planning import Family
 from build_farm.build.pool import Pool
-from build_farm.build.scheduling import Attempt, Caps, run_jobs
+from build_farm.build.scheduling import Attempt, Runner
 from build_farm.model.limits import overruns
 from build_farm.model.results import PlannedVariant, Progress
 from build_farm.model.values import show_config
@@ -38,18 +38,20 @@ class Outcome(Struct, frozen=True):
     built: Built | None
     failure: Failed | None
     fresh: bool
+    seconds: float = 0.0
 
 
 class Outcomes:
-    def __init__(self, pool: Pool, storage: Storage, objects: Objects, caps: Caps, progress: Progress | None) -> None:
+    def __init__(self, pool: Pool, storage: Storage, objects: Objects, run: Runner, progress: Progress | None) -> None:
         self.compiled = 0
         self._pool = pool
         self._storage = storage
         self._objects = objects
-        self._caps = caps
+        self._run_jobs = run
         self._progress = progress
         self._cache = Cache(storage)
         self._ran: dict[Key, Built | Failed] = {}
+        self._seconds: dict[Key, float] = {}
         self._asked = 0
 
     def of(self, wanted: Sequence[Wanted]) -> list[Outcome]:
@@ -75,7 +77,7 @@ class Outcomes:
         for group, results in fresh.items():
             self._cache.merge(group, results)
         return [
-            self._judged(item, self._ran.get(key) or hits[key], key in self._ran)
+            self._judged(item, self._ran.get(key) or hits[key], key in self._ran, self._seconds.pop(key, 0.0))
             for key, item in zip(keyed, wanted, strict=True)
         ]
 
@@ -91,9 +93,9 @@ class Outcomes:
 
         times: dict[str, list[float]] = {}
         jobs = [(item.family.site, _job(item)) for _, item in missing]
-        for index, outcome, seconds in run_jobs(self._pool, jobs, self._caps, keep):
+        for index, outcome, seconds in self._run_jobs(jobs, keep):
             key, item = missing[index]
-            self._ran[key] = outcome
+            self._ran[key], self._seconds[key] = outcome, seconds
             # A kernel that the front end rejects never reaches a back end.
             self.compiled += isinstance(outcome, Built) or outcome.kind != "source"
             times.setdefault(item.variant.timing_key, []).append(seconds)
@@ -102,14 +104,14 @@ class Outcomes:
                 self._progress.finished(item.variant, misfit or outcome, seconds)
         Memory().keep_seconds({key: sum(own) / len(own) for key, own in times.items()})
 
-    def _judged(self, item: Wanted, outcome: Built | Failed, fresh: bool) -> Outcome:
+    def _judged(self, item: Wanted, outcome: Built | Failed, fresh: bool, seconds: float) -> Outcome:
         if isinstance(outcome, Failed):
             cached = "This failure is from the build cache; the rebuild command compiles it again."
-            return Outcome(None, outcome if fresh else self._logged(item.variant, outcome, cached), fresh)
+            return Outcome(None, outcome if fresh else self._logged(item.variant, outcome, cached), fresh, seconds)
         if misfit := _misfit(item.family, outcome):
             usage = show_config(msgspec.structs.asdict(outcome.resources), "\n")
-            return Outcome(outcome, self._logged(item.variant, misfit, usage), fresh)
-        return Outcome(outcome, None, fresh)
+            return Outcome(outcome, self._logged(item.variant, misfit, usage), fresh, seconds)
+        return Outcome(outcome, None, fresh, seconds)
 
     def _logged(self, variant: PlannedVariant, failure: Failed, output: str) -> Failed:
         name = f"logs/{variant.id}.log"

@@ -12,7 +12,7 @@ from build_farm.build.compiling import compile_all
 from build_farm.build.outcomes import Outcomes
 from build_farm.build.planning import Family, plan
 from build_farm.build.pool import Pool
-from build_farm.build.scheduling import Caps
+from build_farm.build.scheduling import Caps, open_runner
 from build_farm.model.release import Ref
 from build_farm.model.results import BuildResult, PlannedVariant, Progress, VariantResult
 from build_farm.model.values import value_key
@@ -32,10 +32,11 @@ class Order(Struct, frozen=True):
     # The flags that a rebuild of one variant must repeat.
     flags: Sequence[str]
     warnings_as_errors: bool = False
+    scheduler: str | None = None
 
 
 def run_build(order: Order, progress: Progress | None) -> BuildResult:
-    with Pool(order.jobs) as pool:
+    with Pool(order.jobs) as pool, open_runner(pool, order.caps, order.scheduler) as runner:
         planned = plan(
             order.manifests,
             pool,
@@ -47,7 +48,7 @@ def run_build(order: Order, progress: Progress | None) -> BuildResult:
         families, warnings = planned.families, planned.warnings
         store = open_store(order.store, create=True)
         objects = Objects(store.storage)
-        outcomes = Outcomes(pool, store.storage, objects, order.caps, progress)
+        outcomes = Outcomes(pool, store.storage, objects, runner, progress)
         by_family = compile_all(families, outcomes, afresh=order.only is not None)
         toolchains = {family.site.env: pool.installation(family.site.env).toolchain for family in families}
     results = [result for own in by_family for result in own]

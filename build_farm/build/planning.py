@@ -56,7 +56,7 @@ def plan(
     wanted = set() if problems else _wanted(targets, manifests)
     # An entry with no target that we know is still looked at, for the sake of its other problems.
     work = [
-        (manifest, entry, _site(manifest, entry, target))
+        (manifest, entry, protocol.site_for(manifest, entry, target))
         for manifest in manifests
         for entry in manifest.entries
         for target in entry.targets or [TARGETS["gfx942"]]
@@ -106,12 +106,6 @@ def _nothing_selected(only: str | None, manifests: Sequence[Manifest]) -> UsageE
     names = (entry.name for manifest in manifests for entry in manifest.entries)
     remedy = did_you_mean(only, names, "`build-farm plan` lists the ids.")
     return UsageError(f"--only {only}: no variant has this id, and no entry this name; {remedy}")
-
-
-def _site(manifest: Manifest, entry: Entry, target: Target) -> protocol.Site:
-    entries = manifest.entries if any(other.call for other in manifest.entries) else ()
-    modules = tuple(sorted({other.kernel.rpartition(":")[0] for other in entries}))
-    return protocol.Site(tuple(sorted(entry.env.items())), manifest.folder, manifest.python_path, target, modules)
 
 
 def _unknown_names(families: Sequence[Family]) -> Iterator[Problem]:

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from build_farm.model.errors import Problem
-from build_farm.model.manifest import Entry
+from build_farm.model.manifest import Entry, Manifest
 from build_farm.model.targets import Target
 from build_farm.model.variants import Built, Failed
 from build_farm.toolchains.contract import Job
@@ -27,6 +27,12 @@ class Site(Struct, frozen=True):
     target: Target
     # Where it traces: the modules that it imports, any of which may change what another's host code does.
     traced_modules: tuple[str, ...]
+
+
+def site_for(manifest: Manifest, entry: Entry, target: Target) -> Site:
+    entries = manifest.entries if any(other.call for other in manifest.entries) else ()
+    modules = tuple(sorted({other.kernel.rpartition(":")[0] for other in entries}))
+    return Site(tuple(sorted(entry.env.items())), manifest.folder, manifest.python_path, target, modules)
 
 
 class Describe(Struct, tag=True):

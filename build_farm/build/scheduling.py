@@ -4,6 +4,8 @@ import queue
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 
 from msgspec import Struct
 
@@ -64,10 +66,20 @@ class Slot:
         return Attempt(done.outcome, done.code, log)
 
 
-def run_jobs(
-    pool: Pool, jobs: Sequence[tuple[protocol.Site, Job]], caps: Caps, keep: Callable[[int, Attempt], Built | Failed]
-) -> Iterator[tuple[int, Built | Failed, float]]:
-    """Yield each job's index, outcome and seconds as it ends. `keep` stores an attempt, on the job's thread."""
+Jobs = Sequence[tuple[protocol.Site, Job]]
+# Stores the attempt of the job with this index. It may be called from any thread.
+Keep = Callable[[int, Attempt], Built | Failed]
+# Yields each job's index, outcome and seconds as it ends.
+Runner = Callable[[Jobs, Keep], Iterator[tuple[int, Built | Failed, float]]]
+
+
+@contextmanager
+def open_runner(pool: Pool, caps: Caps, scheduler: str | None) -> Iterator[Runner]:
+    yield partial(run_jobs, pool, caps)
+
+
+def run_jobs(pool: Pool, caps: Caps, jobs: Jobs, keep: Keep) -> Iterator[tuple[int, Built | Failed, float]]:
+    """The runner for this machine."""
     sites = {site: rank for rank, site in enumerate(dict.fromkeys(site for site, _ in jobs))}
     pending = deque(sorted(range(len(jobs)), key=lambda index: sites[jobs[index][0]]))
     finished: queue.SimpleQueue[tuple[int, Built | Failed, float] | BaseException] = queue.SimpleQueue()

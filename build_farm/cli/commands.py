@@ -37,6 +37,7 @@ for command in (serving.run, serving.record, serving.preflight):
 @click.option("-j", "--jobs", type=int, help="Compiles at once. Default: all usable cores.")
 @click.option("--timeout", default=DEFAULT_TIMEOUT, metavar="SECONDS", show_default=True, help="For each compile.")
 @click.option("--memory", default=DEFAULT_MEMORY_GIB, metavar="GIB", show_default=True, help="For each compile.")
+@click.option("--scheduler", metavar="ADDRESS", help="Compile on the Dask cluster of this scheduler.")
 @_strict
 @json_option
 def build(
@@ -48,6 +49,7 @@ def build(
     jobs: int | None,
     timeout: float,
     memory: float,
+    scheduler: str | None,
     warnings_as_errors: bool,
     as_json: bool,
 ) -> int:
@@ -66,6 +68,7 @@ def build(
             timeout=timeout,
             memory_gib=memory,
             warnings_as_errors=warnings_as_errors,
+            scheduler=scheduler,
             progress=progress,
         )
     if as_json:

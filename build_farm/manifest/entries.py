@@ -17,6 +17,7 @@ from build_farm.model.limits import LIMITABLE
 from build_farm.model.manifest import Entry, Pin, Row, Setting
 from build_farm.model.targets import Target
 
+DEFAULT_KEYS = ("targets", "define_targets", "env", "limits")
 _COMMON_KEYS = ("name", "targets", "limits", "env", "known_failures")
 _KEYS = {
     "kernel": ("signature", "configs", "matrix", "exclude", "winners", "tables", "fallbacks"),
@@ -43,6 +44,12 @@ class Defaults:
     env: dict[str, str]
     # The manifest's folder, as the user spelled it.
     folder: Path
+
+
+def read_defaults(keys: dict[str, Node], folder: Path, fields: Fields) -> Defaults:
+    table = TargetTable(keys.get("define_targets"), fields)
+    targets = table.select(keys["targets"]) if fields.several(keys.get("targets")) else None
+    return Defaults(table, targets, read_limits(keys.get("limits"), fields), read_env(keys.get("env"), fields), folder)
 
 
 def read_entry(node: Node, defaults: Defaults, fields: Fields) -> tuple[Entry, list[Entry]]:

@@ -5,14 +5,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from build_farm.manifest.document import Mapping, Node, Scalar, read_document
-from build_farm.manifest.entries import Defaults, combinations, read_entry, read_env, read_limits
+from build_farm.manifest.entries import DEFAULT_KEYS, combinations, read_defaults, read_entry
 from build_farm.manifest.fields import Fields, is_absent
-from build_farm.manifest.targets import TargetTable
 from build_farm.model.errors import ManifestError, Position, Problem, did_you_mean
 from build_farm.model.manifest import MAX_VARIANTS, Entry, Manifest
 
 VERSION = 1
-_KEYS = ("version", "name", "targets", "define_targets", "python_path", "env", "limits", "kernels")
+_KEYS = ("version", "name", "python_path", "kernels", *DEFAULT_KEYS)
 
 
 def read_manifests(paths: Iterable[str | os.PathLike[str]]) -> tuple[list[Manifest], list[Problem]]:
@@ -53,14 +52,7 @@ def _read(path: Path, fields: Fields) -> Manifest | None:
     if root is None or not _is_our_version(root, fields):
         return None
     keys = fields.record(root, "the manifest", _KEYS, required=("version", "name", "kernels"))
-    table = TargetTable(keys.get("define_targets"), fields)
-    defaults = Defaults(
-        table,
-        table.select(keys["targets"]) if fields.several(keys.get("targets")) else None,
-        read_limits(keys.get("limits"), fields),
-        read_env(keys.get("env"), fields),
-        path.parent,
-    )
+    defaults = read_defaults(keys, path.parent, fields)
     nodes = fields.several(keys.get("kernels"))
     if not nodes and not is_absent(keys.get("kernels")):
         fields.note(keys["kernels"].at, "`kernels` is empty, so the manifest yields nothing", "add an entry")

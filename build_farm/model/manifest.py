@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from build_farm.model.calls import Call
 from build_farm.model.errors import Position, Problem
+from build_farm.model.ops import Op
 from build_farm.model.tables import TableRow
 from build_farm.model.targets import Target
 from build_farm.model.values import Config, Value, value_key
@@ -63,6 +64,8 @@ class Entry(Struct, frozen=True):
     fallbacks: tuple[Row, ...] = ()
     # Rules like those of `excludes`, which may also name a `kernel`.
     known_failures: tuple[Row, ...] = ()
+    # Set on an entry that follows from one of the manifest's `ops`.
+    op: Op | None = None
 
 
 class Manifest(Struct, frozen=True):

@@ -10,6 +10,8 @@ from build_farm.model.targets import Target
 from build_farm.model.values import Config
 from build_farm.model.variants import Built, DropRule, Failed, Kernel, Origin, Specialization
 
+Status = Literal["built", "cached", "failed", "dropped"]
+
 
 class PlannedVariant(Struct, frozen=True):
     """`id` is what `--only` takes. It stays the same when the kernel's source changes."""
@@ -67,7 +69,7 @@ class Plan(Struct, frozen=True):
 
 class VariantResult(Struct, frozen=True):
     variant: PlannedVariant
-    status: Literal["built", "cached", "failed", "dropped"]
+    status: Status
     # A variant that compiles but does not fit has both.
     built: Built | None = None
     failure: Failed | None = None
@@ -76,6 +78,8 @@ class VariantResult(Struct, frozen=True):
     # The targets of this build on which the same config is fine, and the command that builds just this one.
     builds_on: tuple[str, ...] = ()
     rebuild: str = ""
+    # How long it took to compile; 0 where the cache, or an equal variant of this build, spared that.
+    seconds: float = 0.0
 
 
 class BuildResult(Struct, frozen=True):
