@@ -18,7 +18,7 @@ _ARITHMETIC = f"use shape variables, numbers, + - * / // %, and {', '.join(FUNCT
 
 
 def read_call(keys: Keys[str, Node], at: Position, fields: Fields) -> Call:
-    shapes = tuple(_product(node, fields) for node in fields.several(keys.get("shapes"))) or ({},)
+    shapes = tuple(read_product(node, fields) for node in fields.several(keys.get("shapes"))) or ({},)
     reader = _Operands(shapes, fields)
     args = keys.get("args")
     positional = tuple(map(reader.alternatives, args.items)) if isinstance(args, Sequence) else ()
@@ -42,7 +42,7 @@ def read_call(keys: Keys[str, Node], at: Position, fields: Fields) -> Call:
     return Call(positional, operands, shapes, bool(backward), {place: v for place, v in values.items() if v})
 
 
-def _product(node: Node, fields: Fields) -> Product:
+def read_product(node: Node, fields: Fields) -> Product:
     mapping, product = fields.mapping(node, "an item of `shapes`"), {}
     for name, values in mapping.items.items():
         items = values.items if isinstance(values, Sequence) else [values]

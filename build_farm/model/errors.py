@@ -71,6 +71,10 @@ class WrongDeviceError(LaunchError):
     """The release, or this store's part of it, holds nothing for this GPU."""
 
 
+class UnsupportedTargetError(WrongDeviceError, NotImplementedError):
+    """An op does not list this GPU's target."""
+
+
 class NoVariantError(LaunchError):
     """No built variant has this name and config, and admits these arguments."""
 
