@@ -19,20 +19,24 @@ __all__ = [
     "NewerFormatError",
     "NoDeviceError",
     "NoVariantError",
+    "Op",
     "Release",
     "ReleaseNotFoundError",
     "StaleKernelError",
     "StoreError",
+    "UnsupportedTargetError",
     "UsageError",
     "WrongDeviceError",
     "activate",
     "counts",
     "open_release",
     "preload",
+    "register_op",
 ]
 
 if TYPE_CHECKING:
     from build_farm.api.serving import activate, counts, preload
+    from build_farm.api.torch_ops import register_op
     from build_farm.model.errors import (
         AmbiguousVariantError,
         ArgumentError,
@@ -50,16 +54,20 @@ if TYPE_CHECKING:
         ReleaseNotFoundError,
         StaleKernelError,
         StoreError,
+        UnsupportedTargetError,
         UsageError,
         WrongDeviceError,
     )
+    from build_farm.runtime.ops import Op
     from build_farm.runtime.release import Release, open_release
 else:
     __getattr__ = lazy_attributes(
         globals(),
         {
             "build_farm.api.serving": ("activate", "counts", "preload"),
+            "build_farm.api.torch_ops": ("register_op",),
             "build_farm.model.errors": tuple(name for name in __all__ if name.endswith("Error")),
+            "build_farm.runtime.ops": ("Op",),
             "build_farm.runtime.release": ("Release", "open_release"),
         },
     )

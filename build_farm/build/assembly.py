@@ -28,15 +28,18 @@ def _shard(members: Sequence[tuple[Family, Sequence[VariantResult]]]) -> Shard:
             same.setdefault(variant.specialization.key, []).append(result)
     winners = {canonical(winner): winner for family, _ in members for winner in family.binding.winners}
     first = members[0][0]
+    places = {key: at for at, key in enumerate(sorted(same))}
+    proofs = {family.proof.op.name: family.proof for family, _ in members if family.proof}
     return Shard(
         FORMAT,
         first.site.target.name,
         first.kernel,
         fingerprint(first.site.env),
-        tuple(_variant(same[key]) for key in sorted(same)),
+        tuple(_variant(same[key]) for key in places),
         # The runtime takes the first that matches, so those with more conditions come first.
         tuple(winners[key] for key in sorted(winners, key=lambda key: (-len(winners[key].when), key))),
         tuple(sorted(dropped, key=lambda item: item.id)),
+        tuple(filter(None, (proofs[name].stored(places) for name in sorted(proofs)))),
     )
 
 

@@ -8,6 +8,7 @@ from msgspec import Struct
 from build_farm.build import protocol
 from build_farm.build.binding import Survey
 from build_farm.build.pool import Pool
+from build_farm.build.proof import Proof, in_an_ops_words, prove
 from build_farm.manifest import read_manifests
 from build_farm.model.arguments import show_argument
 from build_farm.model.encoding import fingerprint, hex_of
@@ -34,6 +35,8 @@ class Family(Struct, frozen=True):
     # These two are in step, and may be fewer than the binding's.
     bounds: tuple[Bound, ...]
     variants: tuple[PlannedVariant, ...]
+    # Set where the entry follows from an op, and the same for all of that op's families on the target.
+    proof: Proof | None = None
 
 
 class Planned(Struct, frozen=True):
@@ -68,13 +71,14 @@ def plan(
     families: list[Family] = []
     settled = set()
     warnings = {warning for manifest in manifests for warning in manifest.warnings}
+    proofs = _proofs(work, bindings, problems)
     for (manifest, entry, site), own in zip(work, bindings, strict=True):
         for binding in own:
-            problems += binding.problems
+            problems += map(in_an_ops_words, binding.problems) if entry.op else binding.problems
             warnings.update(binding.warnings)
             if binding.problems or binding.variants or wanted:
                 settled.add(id(entry))
-            families += filter(None, [_family(manifest, entry, site, binding, only)])
+            families += filter(None, [_family(manifest, entry, site, binding, only, proofs.get(id(entry.op)))])
     for entry in (entry for _, entry, _ in work if id(entry) not in settled and entry.targets):
         cause = f"the entry `{entry.name}` yields nothing: `exclude` removes every variant"
         problems.append(Problem(entry.at, cause, "loosen `exclude`, or remove the entry"))
@@ -87,6 +91,19 @@ def plan(
     if not families:
         raise _nothing_selected(only, manifests)
     return Planned(families, tuple(sorted(warnings)), survey.traced)
+
+
+def _proofs(
+    work: Sequence[tuple[Manifest, Entry, protocol.Site]],
+    bindings: Sequence[Sequence[Binding]],
+    problems: list[Problem],
+) -> dict[int, Proof | None]:
+    """For each op on each target, by the identity of the value that its entries share."""
+    parts: dict[int, list[tuple[Entry, Binding]]] = {}
+    for (_, entry, _), own in zip(work, bindings, strict=True):
+        if entry.op:
+            parts.setdefault(id(entry.op), []).append((entry, own[0]))
+    return {key: prove(own, problems) for key, own in parts.items()}
 
 
 def _wanted(targets: Collection[str], manifests: Sequence[Manifest]) -> set[str]:
@@ -121,14 +138,17 @@ def _unknown_names(families: Sequence[Family]) -> Iterator[Problem]:
                 yield Problem(setting.at, f"unknown key `{name}` in `known_failures`", did_you_mean(name, known))
 
 
-def _family(manifest: Manifest, entry: Entry, site: protocol.Site, binding: Binding, only: str | None) -> Family | None:
+def _family(
+    manifest: Manifest, entry: Entry, site: protocol.Site, binding: Binding, only: str | None, proof: Proof | None
+) -> Family | None:
     kernel = binding.kernel
     if kernel is None:
         return None
-    pairs = [(bound, planned(manifest, entry, site.target, kernel, bound)) for bound in binding.variants]
+    found = proof.labelled(binding.variants) if proof else binding.variants
+    pairs = [(bound, planned(manifest, entry, site.target, kernel, bound)) for bound in found]
     pairs = [(bound, variant) for bound, variant in pairs if only in (None, variant.id, entry.name)]
     bounds, variants = tuple(bound for bound, _ in pairs), tuple(variant for _, variant in pairs)
-    return Family(manifest, entry, site, kernel, binding, bounds, variants) if pairs else None
+    return Family(manifest, entry, site, kernel, binding, bounds, variants, proof) if pairs else None
 
 
 def planned(manifest: Manifest, entry: Entry, target: Target, kernel: Kernel, bound: Bound) -> PlannedVariant:

@@ -7,11 +7,12 @@ from pathlib import Path
 from build_farm.manifest.document import Mapping, Node, Scalar, read_document
 from build_farm.manifest.entries import DEFAULT_KEYS, combinations, read_defaults, read_entry
 from build_farm.manifest.fields import Fields, is_absent
+from build_farm.manifest.ops import read_op
 from build_farm.model.errors import ManifestError, Position, Problem, did_you_mean
 from build_farm.model.manifest import MAX_VARIANTS, Entry, Manifest
 
 VERSION = 1
-_KEYS = ("version", "name", "python_path", "kernels", *DEFAULT_KEYS)
+_KEYS = ("version", "name", "python_path", "kernels", "ops", *DEFAULT_KEYS)
 
 
 def read_manifests(paths: Iterable[str | os.PathLike[str]]) -> tuple[list[Manifest], list[Problem]]:
@@ -51,13 +52,15 @@ def _read(path: Path, fields: Fields) -> Manifest | None:
     root = read_document(path, fields.problems)
     if root is None or not _is_our_version(root, fields):
         return None
-    keys = fields.record(root, "the manifest", _KEYS, required=("version", "name", "kernels"))
+    has_ops = isinstance(root, Mapping) and bool(fields.several(root.items.get("ops")))
+    keys = fields.record(root, "the manifest", _KEYS, required=("version", "name", *["kernels"] * (not has_ops)))
     defaults = read_defaults(keys, path.parent, fields)
     nodes = fields.several(keys.get("kernels"))
-    if not nodes and not is_absent(keys.get("kernels")):
+    if not nodes and not has_ops and not is_absent(keys.get("kernels")):
         fields.note(keys["kernels"].at, "`kernels` is empty, so the manifest yields nothing", "add an entry")
     fields.warnings = []
     read = [read_entry(node, defaults, fields) for node in nodes]
+    read += [read_op(node, defaults, fields) for node in fields.several(keys.get("ops"))]
     _check_unique((written for written, _ in read), "entry", fields)
     entries = [entry for _, own in read for entry in own]
     if recorded := next((entry for entry in entries if entry.recorded), None):

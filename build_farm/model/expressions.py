@@ -10,13 +10,23 @@ from typing import Any
 Formula = Callable[[Mapping[str, Any]], Any]
 
 _MAX_LENGTH = 200
-_OPERATORS: dict[type, Callable[..., Any]] = {
+_OPERATORS: dict[type | str, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
     ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.USub: operator.neg,
+    ast.Not: operator.not_,
+    ast.And: lambda *conditions: all(conditions),
+    ast.Or: lambda *conditions: any(conditions),
 }
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "min": min,
@@ -26,11 +36,17 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "cdiv": lambda a, b: -(-a // b),
     "next_power_of_2": lambda n: 1 << max(n - 1, 0).bit_length(),
 }
+OPERATIONS = _OPERATORS | FUNCTIONS
 
 
 @cache
 def parse_formula(text: str) -> tuple[Formula, frozenset[str]]:
     """The formula and the variables that it reads. Commas make a tuple. Raises ValueError."""
+    return parse_with(text, OPERATIONS)
+
+
+def parse_with(text: str, operations: Mapping[type | str, Callable[..., Any]]) -> tuple[Formula, frozenset[str]]:
+    """The same language, with another meaning for each of OPERATIONS."""
     names: set[str] = set()
 
     def walk(node: ast.expr) -> Formula:
@@ -42,12 +58,16 @@ def parse_formula(text: str) -> tuple[Formula, frozenset[str]]:
                 return operator.itemgetter(name)
             case ast.Tuple(elts=items):
                 return _tuple_of(items, list(map(walk, items)))
-            case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
-                return apply(_OPERATORS[type(op)], [left, right])
-            case ast.UnaryOp(op=ast.USub(), operand=operand):
-                return apply(operator.neg, [operand])
-            case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]) if name in FUNCTIONS:
-                return apply(FUNCTIONS[name], arguments)
+            case ast.BinOp(left=left, op=op, right=right) | ast.Compare(left=left, ops=[op], comparators=[right]) if (
+                type(op) in operations
+            ):
+                return apply(operations[type(op)], [left, right])
+            case ast.UnaryOp(op=unary, operand=operand) if type(unary) in operations:
+                return apply(operations[type(unary)], [operand])
+            case ast.BoolOp(op=connective, values=conditions):
+                return apply(operations[type(connective)], conditions)
+            case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]) if name in operations:
+                return apply(operations[name], arguments)
         raise ValueError(f"`{ast.unparse(node)}` is not arithmetic")
 
     def apply(function: Callable[..., Any], nodes: list[ast.expr]) -> Formula:

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from build_farm.model.encoding import is_digest
 from build_farm.model.errors import UsageError
+from build_farm.model.ops import Op
 from build_farm.model.targets import Target
 from build_farm.model.variants import Built, DropRule, FailureKind, Kernel, Origin, Specialization, Toolchain, Winner
 
@@ -39,6 +40,7 @@ class Shard(Struct, frozen=True, omit_defaults=True):
     variants: tuple[Variant, ...]
     winners: tuple[Winner, ...] = ()
     dropped: tuple[Dropped, ...] = ()
+    ops: tuple[Op, ...] = ()
 
 
 class ShardRef(Struct, frozen=True, order=True):

@@ -28,6 +28,8 @@ class Launcher:
         self._driver = driver
         self._device = device
         self._passed = abi.passed(arguments, launch.descriptors)
+        # The place among the kernel's parameters of each argument that is passed.
+        self.parameters = [item.path[0] for item in self._passed]
         self._codes = abi.slot_codes(self._passed)
         self._layout = _layout(self._codes, launch.offsets)
         attributes = driver.attributes(launch)
@@ -70,6 +72,18 @@ class Launcher:
     def workspace_bytes(self, grid: Sequence[int]) -> int:
         x, y, z = (*grid, 1, 1)[:3]
         return x * y * z * self.launch.cluster * self.launch.workspace_bytes
+
+    def with_own_workspace(self, grid: Sequence[int], stream: int, values: Sequence[Any]) -> None:
+        """Launch, with any global scratch memory allocated and freed on the stream."""
+        if not self.launch.workspace_bytes or not (size := self.workspace_bytes(grid)):
+            self(grid, stream, values)
+            return
+        self._driver.attach(self._device)
+        workspace = self._driver.allocate(size, stream)
+        try:
+            self(grid, stream, values, workspace)
+        finally:
+            self._driver.free(workspace, stream)
 
     def __call__(self, grid: Sequence[int], stream: int, values: Sequence[Any], workspace: int = 0) -> None:
         try:

@@ -1,11 +1,14 @@
 """The loader's public face."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from build_farm.model.errors import NoVariantError, did_you_mean
 from build_farm.runtime.catalog import Catalog
 from build_farm.runtime.kernel import Kernel
 from build_farm.store.store import Location
+
+if TYPE_CHECKING:
+    from build_farm.runtime.ops import Op
 
 
 class Release:
@@ -14,6 +17,7 @@ class Release:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._kernels: dict[object, Kernel] = {}
+        self._ops: dict[str, Op] = {}
         self.name = catalog.root.name
         self.digest = catalog.digest
         self.targets = tuple(target.name for target in catalog.root.targets)
@@ -29,11 +33,23 @@ class Release:
         """
         key = (entry, repr(config))
         if key not in self._kernels:
-            if entry.partition(":")[0] not in self.entries:
-                hint = did_you_mean(entry, self.entries, "check the name.")
-                raise NoVariantError(f"{self._catalog} has no entry `{entry}`; {hint} {self._catalog.holds()}")
+            self._check_name("entry", entry.partition(":")[0])
             self._kernels[key] = Kernel(self._catalog, entry, config)
         return self._kernels[key]
+
+    def op(self, name: str) -> "Op":
+        """One of the manifest's `ops`, to be called with tensors. Getting it needs no GPU."""
+        if name not in self._ops:
+            from build_farm.runtime.ops import Op
+
+            self._check_name("op", name)
+            self._ops[name] = Op(self._catalog, name)
+        return self._ops[name]
+
+    def _check_name(self, what: str, name: str) -> None:
+        if name not in self.entries:
+            hint = did_you_mean(name, self.entries, "check the name.")
+            raise NoVariantError(f"{self._catalog} has no {what} `{name}`; {hint} {self._catalog.holds()}")
 
     def preload(self) -> int:
         """Load every code object for the current device now, and return how many there are."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -16,10 +17,27 @@ from build_farm.model.targets import target_name
 from build_farm.model.values import Value, value_key
 
 
+class Tuned(NamedTuple):
+    source: Source
+    record: Record
+    # The record's config, after `rename` and `ignore`.
+    row: Row
+
+
 def with_tables(entry: Entry, node: Node, folder: Path, fields: Fields, *, listed: bool) -> Entry:
     """The entry with its tables' rows among its configs. `listed` says that it has `configs` of its own."""
+    live = read_tables(node, entry.name, [target.name for target in entry.targets], folder, fields, listed=listed)
+    _check_rivals(live, fields)
+    rows = tuple(tuned.row for tuned in live)
+    _check_overlap(entry, rows, fields)
+    return msgspec.structs.replace(entry, configs=(entry.configs if listed else ()) + rows)
+
+
+def read_tables(
+    node: Node, owner: str, targets: Sequence[str], folder: Path, fields: Fields, *, listed: bool = False
+) -> list[Tuned]:
+    """The rows that can be chosen on one of `targets`."""
     before = len(fields.problems)
-    targets = [target.name for target in entry.targets]
     sources = [read_source(item, folder, fields) for item in fields.several(node)]
     if not sources:
         fields.note(node.at, "`tables` is empty", "fill it or remove it")
@@ -30,23 +48,20 @@ def with_tables(entry: Entry, node: Node, folder: Path, fields: Fields, *, liste
     for _, record in wanted:
         if record.dead:
             fields.warnings.append(record.dead)
-    live = [(record, _row(record, source, fields)) for source, record in wanted if not record.dead]
-    _check_rivals(live, fields)
-    rows = tuple(row for _, row in live)
-    _check_overlap(entry, rows, fields)
+    live = [Tuned(source, record, _row(record, source, fields)) for source, record in wanted if not record.dead]
 
-    bare = [target for target in targets if not any(record.row.serves(target) for record, _ in live)]
+    bare = [target for target in targets if not any(record.row.serves(target) for _, record, _ in live)]
     if bare and len(fields.problems) == before:
         others = {file.target for source in sources for file in source.files} | {r.row.target for _, r in found}
         rest = sorted(filter(None, others.difference(bare)))
-        cause = f"no table of `{entry.name}` has a row for {listing(bare)}"
+        cause = f"no table of `{owner}` has a row for {listing(bare)}"
         cause += " that passes `where`" if any(source.where for source in sources) else ""
         cause += f"; there are tables for {listing(rest)}" if rest else ""
         if listed:
             fields.warn(node.at, f"{cause}. Only `configs` are built there", "add a table, or narrow `targets`")
         else:
             fields.note(node.at, cause, "add a table or `configs`, or narrow the entry's `targets`")
-    return msgspec.structs.replace(entry, configs=(entry.configs if listed else ()) + rows)
+    return live
 
 
 def _records(source: Source, targets: Sequence[str], fields: Fields) -> list[Record]:
@@ -97,10 +112,10 @@ def _row(record: Record, source: Source, fields: Fields) -> Row:
     return Row(settings, record.at, record.row)
 
 
-def _check_rivals(live: Sequence[tuple[Record, Row]], fields: Fields) -> None:
+def _check_rivals(live: Sequence[Tuned], fields: Fields) -> None:
     """Hosts differ in which of two rows for one shape they take, so both are built."""
     first: dict[tuple[str, int], Row] = {}
-    for record, row in live:
+    for _, record, row in live:
         if record.rivals is not None:
             rival = first.setdefault((record.row.file, record.rivals), row)
             if rival.at != row.at and _config_key(rival) != _config_key(row):

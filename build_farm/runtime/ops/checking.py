@@ -1,0 +1,97 @@
+"""Holding the tensors of a call against a contract. Nothing here touches a GPU."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from build_farm.model.errors import ArgumentError, listing
+from build_farm.model.expressions import parse_formula
+from build_farm.model.ops import Choices, Contract, element_on, show_sizes, size_given_by
+from build_farm.model.values import element_of
+
+# The tensors that a call gives, by name. Each has torch's `shape`, `stride()` and `dtype`.
+Given = Mapping[str, Any]
+
+
+def evaluated(texts: Sequence[str], variables: Mapping[str, Any]) -> tuple[Any, ...]:
+    return tuple(parse_formula(text)[0](variables) for text in texts)
+
+
+def sizes_told(contract: Contract, given: Given) -> dict[str, Any]:
+    """The sizes that the extents of the inputs tell. It compares no extents, so they may be symbolic."""
+    sizes: dict[str, Any] = {}
+    for name, tensor in given.items():
+        declared = contract.tensors[name]
+        if len(tensor.shape) != len(declared.shape):
+            raise ArgumentError(
+                f"`{name}` has the shape {list(tensor.shape)}, and must be [{', '.join(declared.shape)}]"
+            )
+        for text, extent in zip(declared.shape, tensor.shape, strict=True):
+            if (told := size_given_by(text)) and not (declared.written or declared.optional):
+                sizes.setdefault(told[0], extent * told[1])
+    return sizes
+
+
+def checked_sizes(contract: Contract, given: Given) -> dict[str, int]:
+    """Every size, once it is sure that the contract accepts them, and each tensor's shape and layout."""
+    sizes = sizes_told(contract, given)
+    for name, tensor in given.items():
+        for text, extent, stride in zip(contract.tensors[name].strides, tensor.shape, tensor.stride(), strict=False):
+            if text.isidentifier() and extent > 1 and all(tensor.shape):
+                sizes.setdefault(text, stride)
+    sizes = _accepted(contract, sizes)
+    for name, tensor in given.items():
+        declared, shape = contract.tensors[name], tuple(tensor.shape)
+        if shape != (expected := evaluated(declared.shape, sizes)):
+            wanted = f"[{', '.join(declared.shape)}], which is {list(expected)}"
+            raise ArgumentError(f"`{name}` has the shape {list(shape)}, and must be {wanted}")
+        strides = evaluated(declared.strides, sizes) or _contiguous(shape)
+        # Nothing is ever read through the stride of an extent of 1, or of an empty tensor.
+        if all(shape) and any(n > 1 and a != b for n, a, b in zip(shape, tensor.stride(), strides, strict=True)):
+            wanted = f"have the strides {list(strides)}" if declared.strides else "be contiguous"
+            raise ArgumentError(
+                f"`{name}` of shape {list(shape)} has the strides {list(tensor.stride())}, and must {wanted}"
+            )
+    return sizes
+
+
+def _accepted(contract: Contract, sizes: dict[str, int]) -> dict[str, int]:
+    def misfits(product: Mapping[str, Any]) -> list[str]:
+        return [name for name, size in sizes.items() if not any(size in range(*part) for part in product[name])]
+
+    nearest = min(contract.shapes, key=lambda product: len(misfits(product)))
+    if wrong := misfits(nearest):
+        raise ArgumentError("; ".join(f"{n} is {sizes[n]}, and must be {show_sizes(nearest[n])}" for n in wrong))
+    # A stride that is never used may be any that is accepted.
+    return {name: parts[0][0] for name, parts in nearest.items()} | sizes
+
+
+def _contiguous(shape: Sequence[int]) -> tuple[int, ...]:
+    strides, step = [], 1
+    for extent in reversed(shape):
+        strides.append(step)
+        step *= extent
+    return tuple(reversed(strides))
+
+
+def checked_choices(contract: Contract, given: Given, dtype: object, target: str | None) -> Choices:
+    """`dtype` is that of the first output, if the caller names it. With no `target`, any target's `fp8` will do."""
+    first, choices = contract.outputs[0], Choices()
+    claims = [(f"`{name}`", name, tensor.dtype) for name, tensor in given.items()]
+    for what, name, claimed in [*claims, *[("`dtype`", first, dtype)] * (dtype is not None)]:
+        variable = contract.tensors[name].dtype
+        allowed = [str(choices[variable])] if variable in choices else contract.dtypes_of(contract.tensors[name])
+        element = element_of(claimed) or ""
+        fitting = [it for it in allowed if element_on(it, target or "") == element]
+        fitting += ["fp8"] if target is None and "fp8" in allowed and element.startswith("fp8") else []
+        if not fitting:
+            wanted = listing((element_on(it, target or "") for it in allowed), separator=" or ")
+            why = f", as the other tensors of {variable} are" if variable in choices else ""
+            raise ArgumentError(f"{what} is {claimed}, and must be {wanted}{why}")
+        if variable in contract.dtypes:
+            choices[variable] = fitting[0]
+    for name, tensor in contract.tensors.items():
+        if tensor.optional:
+            choices[name] = name in given
+        elif tensor.dtype in contract.dtypes:
+            choices.setdefault(tensor.dtype, contract.dtypes[tensor.dtype][0])
+    return choices

@@ -1,0 +1,108 @@
+"""An op as its caller sees it."""
+
+from functools import cached_property
+from typing import Any
+
+from build_farm.model import ops
+from build_farm.model.errors import ArgumentError, NoVariantError, UnsupportedTargetError, did_you_mean, listing
+from build_farm.model.release import Shard, ShardRef
+from build_farm.model.targets import target_name
+from build_farm.runtime.catalog import Catalog
+from build_farm.runtime.ops.prepared import Prepared
+
+# A server meets few shapes again and again. One that meets more starts afresh.
+_MOST_PREPARED = 16_384
+
+
+class Op:
+    """`op(x, w)` allocates the result and returns it. `op(x, w, out=buffer)` writes it there, and returns None."""
+
+    def __init__(self, catalog: Catalog, name: str) -> None:
+        self.name = name
+        self._catalog = catalog
+        self._refs = {ref.target: ref for ref in catalog.root.shards if name in ref.entries}
+        self.targets = tuple(self._refs)
+        self._prepared: dict[object, Prepared] = {}
+        held = next((ref for ref in catalog.held() if name in ref.entries), None)
+        self._contract = self._stored(held)[1].contract if held else None
+
+    def __repr__(self) -> str:
+        return f"<Op {self.name} for {listing(self.targets)}>"
+
+    @property
+    def contract(self) -> ops.Contract:
+        """In a store that holds none of the op's targets, asking for it says why the GPU cannot run the op."""
+        return self._contract or self._on(self._catalog.context.device())[1].contract
+
+    @property
+    def target(self) -> str:
+        """That of the current device. Raises UnsupportedTargetError if the op does not list it."""
+        return self._on(self._catalog.context.device())[0].target
+
+    @cached_property
+    def _signature(self) -> tuple[list[str], int, list[int]]:
+        """The arguments' names, how many of them may go by position, and which are tensors."""
+        contract = self.contract
+        names = [*contract.inputs, *contract.outputs]
+        return names, len(contract.inputs), [at for at, name in enumerate(names) if name in contract.tensors]
+
+    def __call__(self, /, *arguments: Any, dtype: Any = None, **named: Any) -> Any:
+        names, positional, tensors = self._signature
+        values = [*arguments, *[named.pop(name, None) for name in names[len(arguments) :]]]
+        device = self._catalog.context.device()
+        try:
+            if named or len(arguments) > positional:
+                raise self._misnamed(len(arguments), named)
+            try:
+                described = [
+                    None if (it := values[at]) is None else (it.shape, it.stride(), it.dtype, it.device)
+                    for at in tensors
+                ]
+                prepared = self._prepared.get(key := (device, dtype, *described))
+            except (AttributeError, RuntimeError, TypeError) as error:
+                raise ArgumentError(f"it takes dense torch tensors, and a torch dtype as `dtype` ({error})") from None
+            return (prepared or self._prepare(key, device, values, dtype)).call(values)
+        except ArgumentError as error:
+            raise ArgumentError(f"{self.name}: {error}") from None
+
+    def _misnamed(self, count: int, named: dict[str, Any]) -> ArgumentError:
+        contract = self.contract
+        usage = f"it takes ({', '.join([*contract.inputs, '*', *contract.outputs, 'dtype'])})"
+        if count > len(contract.inputs):
+            return ArgumentError(f"{count} arguments were given by position; {usage}")
+        name = next(iter(named))
+        why = "it was given twice" if name in contract.arguments else did_you_mean(name, contract.arguments, usage)
+        return ArgumentError(f"`{name}` cannot be passed; {why}")
+
+    def _prepare(self, key: object, device: int, values: list[Any], dtype: Any) -> Prepared:
+        shard, op = self._on(device)
+        contract = op.contract
+        given = {name: value for name, value in zip(self._signature[0], values, strict=True) if value is not None}
+        required = [name for name in contract.inputs if not getattr(contract.tensors.get(name), "optional", False)]
+        required += contract.outputs if given.keys() & contract.outputs else []
+        if missing := [f"`{name}`" for name in required if name not in given]:
+            raise ArgumentError(f"{listing(missing)} must be given")
+        tensors = {name: value for name, value in given.items() if name in contract.tensors}
+        if len(self._prepared) >= _MOST_PREPARED:
+            self._prepared = {}
+        return self._prepared.setdefault(key, Prepared(self._catalog, shard, op, device, tensors, dtype))
+
+    def _on(self, device: int) -> tuple[Shard, ops.Op]:
+        catalog = self._catalog
+        target = target_name(catalog.context.driver.architecture(device))
+        if target not in self._refs:
+            raise UnsupportedTargetError(
+                f"GPU {device} is a {target}, and {catalog} has the op `{self.name}` only for {listing(self.targets)}."
+            )
+        catalog.shards_for(device)
+        return self._stored(self._refs[target])
+
+    def _stored(self, ref: ShardRef) -> tuple[Shard, ops.Op]:
+        shard = self._catalog.shard(ref)
+        for op in shard.ops:
+            if op.name == self.name:
+                return shard, op
+        raise NoVariantError(
+            f"`{self.name}` is no op of {self._catalog}: it is an entry of `kernels`, or the build was narrowed to "
+            "some of its variants. Launch it with release.kernel()."
+        )

@@ -1,0 +1,114 @@
+"""All of a call that follows from its tensors' shapes, strides, dtypes and devices, worked out once."""
+
+import sys
+from collections.abc import Sequence
+from itertools import combinations
+from typing import Any
+
+from build_farm.model.arguments import ALIGNMENT, SMALL_BYTES
+from build_farm.model.calls import TORCH_DTYPES
+from build_farm.model.errors import ArgumentError
+from build_farm.model.ops import Choices, Contract, Op, element_on, elements_spanned
+from build_farm.model.release import Shard
+from build_farm.model.targets import backend_of
+from build_farm.model.values import element_bytes
+from build_farm.runtime.catalog import Catalog
+from build_farm.runtime.facts import address_of
+from build_farm.runtime.ops.checking import Given, checked_choices, checked_sizes, evaluated
+from build_farm.runtime.ops.dispatch import dispatch
+
+
+class Prepared:
+    """`values` are a call's inputs and then its outputs, with None for each that is not given."""
+
+    def __init__(self, catalog: Catalog, shard: Shard, op: Op, device: int, given: Given, dtype: object) -> None:
+        contract, target = op.contract, shard.target
+        self._context, self._device = catalog.context, device
+        self._names = [*contract.inputs, *contract.outputs]
+        self._is_on_host = _is_on_host(given, device)
+        choices = checked_choices(contract, given, dtype, target)
+        sizes = checked_sizes(contract, given)
+
+        spans = {}
+        for name, tensor in contract.tensors.items():
+            if choices.get(name, True):
+                count = elements_spanned(evaluated(tensor.shape, sizes), evaluated(tensor.strides, sizes))
+                spans[name] = count * element_bytes(_element(contract, name, choices, target))
+        # What counts is a tensor's own span, and not its storage's, so a buffer from a pool takes the same variant.
+        large = backend_of(target) == "hip" and max(spans.values()) > SMALL_BYTES
+        case, variables = dispatch(op, target, sizes, choices, large)
+
+        place = self._names.index
+        self._masks = [(place(n), 0 if contract.tensors[n].unaligned else ALIGNMENT - 1, spans[n]) for n in spans]
+        self._scalars = [place(name) for name in contract.inputs if name not in contract.tensors]
+        self._apart = [
+            (place(a), spans[a], place(b), spans[b])
+            for a, b in combinations(sorted((name for name in given if spans[name]), key=place, reverse=True), 2)
+            if contract.tensors[a].written
+        ]
+        self._like = place(next(iter(given)))
+        self._to_allocate = [] if contract.outputs[0] in given else outputs_of(contract, sizes, choices, target)
+
+        numbers = {name: text for name, text in op.passed.items() if text not in contract.arguments}
+        self._numbers = evaluated(list(numbers.values()), variables)
+        positions = {name: place(text) for name, text in op.passed.items() if name not in numbers}
+        positions |= {name: len(self._names) + at for at, name in enumerate(numbers)}
+        self._grid = (*evaluated(op.grid, variables), 1, 1)[:3]
+        launcher = catalog.launcher(shard.variants[case.variant], target, device)
+        self._launch = launcher.with_own_workspace if launcher.launch.workspace_bytes else launcher.__call__
+        self._slots = [positions[shard.kernel.parameters[at].name] for at in launcher.parameters]
+
+    def call(self, values: list[Any]) -> Any:
+        """Check what differs from call to call, and launch. It returns what it has allocated."""
+        result = None
+        if self._to_allocate:
+            like = values[self._like]
+            made = [like.new_empty(shape, dtype=dtype) for shape, dtype in self._to_allocate]
+            values[-len(made) :] = made
+            result = made[0] if len(made) == 1 else tuple(made)
+        passed = [*values, *self._numbers]
+        for at, mask, span in self._masks:
+            address = address_of(values[at], self._context.driver) if self._is_on_host else values[at].data_ptr()
+            if span and (address & mask or not address):
+                raise ArgumentError(f"`{self._names[at]}` starts at {address:#x}, and must be aligned to 16 bytes")
+            passed[at] = address
+        for out, out_span, other, other_span in self._apart:
+            if -out_span < passed[out] - passed[other] < other_span:
+                raise ArgumentError(f"`{self._names[out]}` overlaps `{self._names[other]}`; give it memory of its own")
+        for at in self._scalars:
+            if not isinstance(values[at], int | float):
+                raise ArgumentError(f"`{self._names[at]}` must be a number, not {type(values[at]).__name__}")
+        self._launch(self._grid, self._context.stream(self._device), [passed[at] for at in self._slots])
+        return result
+
+
+def outputs_of(
+    contract: Contract, sizes: dict[str, Any], choices: Choices, target: str
+) -> list[tuple[Sequence[Any], Any]]:
+    """The shape and the torch dtype of each output. Whoever has passed a tensor has imported torch."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        raise ArgumentError(f"only torch can allocate the result; pass `{contract.outputs[0]}=`")
+    return [
+        (
+            evaluated(contract.tensors[n].shape, sizes),
+            getattr(torch, TORCH_DTYPES[_element(contract, n, choices, target)]),
+        )
+        for n in contract.outputs
+    ]
+
+
+def _element(contract: Contract, name: str, choices: Choices, target: str) -> str:
+    dtype = contract.tensors[name].dtype
+    return element_on(str(choices.get(dtype, dtype)), target)
+
+
+def _is_on_host(given: Given, device: int) -> bool:
+    """Host memory will do if the driver can reach it, which it is asked at each call."""
+    first, where = next((name, tensor.device) for name, tensor in given.items())
+    for name, tensor in given.items():
+        if tensor.device != where:
+            raise ArgumentError(f"`{name}` is on {tensor.device}, and `{first}` on {where}; all must be on one device")
+    if where.type != "cpu" and (where.type, where.index) != ("cuda", device):
+        raise ArgumentError(f"`{first}` is on {where}, and the current device is cuda:{device}")
+    return bool(where.type == "cpu")
