@@ -52,6 +52,9 @@ class Catalog:
             )
         return [shard for shard in self.root.shards if shard.target == target]
 
+    def held(self) -> list[ShardRef]:
+        return self._stored.held()
+
     def shard(self, ref: ShardRef) -> Shard:
         if ref.digest not in self._shards:
             self._shards[ref.digest] = self._stored.shard(ref)
