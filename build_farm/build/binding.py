@@ -33,7 +33,7 @@ class Survey:
         prepared = {site: iter(future.result()) for site, future in futures.items()}
         known = [next(prepared[site]) for site, _ in work]
         shares = {
-            at: tracing.start_trace(pool, *work[at], self._seconds) for at, found in enumerate(known) if not found
+            at: tracing.start_trace(pool, *work[at], self._seconds) for at, found in enumerate(known) if found is None
         }
         bindings: list[Sequence[Binding]] = []
         for at, (site, entry) in enumerate(work):
@@ -42,13 +42,11 @@ class Survey:
                 found = tracing.merge(share.result() for share in shares.pop(at))
                 self._memory.keep_trace(site, entry, pool.installation(site.env), found)
                 self.traced += sum(map(size, entry.call.shapes)) if entry.call else 0
-            bindings.append(
-                tracing.bindings_of(found, entry, site.target.name) if isinstance(found, Trace) else [found]
-            )
+            bindings.append(tracing.bindings_of(found, entry, site.target.name) if isinstance(found, Trace) else found)
         return bindings
 
-    def _prepare(self, site: protocol.Site, entries: Sequence[Entry]) -> list[Binding | Trace | None]:
-        """Each entry's binding, or its cached trace, or None where it has yet to be traced."""
+    def _prepare(self, site: protocol.Site, entries: Sequence[Entry]) -> list[list[Binding] | Trace | None]:
+        """Each entry's bindings, or its cached trace, or None where it has yet to be traced."""
         installation = self._pool.installation(site.env)
         cached = [self._memory.trace(site, entry, installation) if entry.call else None for entry in entries]
         if all(cached):  # Nothing needs importing unless something needs compiling.
@@ -56,7 +54,7 @@ class Survey:
             return list(cached)
         failures = [self._load(site, entry) for entry in entries]
         return [
-            Binding(problems=(failure,)) if failure else trace if entry.call else self._bind(site, entry)
+            [Binding(problems=(failure,))] if failure else trace if entry.call else self._bind(site, entry)
             for entry, failure, trace in zip(entries, failures, cached, strict=True)
         ]
 
@@ -70,11 +68,11 @@ class Survey:
             pool.loaded[site].append(entry)
         return problem
 
-    def _bind(self, site: protocol.Site, entry: Entry) -> Binding:
+    def _bind(self, site: protocol.Site, entry: Entry) -> list[Binding]:
         try:
-            return retried(lambda: self._pool.template(site).ask(protocol.Bind(entry), Binding, self._seconds))
+            return retried(lambda: self._pool.template(site).ask(protocol.Bind(entry), list[Binding], self._seconds))
         except EndedError as ended:
-            return Binding(problems=(self._ended(entry, "reading", ended),))
+            return [Binding(problems=(self._ended(entry, "reading", ended),))]
 
     def _ended(self, entry: Entry, doing: str, ended: EndedError) -> Problem:
         if ended.code is None:

@@ -2,6 +2,7 @@
 
 import re
 import signal
+from typing import BinaryIO
 
 import msgspec
 
@@ -20,6 +21,17 @@ _NO_MEMORY = re.compile(
     re.M,
 )
 _AVOID = "change the config, or exclude it for this target"
+# Kept IR travels inside a job's log, between these marks.
+_KEPT = re.compile(r"\0ir\.(\w+)\n([^\0]*)(?:\0end\n)?")
+
+
+def keep_ir(file: BinaryIO, suffix: str, text: str) -> None:
+    file.write(f"\0ir.{suffix}\n{text}\0end\n".encode(errors="backslashreplace"))
+
+
+def split_log(log: str) -> tuple[str, dict[str, str]]:
+    """What was printed, and the IR that was kept, by file suffix, in the order of the stages."""
+    return _KEPT.sub("", log), dict(_KEPT.findall(log))
 
 
 def read_log(path: str) -> str:
@@ -80,7 +92,7 @@ def ending(code: int) -> str:
 
 
 def died(code: int, native: str, python: str, memory_bytes: int) -> Failed:
-    if found := _NO_MEMORY.search(f"{native[:100_000]}\n{python[-2000:]}"):
+    if found := _NO_MEMORY.search(f"{native[:100_000]}\n{split_log(python)[0][-2000:]}"):
         return out_of_memory(found[0], memory_bytes)
     how = f"the compiler {ending(code)}"
     if code == -signal.SIGKILL:

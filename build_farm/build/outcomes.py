@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from build_farm.build import keys
+from build_farm.build.diagnosis import split_log
 from build_farm.build.dropping import is_final
 from build_farm.build.memory import Memory
 from build_farm.build.planning import Family
@@ -56,7 +57,9 @@ class Outcomes:
 
     def of(self, wanted: Sequence[Wanted]) -> list[Outcome]:
         families = {id(item.family): item.family for item in wanted}
-        groups = {at: keys.group_key(f, self._pool.installation(f.site.env)) for at, f in families.items()}
+        groups = {
+            at: keys.group_key(f, self._pool.installation(f.site.env, f.kernel.toolchain)) for at, f in families.items()
+        }
         keyed = [(groups[id(item.family)], keys.job_key(item.variant.specialization)) for item in wanted]
         segments = {group: self._cache.read(group) for group in set(groups.values())}
         hits = {key: segments[key[0]][key[1]] for key in keyed if key[1] in segments[key[0]]}
@@ -114,23 +117,29 @@ class Outcomes:
         return Outcome(outcome, None, fresh, seconds)
 
     def _logged(self, variant: PlannedVariant, failure: Failed, output: str) -> Failed:
-        name = f"logs/{variant.id}.log"
+        printed, kept = split_log(output)
+        ir = tuple(self._write(f"logs/{variant.id}.{suffix}", text) for suffix, text in kept.items())
         heading = f"{variant.at}  {variant.name} on {variant.target.name}  {show_config(variant.config)}"
-        text = f"{heading}\n{failure.kind}: {failure.message}\n\n{output}\n"
+        lines = [heading, f"{failure.kind}: {failure.message}", *(f"IR: {path}" for path in ir), "", printed, ""]
+        return msgspec.structs.replace(failure, log=self._write(f"logs/{variant.id}.log", "\n".join(lines)), ir=ir)
+
+    def _write(self, name: str, text: str) -> str:
         self._storage.write(name, text.encode(errors="backslashreplace"), durable=False)
-        return msgspec.structs.replace(failure, log=os.path.abspath(os.path.join(self._storage.location, name)))
+        return os.path.abspath(os.path.join(self._storage.location, name))
 
 
 def _cached(outcome: Built | Failed, item: Wanted) -> Built | Failed | None:
     if isinstance(outcome, Built):
         return outcome
-    return msgspec.structs.replace(outcome, log="") if item.may_fail and is_final(outcome) and outcome.lasting else None
+    lasting = item.may_fail and is_final(outcome) and outcome.lasting
+    return msgspec.structs.replace(outcome, log="", ir=()) if lasting else None
 
 
 def _job(item: Wanted) -> Job:
     family = item.family
     replay = None if item.witness is None else (family.entry, item.witness)
-    return Job(family.entry.kernel, family.kernel.source, item.variant.specialization, family.binding.files, replay)
+    kernel, specialization = family.kernel, item.variant.specialization
+    return Job(family.entry.kernel, kernel.source, specialization, family.binding.files, replay, kernel.toolchain)
 
 
 def _misfit(family: Family, built: Built) -> Failed | None:

@@ -50,7 +50,7 @@ def run_build(order: Order, progress: Progress | None) -> BuildResult:
         objects = Objects(store.storage)
         outcomes = Outcomes(pool, store.storage, objects, runner, progress)
         by_family = compile_all(families, outcomes, afresh=order.only is not None)
-        toolchains = {family.site.env: pool.installation(family.site.env).toolchain for family in families}
+        toolchains = {id(f): pool.installation(f.site.env, f.kernel.toolchain).toolchain for f in families}
     results = [result for own in by_family for result in own]
     if any(result.status == "failed" for result in results):
         return BuildResult({}, (), outcomes.compiled, _with_advice(results, order), warnings)
@@ -63,7 +63,7 @@ def run_build(order: Order, progress: Progress | None) -> BuildResult:
             store.storage,
             objects,
             name=name,
-            toolchains=(toolchains[family.site.env] for family, _ in pairs),
+            toolchains=(toolchains[id(family)] for family, _ in pairs),
             targets=(family.site.target for family, _ in pairs),
             shards=shards_of(pairs),
             messages={r.variant.id: r.failure.message for _, own in pairs for r in own if r.failure},

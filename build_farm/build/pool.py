@@ -62,6 +62,7 @@ class Pool:
         self._starting: defaultdict[Env | protocol.Site, threading.Lock] = defaultdict(threading.Lock)
         self._started: list[Zygote] = []
         self._zygotes: dict[Env, tuple[Zygote, Installation]] = {}
+        self._installations: dict[tuple[Env, str], Installation] = {}
         self._templates: dict[protocol.Site, Process] = {}
 
     def __enter__(self) -> Self:
@@ -76,8 +77,18 @@ class Pool:
         for template in self._templates.values():
             template.forget()
 
-    def installation(self, env: Env) -> Installation:
-        return retried(lambda: self._zygote(env))[1]
+    def installation(self, env: Env, toolchain: str = "triton") -> Installation:
+        """Any toolchain but Triton is looked at only when it is asked for."""
+        if toolchain == "triton":
+            return retried(lambda: self._zygote(env))[1]
+        if (env, toolchain) not in self._installations:
+            request = protocol.Describe(toolchain)
+            try:
+                found = retried(lambda: self._zygote(env)[0].ask(request, Installation, _START_SECONDS))
+            except EndedError as ended:
+                raise _cannot_start(ended) from None
+            self._installations[env, toolchain] = found
+        return self._installations[env, toolchain]
 
     def template(self, site: protocol.Site) -> Process:
         with self._lock_for(site):

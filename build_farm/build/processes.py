@@ -76,9 +76,9 @@ class Process:
         return Process(pid, ours, self._scratch, self)
 
     def logs(self) -> tuple[str, str]:
-        """What the last request printed: on descriptor 2, and from Python."""
+        """What the last request printed: on descriptor 2, and from Python. The IR that it kept leads the latter."""
         native, python = map(read_log, protocol.log_paths(self._scratch, self.pid))
-        return native, python
+        return native, read_log(protocol.ir_path(self._scratch, self.pid)) + python
 
     def end(self, *, thoroughly: bool = False) -> int:
         """Kill it with its process group, and return its exit code. `thoroughly` hunts down other children too."""
@@ -91,7 +91,7 @@ class Process:
             os.killpg(self.pid, signal.SIGKILL)
         self._channel.close()
         code = self._reap()
-        for path in protocol.log_paths(self._scratch, self.pid):
+        for path in (*protocol.log_paths(self._scratch, self.pid), protocol.ir_path(self._scratch, self.pid)):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
         return code

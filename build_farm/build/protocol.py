@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from build_farm.model.errors import Problem
 from build_farm.model.manifest import Entry, Manifest
-from build_farm.model.targets import Target
+from build_farm.model.targets import Target, filled
 from build_farm.model.variants import Built, Failed
 from build_farm.toolchains.contract import Job
 
@@ -27,16 +27,21 @@ class Site(Struct, frozen=True):
     target: Target
     # Where it traces: the modules that it imports, any of which may change what another's host code does.
     traced_modules: tuple[str, ...]
+    setup: tuple[str, ...] = ()
 
 
 def site_for(manifest: Manifest, entry: Entry, target: Target) -> Site:
     entries = manifest.entries if any(other.call for other in manifest.entries) else ()
     modules = tuple(sorted({other.kernel.rpartition(":")[0] for other in entries}))
-    return Site(tuple(sorted(entry.env.items())), manifest.folder, manifest.python_path, target, modules)
+    env = tuple(sorted((name, filled(text, target)) for name, text in entry.env.items()))
+    setup = tuple(setting.value for setting in entry.setup)
+    return Site(env, manifest.folder, manifest.python_path, target, modules, setup)
 
 
 class Describe(Struct, tag=True):
     """Answered with the toolchain's Installation."""
+
+    toolchain: str = "triton"
 
 
 class Fork(Struct, tag=True):
@@ -89,6 +94,10 @@ class Done(Struct):
 def log_paths(scratch: str, pid: int) -> tuple[str, str]:
     """Where a process's descriptor 2 goes, and where all that its Python code prints goes."""
     return f"{scratch}/{pid}.native", f"{scratch}/{pid}.python"
+
+
+def ir_path(scratch: str, pid: int) -> str:
+    return f"{scratch}/{pid}.ir"
 
 
 def send(channel: socket.socket, message: object, descriptors: Sequence[int] = ()) -> None:

@@ -17,18 +17,23 @@ import socket
 import sys
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from typing import NoReturn
+from functools import partial
+from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
 
 from build_farm.build import protocol
 from build_farm.build.checks import check_object
-from build_farm.build.diagnosis import explain, out_of_memory, read_log, unreported_error
+from build_farm.build.diagnosis import explain, keep_ir, out_of_memory, read_log, unreported_error
 from build_farm.model.variants import Failed
-from build_farm.toolchains.contract import Compiler, Installation
+from build_farm.toolchains.contract import Installation
 from build_farm.toolchains.importing import use_sources
+from build_farm.toolchains.installations import describe
 from build_farm.toolchains.triton.native import native_digest, native_files
 from build_farm.trace.inputs import Inputs
+
+if TYPE_CHECKING:
+    from build_farm.toolchains.workbench import Workbench
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _STACK_BYTES = 8 * 2**20
@@ -44,7 +49,7 @@ def main(descriptor: int, scratch: str) -> NoReturn:
     faulthandler.enable(1)
     with ThreadPoolExecutor(1) as beside:
         native = beside.submit(native_digest, native_files())
-        import build_farm.toolchains.triton.compiler  # noqa: F401
+        import build_farm.toolchains.workbench  # noqa: F401
         from build_farm.toolchains.triton.installation import installation
 
     _Server(descriptor, scratch, installation(native.result())).serve()
@@ -58,7 +63,7 @@ class _Server:
     def __init__(self, descriptor: int, scratch: str, installation: Installation) -> None:
         self._scratch = scratch
         self._installation = installation
-        self._compiler: Compiler | None = None
+        self._bench: Workbench | None = None
         self._inputs: Inputs | None = None
         self._listen(descriptor)
 
@@ -81,11 +86,11 @@ class _Server:
                 protocol.send(self._channel, reply)
 
     def _answer(self, request: protocol.Request, descriptors: list[int]) -> object:
-        from build_farm.toolchains.triton.compiler import TritonCompiler
+        from build_farm.toolchains.workbench import Workbench
 
         match request:
-            case protocol.Describe():
-                return self._installation
+            case protocol.Describe(toolchain):
+                return describe(toolchain, self._installation)
             case protocol.Fork():
                 return self._fork(descriptors[0])
             case protocol.Reap(pid):
@@ -93,20 +98,20 @@ class _Server:
             case protocol.Enter(site):
                 self._inputs = Inputs(self._scratch) if site.traced_modules else None
                 use_sources(site.folder, site.python_path)
-                self._compiler = TritonCompiler(site.target)
+                self._bench = Workbench(site.target)
                 return None
-        assert self._compiler is not None
+        assert self._bench is not None
         match request:
             case protocol.Load(entry):
-                return protocol.Loaded(self._compiler.load(entry))
+                return protocol.Loaded(self._bench.load(entry))
             case protocol.Bind(entry):
-                return self._compiler.bind(entry)
+                return self._bench.bind(entry)
             case protocol.TraceCalls(entry, start, stop):
-                trace = self._compiler.trace(entry, range(start, stop))
+                trace = self._bench.trace(entry, range(start, stop))
                 trace.inputs = self._inputs.seen() if self._inputs else None
                 return trace
             case protocol.Compile():
-                return self._compile(self._compiler, request)
+                return self._compile(self._bench, request)
 
     def _fork(self, descriptor: int) -> int:
         gc.freeze()  # So that the child's collections neither scan nor copy what it inherits.
@@ -125,10 +130,11 @@ class _Server:
         finally:
             os._exit(1)
 
-    def _compile(self, compiler: Compiler, request: protocol.Compile) -> protocol.Done:
+    def _compile(self, bench: "Workbench", request: protocol.Compile) -> protocol.Done:
         _set_limit(resource.RLIMIT_AS, _memory()[0] + request.memory_bytes)
         try:
-            result = compiler.compile(request.job)
+            with open(protocol.ir_path(self._scratch, os.getpid()), "wb", buffering=0) as kept:
+                result = bench.compile(request.job, partial(keep_ir, kept))
         except MemoryError:
             result = None
         finally:
@@ -138,7 +144,7 @@ class _Server:
         native = read_log(protocol.log_paths(self._scratch, os.getpid())[0])
         if isinstance(result, Failed):
             return protocol.Done(explain(result, native, request.memory_bytes))
-        outcome = unreported_error(native) or check_object(result, request.job.specialization, compiler.target)
+        outcome = unreported_error(native) or check_object(result, request.job.specialization, bench.target)
         if isinstance(outcome, Failed):
             return protocol.Done(outcome)
         return protocol.Done(outcome, result.code, worn=_memory()[1] - self._resident > _WORN_BYTES)

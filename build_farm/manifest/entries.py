@@ -15,10 +15,10 @@ from build_farm.manifest.tables import with_tables
 from build_farm.manifest.targets import TargetTable
 from build_farm.model.limits import LIMITABLE
 from build_farm.model.manifest import Entry, Pin, Row, Setting
-from build_farm.model.targets import Target
+from build_farm.model.targets import PLACEHOLDERS, Target
 
-DEFAULT_KEYS = ("targets", "define_targets", "env", "limits")
-_COMMON_KEYS = ("name", "targets", "limits", "env", "known_failures")
+DEFAULT_KEYS = ("targets", "define_targets", "env", "limits", "setup")
+_COMMON_KEYS = ("name", "targets", "limits", "env", "setup", "known_failures")
 _KEYS = {
     "kernel": ("signature", "configs", "matrix", "exclude", "winners", "tables", "fallbacks"),
     "call": CALL_KEYS,
@@ -30,6 +30,9 @@ _RESERVED_ENV = {
     "TRITON_OVERRIDE_ARCH": "`targets` chooses the architecture",
     "TRITON_KERNEL_OVERRIDE": "overridden IR is no part of a kernel's identity",
     "TRITON_INSTRUMENTATION_MODE": "instrumented kernels need Triton's own launcher",
+    "FLYDSL_GPU_ARCH": "`targets` chooses the architecture",
+    "FLYDSL_DEBUG_ENABLE_DEBUG_INFO": "debug info would put source paths into the code objects",
+    "FLYDSL_COMPILE_LLVM_DIR": "another LLVM is no part of a kernel's identity",
     "PYTHONPATH": "`python_path` says where modules are",
 }
 
@@ -44,12 +47,14 @@ class Defaults:
     env: dict[str, str]
     # The manifest's folder, as the user spelled it.
     folder: Path
+    setup: tuple[Setting, ...] = ()
 
 
 def read_defaults(keys: dict[str, Node], folder: Path, fields: Fields) -> Defaults:
     table = TargetTable(keys.get("define_targets"), fields)
     targets = table.select(keys["targets"]) if fields.several(keys.get("targets")) else None
-    return Defaults(table, targets, read_limits(keys.get("limits"), fields), read_env(keys.get("env"), fields), folder)
+    limits, env = read_limits(keys.get("limits"), fields), read_env(keys.get("env"), fields)
+    return Defaults(table, targets, limits, env, folder, _setup(keys.get("setup"), fields))
 
 
 def read_entry(node: Node, defaults: Defaults, fields: Fields) -> tuple[Entry, list[Entry]]:
@@ -81,6 +86,7 @@ def read_entry(node: Node, defaults: Defaults, fields: Fields) -> tuple[Entry, l
         call=read_call(keys, node.at, fields) if kind == "call" else None,
         fallbacks=_rows(keys.get("fallbacks"), "a fallback", fields),
         known_failures=tuple(_exclude(n, defaults.table, fields) for n in fields.several(keys.get("known_failures"))),
+        setup=defaults.setup + _setup(keys.get("setup"), fields),
     )
     # Calling host code with arguments that could not be read would only echo that.
     if not entry.kernel or (entry.call and len(fields.problems) > before):
@@ -132,7 +138,22 @@ def read_env(node: Node | None, fields: Fields) -> dict[str, str]:
             env[key] = value.text
         else:
             env[key] = fields.text(value, f"`{key}`") or ""
+        # Other text in braces is the program's own business.
+        for word in set(re.findall(r"\{(\w+)\}", env.get(key, ""))) - PLACEHOLDERS.keys():
+            for meant in difflib.get_close_matches(word.lower(), PLACEHOLDERS, n=1, cutoff=0.75):
+                fields.note(at, f"`{{{word}}}` in `{key}` stands for nothing", f"did you mean `{{{meant}}}`?")
     return env
+
+
+def _setup(node: Node | None, fields: Fields) -> tuple[Setting, ...]:
+    found = []
+    for item in fields.several(node):
+        text = fields.text(item, "`setup`")
+        if text is not None and re.fullmatch(r".+\.py|\w+(\.\w+)*", text):
+            found.append(Setting(text, item.at))
+        elif text is not None:
+            fields.note(item.at, f"`{text}` does not name a module", "write `package.module` or `folder/file.py`")
+    return tuple(found)
 
 
 def _rows(node: Node | None, what: str, fields: Fields) -> tuple[Row, ...]:

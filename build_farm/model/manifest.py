@@ -66,6 +66,8 @@ class Entry(Struct, frozen=True):
     known_failures: tuple[Row, ...] = ()
     # Set on an entry that follows from one of the manifest's `ops`.
     op: Op | None = None
+    # The modules that are imported before its own.
+    setup: tuple[Setting, ...] = ()
 
 
 class Manifest(Struct, frozen=True):

@@ -49,6 +49,16 @@ TARGETS = {
 }
 
 
+# What a value of a manifest's `env` may name, in braces, and the field of the target that takes its place.
+PLACEHOLDERS = {"target": "name", "compute_units": "compute_units", "wave_size": "wave_size"}
+
+
+def filled(text: str, target: Target) -> str:
+    for placeholder, field in PLACEHOLDERS.items():
+        text = text.replace(f"{{{placeholder}}}", str(getattr(target, field)))
+    return text
+
+
 def backend_of(name: str) -> Backend:
     return "hip" if name.startswith("gfx") else "cuda"
 

@@ -156,3 +156,5 @@ class Failed(Struct, frozen=True, omit_defaults=True, tag_field="is", tag="faile
     skippable: bool = False
     # It follows from the job's key alone, so it may be cached.
     lasting: bool = True
+    # The files that hold the compiler's input, for a bug report.
+    ir: tuple[str, ...] = ()

@@ -1,13 +1,13 @@
 """What the build asks of a toolchain. All of it runs in a worker, never in the coordinating process."""
 
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeAlias
 
 from msgspec import Struct
 
 from build_farm.model.errors import Position, Problem
 from build_farm.model.manifest import Entry
 from build_farm.model.shapes import Box
-from build_farm.model.targets import Target
 from build_farm.model.variants import Failed, Kernel, Launch, Origin, Specialization, Toolchain, Winner
 
 
@@ -39,6 +39,7 @@ class Caught(Struct):
     witness: int
     boxes: dict[int, Box]
     pre_hook: bool = False
+    fallbacks: tuple[Specialization, ...] = ()
 
 
 class Trouble(Struct):
@@ -84,6 +85,7 @@ class Job(Struct, frozen=True):
     files: dict[str, str]
     # For a traced variant: the entry and the point whose call yields the kernel, which may have no name to import.
     replay: tuple[Entry, int] | None = None
+    toolchain: str = "triton"
 
 
 class Compiled(Struct, frozen=True):
@@ -94,19 +96,18 @@ class Compiled(Struct, frozen=True):
     tensor_memory_columns: int
 
 
+# Takes a file suffix and the IR that goes into the next stage. It is on disk at once, so it outlives a crash.
+Keep: TypeAlias = Callable[[str, str], None]
+
+_CHANGED = "the kernel's source changed during the build, or its host function is not deterministic"
+SOURCE_CHANGED = Failed("source", _CHANGED, _CHANGED, "build again", lasting=False)
+
+
 class Compiler(Protocol):
-    """A toolchain set up for one target, in a process that serves no other."""
+    """A toolchain set up for one target, in a process that serves no other. It reports launches to the Tracer."""
 
-    target: Target
+    def bind(self, entry: Entry) -> Sequence[Binding]:
+        """List the variants of each of the entry's kernels, reporting all that is wrong."""
 
-    def load(self, entry: Entry) -> Problem | None:
-        """Import the entry's kernel. All are loaded before any is bound: one import may change another's constants."""
-
-    def bind(self, entry: Entry) -> Binding:
-        """List the entry's variants, reporting all that is wrong."""
-
-    def trace(self, entry: Entry, points: range) -> Trace:
-        """Call the entry's host function at the first of these points, and at more until some seconds have passed."""
-
-    def compile(self, job: Job) -> Compiled | Failed:
+    def compile(self, job: Job, keep: Keep) -> Compiled | Failed:
         """Compile without any cache. It may also kill the process, or print an error and go on."""

@@ -51,15 +51,19 @@ def use_sources(folder: str, python_path: Sequence[str]) -> None:
     sys.path_importer_cache.clear()
 
 
-def import_object(name: str) -> Any:
-    place, _, attributes = name.rpartition(":")
+def import_module(place: str) -> ModuleType:
     try:
-        found: Any = _import_file(place) if place.endswith(".py") else importlib.import_module(place)
+        return _import_file(place) if place.endswith(".py") else importlib.import_module(place)
     except NotImportableError:
         raise
     except BaseException as error:  # A module may also call sys.exit().
         traceback.print_exc()
         raise _explain(place, error) from None
+
+
+def import_object(name: str) -> Any:
+    place, _, attributes = name.rpartition(":")
+    found: Any = import_module(place)
     for attribute in attributes.split("."):
         if not hasattr(found, attribute):
             remedy = did_you_mean(attribute, (name for name in dir(found) if not name.startswith("__")))

@@ -63,7 +63,7 @@ def call_over(
                 while CHOICES.advance():
                     own.append(attempt(combination))
                 if listener.launches == before and not any(own):
-                    remedy = "check that this path reaches a Triton kernel on this target, or narrow `shapes`"
+                    remedy = "check that this path reaches a Triton or FlyDSL kernel on this target, or narrow `shapes`"
                     own.append(TraceError("the call launches no kernel", remedy))
                 errors += filter(None, own)
             yield number, row, point, errors

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any, NoReturn
 
-_NOT_USERS = ("torch", "triton", "build_farm", "contextlib", "functools")
+_NOT_USERS = ("torch", "triton", "flydsl", "build_farm", "contextlib", "functools")
 
 
 class TraceError(Exception):

@@ -1,6 +1,5 @@
 """Triton behind the toolchain contract."""
 
-import importlib
 import traceback
 from collections import namedtuple
 from typing import Any
@@ -12,51 +11,33 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.errors import PTXASError
 
 from build_farm.model.arguments import Argument, Constant, Group, leaves, parse_type
-from build_farm.model.errors import Problem
 from build_farm.model.manifest import Entry
-from build_farm.model.targets import Target
 from build_farm.model.variants import Failed, FailureKind, Launch
-from build_farm.toolchains.contract import Binding, Compiled, Job, Trace
+from build_farm.toolchains.contract import SOURCE_CHANGED, Binding, Compiled, Job, Keep
 from build_farm.toolchains.importing import NotImportableError, import_object
+from build_farm.toolchains.tracing import Tracer
 from build_farm.toolchains.triton import compat, constants
 from build_farm.toolchains.triton.binding import Binder
 from build_farm.toolchains.triton.identity import Identity, identify
 from build_farm.toolchains.triton.kernels import Decorated, backend_for, describe, undecorate
 from build_farm.toolchains.triton.posing import pose_as
-from build_farm.toolchains.triton.tracing import Seen, Tracer
-from build_farm.toolchains.watching import when_imported
+from build_farm.toolchains.triton.tracing import Catcher, Seen
 
 
 class TritonCompiler:
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, tracer: Tracer) -> None:
+        self.target = tracer.target
+        self.catcher = Catcher(tracer)
+        self._tracer = tracer
         self._kernels: dict[str, tuple[Decorated, Identity]] = {}
-        self._tracer = Tracer(target)
-        pose_as(target)
-        when_imported("torch", self._pose_to_torch)
-        self._tracer.install()
+        pose_as(self.target)
+        self.catcher.install()
 
-    def _pose_to_torch(self) -> None:
-        from build_farm.trace import posing
+    def load(self, name: str) -> None:
+        _import_kernel(name)
 
-        posing.pose_as(self.target)
-        self._tracer.addresses = posing.TRUE_ADDRESSES
-
-    def trace(self, entry: Entry, points: range) -> Trace:
-        return self._tracer.trace(entry, points)
-
-    def load(self, entry: Entry) -> Problem | None:
-        try:
-            if entry.call is None:
-                _import_kernel(entry.kernel)
-            else:
-                _import_function(entry.kernel)
-        except NotImportableError as error:
-            return Problem(entry.kernel_at, str(error), error.remedy)
-        return None
-
-    def bind(self, entry: Entry) -> Binding:
-        return Binder(entry, *self._identified(entry.kernel), self.target).bind()
+    def bind(self, entry: Entry) -> list[Binding]:
+        return [Binder(entry, *self._identified(entry.kernel), self.target).bind()]
 
     def _identified(self, name: str) -> tuple[Decorated, Identity]:
         if name not in self._kernels:
@@ -64,7 +45,7 @@ class TritonCompiler:
             self._kernels[name] = decorated, identify(decorated.jit)
         return self._kernels[name]
 
-    def compile(self, job: Job) -> Compiled | Failed:
+    def compile(self, job: Job, keep: Keep) -> Compiled | Failed:
         # These are the steps of `triton.compile`, less its cache: that would keep a binary that came with an
         # error, and it prints each stage's IR to disk.
         backend = backend_for(self.target)
@@ -72,8 +53,7 @@ class TritonCompiler:
         try:
             seen = self._replayed(job, *job.replay) if job.replay else self._imported(job)
             if seen is None:
-                cause = "the kernel's source changed during the build, or its host function is not deterministic"
-                return Failed("source", cause, cause, "build again", lasting=False)
+                return SOURCE_CHANGED
             source = _source(seen, backend)
             options = backend.parse_options({"debug": seen.kernel.options["debug"]} | seen.options)
             context = ir.context()
@@ -85,8 +65,11 @@ class TritonCompiler:
             stages: dict[str, Any] = {}
             backend.add_stages(stages, options, source.language)
             metadata = {"target": backend.target, **vars(options)}
-            for stage in stages.values():
+            keep("mlir", module.str_nodebug())
+            for name, stage in stages.items():
                 module = stage(module, metadata)
+                if name == "llir":
+                    keep("ll", module)
             return self._compiled(job, module, metadata)
         except MemoryError:
             raise
@@ -105,22 +88,17 @@ class TritonCompiler:
             else constants.decode(v)
             for name, v in job.specialization.options.items()
         }
-        return Seen(
-            decorated.jit,
-            identity,
-            describe(decorated.jit, identity.digest, self.target),
-            job.specialization,
-            values,
-            options,
-        )
+        kernel = describe(decorated.jit, identity.digest, self.target)
+        return Seen(kernel, job.specialization, decorated.jit, identity, values, options)
 
     def _replayed(self, job: Job, entry: Entry, point: int) -> Seen | None:
         key = (job.source, job.specialization.key)
         # A global that the kernel reads must be as it was when the kernel was launched.
-        if key not in self._tracer.seen or not self._tracer.seen[key].identity.holds():
-            self._tracer.seen.pop(key, None)
+        caught = self.catcher.seen
+        if key not in caught or not caught[key].identity.holds():
+            caught.pop(key, None)
             self._tracer.trace(entry, range(point, point + 1), until=key)
-        seen = self._tracer.seen.get(key)
+        seen = caught.get(key)
         return seen if seen and seen.identity.holds() else None
 
     def _compiled(self, job: Job, code: bytes, metadata: dict[str, Any]) -> Compiled:
@@ -150,17 +128,6 @@ def _import_kernel(name: str) -> Decorated:
         cause = f"`{name}` is a {type(found).__name__}, not a kernel"
         raise NotImportableError(cause, "name a function under @triton.jit or @gluon.jit")
     return decorated
-
-
-def _import_function(name: str) -> None:
-    try:
-        importlib.import_module("build_farm.trace.calling")
-    except ModuleNotFoundError as error:
-        raise NotImportableError(f"a `call` entry needs torch: {error}", "install build-farm[torch]") from None
-    found = import_object(name)
-    if undecorate(found) or not callable(found):
-        what = "a kernel" if undecorate(found) else f"a {type(found).__name__}"
-        raise NotImportableError(f"`{name}` is {what}, not a host function", "name the function that launches it")
 
 
 def _source(seen: Seen, backend: Any) -> Any:

@@ -1,22 +1,17 @@
 """Which Triton this is."""
 
-import hashlib
 from pathlib import Path
 
 import triton
 
-from build_farm.model.encoding import fingerprint
 from build_farm.model.variants import Toolchain
 from build_farm.toolchains.contract import Installation
+from build_farm.toolchains.installations import sources_digest
 from build_farm.toolchains.triton import compat
 
 
 def toolchain() -> Toolchain:
-    root = Path(triton.__file__).parent
-    sources = {
-        path.relative_to(root).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest() for path in root.rglob("*.py")
-    }
-    return Toolchain("triton", triton.__version__, fingerprint(sources))
+    return Toolchain("triton", triton.__version__, sources_digest(Path(triton.__file__).parent))
 
 
 def installation(native: str) -> Installation:

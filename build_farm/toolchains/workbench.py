@@ -1,0 +1,85 @@
+"""Every toolchain, set up for one target. Triton is always there; another costs nothing until an entry uses it."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from build_farm.model.encoding import digest_of
+from build_farm.model.errors import Problem
+from build_farm.model.manifest import Entry
+from build_farm.model.targets import Target
+from build_farm.model.variants import Failed
+from build_farm.toolchains.contract import Binding, Compiled, Compiler, Job, Keep, Trace
+from build_farm.toolchains.importing import NotImportableError, import_module, import_object
+from build_farm.toolchains.tracing import Tracer
+from build_farm.toolchains.triton.compiler import TritonCompiler
+from build_farm.toolchains.triton.kernels import undecorate
+from build_farm.toolchains.watching import when_imported
+
+
+class Workbench:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self._tracer = Tracer(target)
+        self._triton = TritonCompiler(self._tracer)
+        self._compilers: dict[str, Compiler] = {"triton": self._triton}
+        # The content of each set-up module. It may change a compiler's settings, so it keys the build cache.
+        self._set_up: dict[str, str] = {}
+        when_imported("torch", self._pose_to_torch)
+
+    def _pose_to_torch(self) -> None:
+        from build_farm.trace import posing
+
+        posing.pose_as(self.target)
+        self._triton.catcher.addresses = posing.TRUE_ADDRESSES
+
+    def load(self, entry: Entry) -> Problem | None:
+        """Import the entry's code. All are loaded before any is bound: one import may change another's constants."""
+        for setting in entry.setup:
+            try:
+                file = getattr(import_module(setting.value), "__file__", None)
+            except NotImportableError as error:
+                return Problem(setting.at, str(error), error.remedy)
+            self._set_up[setting.value] = digest_of(Path(file).read_bytes() if file else b"")
+        try:
+            if entry.call:
+                _import_function(entry.kernel)
+            else:
+                self._owner(entry)
+        except NotImportableError as error:
+            return Problem(entry.kernel_at, str(error), error.remedy)
+        return None
+
+    def bind(self, entry: Entry) -> Sequence[Binding]:
+        bindings = self._owner(entry).bind(entry)
+        return [replace(binding, symbols=(*binding.symbols, *self._set_up.values())) for binding in bindings]
+
+    def trace(self, entry: Entry, points: range) -> Trace:
+        """Call the entry's host function at the first of these points, and at more until some seconds have passed."""
+        trace = self._tracer.trace(entry, points)
+        for caught in trace.caught:
+            caught.symbols += tuple(self._set_up.values())
+        return trace
+
+    def compile(self, job: Job, keep: Keep) -> Compiled | Failed:
+        return self._compilers[job.toolchain].compile(job, keep)
+
+    def _owner(self, entry: Entry) -> Compiler:
+        self._triton.load(entry.kernel)
+        return self._triton
+
+
+def _import_function(name: str) -> None:
+    try:
+        importlib.import_module("build_farm.trace.calling")
+    except ModuleNotFoundError as error:
+        raise NotImportableError(f"a `call` entry needs torch: {error}", "install build-farm[torch]") from None
+    found = import_object(name)
+    kernels = sys.modules.get("flydsl.compiler.kernel_function")
+    is_kernel = undecorate(found) or (kernels and isinstance(found, kernels.KernelFunction))
+    if is_kernel or not callable(found):
+        what = "a kernel" if is_kernel else f"a {type(found).__name__}"
+        raise NotImportableError(f"`{name}` is {what}, not a host function", "name the function that launches it")
