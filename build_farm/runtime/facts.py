@@ -3,7 +3,9 @@
 import ctypes
 import numbers
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
+
+from msgspec import Struct
 
 from build_farm.model.arguments import ALIGNMENT, SMALL_BYTES, Argument, Constant, Group, Type, parse_type
 from build_farm.model.errors import ArgumentError
@@ -13,7 +15,7 @@ from build_farm.runtime.drivers.base import Driver
 _ARRAY_KINDS = {"f": "fp", "i": "i", "u": "u"}
 
 
-class Fact(NamedTuple):
+class Fact(Struct, frozen=True):
     kind: Literal["pointer", "integer", "float", "bool", "descriptor", "tuple", "other"]
     # A scalar's value, a tuple's facts, or a descriptor's block shape.
     value: Any = None
@@ -33,9 +35,12 @@ class Fact(NamedTuple):
 
 
 def fact_of(value: Any) -> Fact:
+    if hasattr(value, "data_ptr"):
+        element = element_of(value.dtype) or str(value.dtype) if hasattr(value, "dtype") else ""
+        return Fact("pointer", None, element, 0, value.data_ptr() % ALIGNMENT == 0, extent_of(value) <= SMALL_BYTES)
     if isinstance(value, bool) or type(value).__name__ in ("bool_", "bool"):
         return Fact("bool", bool(value))
-    if isinstance(value, numbers.Integral):
+    if isinstance(value, int | numbers.Integral):
         return Fact("integer", int(value), aligned=int(value) % ALIGNMENT == 0)
     if isinstance(value, numbers.Real):
         return Fact("float", float(value))
@@ -43,9 +48,6 @@ def fact_of(value: Any) -> Fact:
         return Fact("tuple", tuple(map(fact_of, value)))
     if isinstance(value, ctypes.c_void_p):
         return Fact("pointer", aligned=(value.value or 0) % ALIGNMENT == 0)
-    if hasattr(value, "data_ptr"):
-        element = element_of(value.dtype) or str(value.dtype) if hasattr(value, "dtype") else ""
-        return Fact("pointer", None, element, 0, value.data_ptr() % ALIGNMENT == 0, extent_of(value) <= SMALL_BYTES)
     if hasattr(value, "__cuda_array_interface__"):
         return _array_fact(value)
     if hasattr(value, "block_shape") and hasattr(value, "base"):

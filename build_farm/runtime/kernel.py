@@ -3,94 +3,96 @@
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from types import MethodType
 from typing import Any
 
 from build_farm.model.arguments import ALIGNMENT, SMALL_BYTES, Constant, leaves, parse_type
-from build_farm.model.errors import (
-    AmbiguousVariantError,
-    ArgumentError,
-    KnownFailureError,
-    NoVariantError,
-    WrongDeviceError,
-    did_you_mean,
-    listing,
-)
+from build_farm.model.errors import ArgumentError, KnownFailureError, did_you_mean
 from build_farm.model.values import Config, agrees, show_config, show_value
 from build_farm.runtime.catalog import Catalog
 from build_farm.runtime.devices import stream_handle
+from build_farm.runtime.entries import EntryOnDevice
 from build_farm.runtime.facts import address_of, fact_of, integer_range
 from build_farm.runtime.launcher import Launcher
-from build_farm.runtime.selection import by_arguments, by_config, candidates_in, names_value
+from build_farm.runtime.selection import by_arguments, names_value
 
 Grid = int | Sequence[int] | Callable[[dict[str, Any]], Sequence[int]]
 Route = tuple[Launcher, Callable[[Sequence[Any]], Sequence[Any]], Config]
 
 
+# A call is tried against each in turn, so more of them would slow the rarer calls down.
+_MOST_SHORTCUTS = 4
+
+
 class Kernel:
-    def __init__(self, catalog: Catalog, name: str, config: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        catalog: Catalog,
+        name: str,
+        config: Mapping[str, Any],
+        entries: dict[tuple[int, str], EntryOnDevice] | None = None,
+    ) -> None:
+        """`entries` is shared with the catalog's other kernels."""
         self._catalog = catalog
         self._name = name
         self._config = config
+        self._entries = {} if entries is None else entries
         self._context = catalog.context
         self._devices: dict[int, _OnDevice] = {}
+        self._shortened: set[object] = set()
+        self._shortcuts: Callable[..., None] = self._launch
+        self._entrance: Callable[..., None] = self._enter
         self._on(self._context.device())
 
     def __getitem__(self, grid: Grid) -> Callable[..., None]:
-        return partial(self._launch, (grid,) if isinstance(grid, int) else grid)
+        # A bound method is made and called in half the time of a partial, but cannot be bound to None.
+        return MethodType(self._entrance, () if grid is None else grid)
+
+    def _enter(self, grid: Any, /, *arguments: Any, **named: Any) -> None:
+        """So that a `kernel[grid]` which the caller keeps gets the shortcuts that are made later."""
+        self._shortcuts(grid, *arguments, **named)
 
     def _on(self, device: int) -> "_OnDevice":
-        return self._devices.setdefault(device, _OnDevice(self._catalog, device, self._name, self._config))
+        key = (device, self._name)
+        entry = self._entries.get(key) or self._entries.setdefault(key, EntryOnDevice(self._catalog, *key))
+        return self._devices.setdefault(device, _OnDevice(self._catalog, device, entry, self._config))
 
     def _launch(self, grid: Any, /, *arguments: Any, stream: Any = None, **named: Any) -> None:
+        """The general way, which takes any call."""
         context = self._context
         device = context.device()
         here = self._devices.get(device) or self._on(device)
-        if named or len(arguments) != len(here.names):
+        is_plain = not named and len(arguments) == len(here.names)
+        if not is_plain:
             arguments = here.bind(arguments, named)
         key = here.classify(arguments)
-        launcher, gather, settings = here.routes.get(key) or here.route(key, arguments, grid)
-        if callable(grid):
-            grid = grid(settings | dict(zip(here.names, arguments, strict=True)))
+        known = here.routes.get(key)
+        launcher, gather, settings = known or here.route(key, arguments, grid)
+        axes = grid(settings | dict(zip(here.names, arguments, strict=True))) if callable(grid) else grid
+        axes = (axes,) if isinstance(axes, int) else axes
         handle = context.stream(device) if stream is None else stream_handle(stream)
-        if not launcher.launch.workspace_bytes or not (size := launcher.workspace_bytes(grid)):
-            launcher(grid, handle, gather(arguments))
-            return
-        driver = context.driver
-        driver.attach(device)
-        workspace = driver.allocate(size, handle)
-        try:
-            launcher(grid, handle, gather(arguments), workspace)
-        finally:
-            driver.free(workspace, handle)
+        launcher.with_own_workspace(axes, handle, gather(arguments))
+        # A class of call that comes twice is likely to come often.
+        if known and is_plain and type(grid) in (int, tuple) and len(self._shortened) < _MOST_SHORTCUTS:
+            rank = len(grid) if type(grid) is tuple else 0
+            kind = (device, key, rank, *map(type, arguments))
+            if kind not in self._shortened:
+                self._shortened.add(kind)
+                self._entrance = self._shortcuts = here.shortcut(launcher, arguments, rank, self._shortcuts)
 
 
 class _OnDevice:
     """The config's variants for one device's target, and which of them each class of arguments takes."""
 
-    def __init__(self, catalog: Catalog, device: int, name: str, config: Mapping[str, Any]) -> None:
+    def __init__(self, catalog: Catalog, device: int, entry: EntryOnDevice, config: Mapping[str, Any]) -> None:
         self._catalog = catalog
         self._device = device
-        refs = catalog.shards_for(device)
-        self._target = refs[0].target
-        self._what = f"`{name}` on {self._target}"
-        name, _, function = name.partition(":")
-        shards = (catalog.shard(ref) for ref in refs if name in ref.entries)
-        candidates = [candidate for shard in shards for candidate in candidates_in(shard, name)]
-        if not candidates:
-            elsewhere = listing(ref.target for ref in catalog.root.shards if name in ref.entries)
-            raise WrongDeviceError(
-                f"GPU {device} is a {self._target}, and {catalog} holds `{name}` only for {elsewhere}."
-            )
-        functions = listing(sorted(f"{name}:{candidate.kernel.name}" for candidate in candidates))
-        candidates = [candidate for candidate in candidates if function in ("", candidate.kernel.name)]
-        if not candidates:
-            raise NoVariantError(f"there is no {self._what}. The release holds {functions}.")
-        if len({candidate.kernel.source for candidate in candidates}) > 1:
-            raise AmbiguousVariantError(f"{self._what} has several kernels. Name one of {functions}.")
-        self._candidates = by_config(candidates, config, self._what)
+        self._target, self._what = entry.target, entry.what
+        self._candidates = entry.with_config(config)
         self._parameters = self._candidates[0].kernel.parameters
         self.settings = self._candidates[0].settings
         self.names = list(self._candidates[0].runtime_arguments)
+        self._positions = [-1 if p.constexpr else self.names.index(p.name) for p in self._parameters]
         self.routes: dict[object, Route] = {}
 
         found = [leaf for c in self._candidates for _, leaf in leaves(list(c.runtime_arguments.values()))]
@@ -156,7 +158,7 @@ class _OnDevice:
             assert chosen.dropped is not None
             raise KnownFailureError(f"{self._what} {self._catalog.why_dropped(chosen.dropped)}")
         settings = chosen.variant.specialization.settings(chosen.kernel)
-        changed = {p.name: settings[p.name] for p in self._parameters if p.constexpr}
+        changed = {p.name: settings[p.name] for p in self._parameters if p.constexpr and chosen.dropped}
         changed = {name: value for name, value in changed.items() if not agrees({name: value}, self.settings)}
         if changed and not callable(grid):
             import warnings
@@ -164,9 +166,23 @@ class _OnDevice:
             message = (
                 f"{self._what} falls back to {show_config(changed)}. If the grid depends on that, pass a function."
             )
-            warnings.warn(message, stacklevel=3)
+            warnings.warn(message, stacklevel=4)
         launcher = self._catalog.launcher(chosen.variant, self._target, self._device)
-        positions = [-1 if p.constexpr else self.names.index(p.name) for p in self._parameters]
         address = partial(address_of, driver=self._catalog.context.driver)
-        self.routes[key] = launcher, launcher.gatherer(positions, address), settings
+        self.routes[key] = launcher, launcher.gatherer(self._positions, address), settings
         return self.routes[key]
+
+    def shortcut(
+        self, launcher: Launcher, arguments: Sequence[Any], rank: int, otherwise: Callable[..., None]
+    ) -> Callable[..., None]:
+        """A faster way for calls like this one, in front of `otherwise`; or just that, if there is none."""
+        from build_farm.runtime.shortcuts import Shortcut
+
+        shortcut = Shortcut(self._literals, self._fits_all, self._has_sizes)
+        for name, value in zip(self.names, arguments, strict=True):
+            built = [candidate.runtime_arguments[name] for candidate in self._candidates]
+            if not shortcut.add(value, any(isinstance(it, str) and parse_type(it).aligned for it in built)):
+                return otherwise
+        if not launcher.is_plain:
+            return otherwise
+        return shortcut.launch(launcher, self._positions, rank, self._catalog.context, self._device, otherwise)

@@ -30,6 +30,9 @@ class Launcher:
         self._passed = abi.passed(arguments, launch.descriptors)
         # The place among the kernel's parameters of each argument that is passed.
         self.parameters = [item.path[0] for item in self._passed]
+        self._is_flat = all(len(p.path) == 1 and not p.descriptor and p.type != "bf16" for p in self._passed)
+        # Each of `parameters` fills one slot as it is, and nothing need be allocated.
+        self.is_plain = self._is_flat and not launch.workspace_bytes
         self._codes = abi.slot_codes(self._passed)
         self._layout = _layout(self._codes, launch.offsets)
         attributes = driver.attributes(launch)
@@ -43,7 +46,7 @@ class Launcher:
         """A function from a call's arguments, where parameter i stands at `positions[i]`, to the slots' values."""
         passed, driver = self._passed, self._driver
         pointers = [at for at, item in enumerate(passed) if parse_type(item.type).kind == "pointer"]
-        if len(passed) > 1 and all(len(p.path) == 1 and not p.descriptor and p.type != "bf16" for p in passed):
+        if len(passed) > 1 and self._is_flat:
             pick = operator.itemgetter(*(positions[item.path[0]] for item in passed))
 
             def gather_flat(arguments: Sequence[Any]) -> Sequence[Any]:
@@ -68,6 +71,10 @@ class Launcher:
             return values
 
         return gather
+
+    def packing(self) -> tuple[Callable[..., None], bytes, bytes, list[tuple[memoryview, Fire, object]]]:
+        """For a shortcut, which does what `__call__` does: the packer, the config's fixed parts, and the buffers."""
+        return self._layout.pack_into, self._block, self._tail, self._idle
 
     def workspace_bytes(self, grid: Sequence[int]) -> int:
         x, y, z = (*grid, 1, 1)[:3]

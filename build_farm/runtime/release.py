@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from build_farm.model.errors import NoVariantError, did_you_mean
 from build_farm.runtime.catalog import Catalog
+from build_farm.runtime.entries import EntryOnDevice
 from build_farm.runtime.kernel import Kernel
 from build_farm.store.store import Location
 
@@ -17,6 +18,7 @@ class Release:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._kernels: dict[object, Kernel] = {}
+        self._entries: dict[tuple[int, str], EntryOnDevice] = {}
         self._ops: dict[str, Op] = {}
         self.name = catalog.root.name
         self.digest = catalog.digest
@@ -34,7 +36,7 @@ class Release:
         key = (entry, repr(config))
         if key not in self._kernels:
             self._check_name("entry", entry.partition(":")[0])
-            self._kernels[key] = Kernel(self._catalog, entry, config)
+            self._kernels[key] = Kernel(self._catalog, entry, config, self._entries)
         return self._kernels[key]
 
     def op(self, name: str) -> "Op":

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 import build_farm
+from build_farm.runtime.launcher import Launcher
 from tests.support.project import REPOSITORY, SCALE, Project
 from tests.support.tensors import Tensor
 
@@ -109,6 +110,59 @@ def test_torch_tensors_are_judged_by_their_address_and_their_whole_storage(libra
         release.kernel("scale")[(1,)](x, 17)
         assert expected in [v["signature"]["x"] for v in launched(library, hip)]
         assert hip.slots()[:2] == [struct.pack("<Q", x.data_ptr()), struct.pack("<i", 17)]
+
+
+@pytest.fixture
+def on_gpu(monkeypatch):
+    """torch, with tensors that say they are on the GPU, as those must that a shortcut takes."""
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda tensor: not hasattr(tensor, "on_host")), raising=False)
+    monkeypatch.setenv("STAND_IN_NO_HOST_MEMORY", "1")
+    return torch
+
+
+def outcome(kernel, hip, grid, *arguments, **named):
+    before = len(hip.calls("launch"))
+    try:
+        kernel[grid](*arguments, **named)
+    except build_farm.LaunchError as error:
+        assert len(hip.calls("launch")) == before
+        return type(error), str(error)
+    return hip.launches()[before:]
+
+
+def test_a_call_that_has_come_often_changes_nothing_for_any_other(library, hip, on_gpu, monkeypatch):
+    x, huge, host = on_gpu.zeros(64), on_gpu.empty(2**29 + 4)[:8], on_gpu.zeros(64)
+    host.on_host = True
+    tensors = [x, x[4:], x[1:], huge, x.half(), host, on_gpu.nn.Parameter(x), 0x7F0000000000, None]
+    numbers = [32, 48, 17, 1, 0, -16, 2**31 - 16, 2**31, 2**32 + 16, 2**63, 32.0, True, False]
+    calls = [((2,), (tensor, 32), {}) for tensor in tensors] + [((2,), (x, n), {}) for n in numbers]
+    calls += [(grid, (x, 32), {}) for grid in (3, (3, 2), (1, 2, 3), (0,), (-1,), (1.0,), (2**32,), (1, 70000), None)]
+    calls += [((2,), (x, 32), named) for named in ({"stream": 7}, {"stream": None}, {"stream": -1}, {"BLOCK": 1})]
+    calls += [((2,), (x,), {}), ((2,), (x, 32, 1), {}), ((2,), (x,), {"n": 32})]
+
+    def fresh():
+        return build_farm.open_release("demo", library.store).kernel("scale")
+
+    expected = [outcome(fresh(), hip, grid, *arguments, **named) for grid, arguments, named in calls]
+    usual = [((2,), x, 32), (2, x[1:], 17), ((2, 2), huge, 1), ((2,), x, 1), ((2,), x, 2**31), ((2,), 2**40, 17)]
+    for grid, *arguments in usual:
+        kernel = fresh()
+        first = [outcome(kernel, hip, grid, *arguments) for _ in range(2)]
+        with monkeypatch.context() as patched:
+            patched.setattr(Launcher, "__call__", None)  # The general way now fails, so this must go round it.
+            assert first == [outcome(kernel, hip, grid, *arguments)] * 2
+        (hip.folder / "calls").unlink()
+        assert [outcome(kernel, hip, grid, *arguments, **named) for grid, arguments, named in calls] == expected
+
+
+def test_a_call_that_has_come_often_follows_the_current_device(release, hip, hip_library, on_gpu, monkeypatch):
+    monkeypatch.setenv("STAND_IN_ARCH", "gfx942,gfx942")
+    launch, x = release.kernel("small")[(1,)], on_gpu.zeros(4)
+    for device in (1, 1, 1, 0, 0, 0, 1, 0):
+        ctypes.CDLL(str(hip_library)).hipSetDevice(device)
+        launch(x, 5)
+    assert [launch["device"] for launch in hip.launches()] == [1, 1, 1, 0, 0, 0, 1, 0]
 
 
 def test_a_tensor_that_the_gpu_cannot_reach_is_refused(release, hip, monkeypatch):
@@ -257,16 +311,17 @@ def test_another_vendors_option_may_be_named(release, cuda):
     assert cuda.launches()[0]["grid"] == [3, 1, 1]
 
 
-def test_cuda_gets_attributes_shared_memory_and_a_context_in_every_thread(project, cuda):
+def test_cuda_gets_attributes_shared_memory_and_a_context_in_every_thread(project, cuda, on_gpu):
     project.run("build", REPOSITORY / "tests/support/launch_kernels.yaml", "--target", "sm_90", "--tag", "t")
     release = build_farm.open_release("launches:t", project.store)
     kernels = [release.kernel(name) for name in ("cluster", "early_start", "transpose")]
-    for kernel in [*kernels, release.kernel("copy", launch_cooperative_grid=True)] * 2:
+    x = on_gpu.zeros(4)
+    for kernel in [*kernels, release.kernel("copy", launch_cooperative_grid=True)] * 3:
         with ThreadPoolExecutor(1) as fresh_thread:
-            fresh_thread.submit(kernel[(3,)], Tensor(address=0x4440), Tensor(), stream=5).result()
+            fresh_thread.submit(kernel[(3,)], x, x, stream=5).result()
     seen = [(x["grid"][0], x["cluster"], x["early_start"], x["cooperative"]) for x in cuda.launches()]
-    assert seen == [(6, 2, 0, 0), (3, 1, 1, 0), (3, 1, 0, 0), (3, 1, 0, 1)] * 2
-    assert {(x["first"], x["stream"]) for x in cuda.launches()} == {(0x4440, 5)}
+    assert seen == [(6, 2, 0, 0), (3, 1, 1, 0), (3, 1, 0, 0), (3, 1, 0, 1)] * 3
+    assert {(it["first"], it["stream"]) for it in cuda.launches()} == {(x.data_ptr(), 5)}
 
 
 def test_launching_imports_no_compiler_and_writes_nothing(built, hip):
