@@ -1,7 +1,8 @@
-"""On an H100: the cost of a launch, and of the first launches of 24 variants, beside Triton with a warm cache.
+"""On an H100: the cost of a launch, of an op call, and of the first launches of 24 variants, beside Triton's.
 
-Build benchmarks/launch.yaml first. Each figure comes from a fresh process that has imported torch, Triton and the
-kernel's module and has made its tensors, and the contenders take turns.
+Build benchmarks/launch.yaml and manifests/ops.yaml first, with the same tag. Each figure comes from a fresh process
+that has imported torch, Triton and the kernel's module and has made its tensors. The processes start together and then
+take turns. Triton's cache is warm.
 """
 
 import argparse
@@ -13,22 +14,42 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 CONFIGS = [
     {"BLOCK_M": m, "BLOCK_N": n, "BLOCK_K": k}
     for m, n, k in itertools.product([16, 32, 64, 128], [32, 64, 128], [32, 64])
 ]
-BATCH, BATCHES = 200, 50
+# Short batches, so that the GPU's queue never fills.
+BATCH, BATCHES = range(200), 40
+FIRST, LAUNCH, OP = "first launches of 24 variants, ms", "one launch, µs", "one op call, µs"
+
+Figures = dict[str, dict[str, float]]
 
 
-def measure(contender: str, ref: str, store: str) -> dict[str, float]:
+def microseconds(**batches) -> dict[str, float]:
+    """The median cost of one call, for functions that each make a batch of calls. They take turns."""
+    import torch
+
+    times: dict[str, list[float]] = {name: [] for name in batches}
+    for _ in range(BATCHES):
+        for name, batch in batches.items():
+            started = time.perf_counter()
+            batch()
+            times[name].append((time.perf_counter() - started) / len(BATCH))
+            torch.cuda.synchronize()
+    return {name: statistics.median(own) * 1e6 for name, own in times.items()}
+
+
+def measure(contender: str, ref: str, store: str) -> Figures:
     sys.path.insert(0, str(Path(__file__).parents[1] / "manifests/kernels"))
     import torch
     from example_gemm import gemm_kernel
 
     x, w, out = torch.zeros(3, 128, 128, device="cuda", dtype=torch.bfloat16)
     torch.cuda.synchronize()
+    input("ready\n")
 
     started = time.perf_counter()
     if contender != "triton":
@@ -43,34 +64,94 @@ def measure(contender: str, ref: str, store: str) -> dict[str, float]:
         else:
             gemm_kernel[(1,)](x, w, out, 128, 128, 32, **config)
     torch.cuda.synchronize()
-    first = time.perf_counter() - started
+    figures = {FIRST: {contender: (time.perf_counter() - started) * 1e3}}
 
-    kernel, config = (release.kernel("gemm", **CONFIGS[0]), {}) if contender == "loader" else (gemm_kernel, CONFIGS[0])
-    batches = []
-    for _ in range(BATCHES):  # Short batches, so that the GPU's queue never fills.
-        started = time.perf_counter()
-        for _ in range(BATCH):
-            kernel[(1,)](x, w, out, 128, 128, 32, **config)
-        batches.append((time.perf_counter() - started) / BATCH)
-        torch.cuda.synchronize()
-    return {"first launches of 24 variants, ms": first * 1e3, "one launch, µs": statistics.median(batches) * 1e6}
+    if contender == "loader":
+        return figures | {LAUNCH: loader_launches(release.kernel("gemm", **CONFIGS[0]), x, w, out)}
+
+    def launches() -> None:
+        for _ in BATCH:
+            gemm_kernel[(1,)](x, w, out, 128, 128, 32, BLOCK_M=16, BLOCK_N=32, BLOCK_K=32)
+
+    figures[LAUNCH] = microseconds(**{contender: launches})
+    return figures | ({OP: op_calls(ref, store)} if contender == "triton" else {})
 
 
-def compare(ref: str, store: str, rounds: int) -> None:
-    results: dict[str, list[dict[str, float]]] = {"triton": [], "drop-in": [], "loader": []}
-    with tempfile.TemporaryDirectory() as cache:
-        for contender in list(results) * (rounds + 1):
-            command = [sys.executable, "-m", "benchmarks.launch", ref, "--store", store, "--contender", contender]
-            # With bytecode cached, as it is in an install.
-            env = os.environ | {"TRITON_CACHE_DIR": cache, "PYTHONDONTWRITEBYTECODE": ""}
-            output = subprocess.check_output(command, env=env)
-            results[contender].append(json.loads(output))
-    for figure in results["triton"][0]:
-        # The first round only warms Triton's cache and the page cache.
-        values = {name: [run[figure] for run in runs[1:]] for name, runs in results.items()}
+def loader_launches(kernel, x, w, out) -> dict[str, float]:
+    # The floor: the loader's own call of the driver, with the arguments that its first launch left in the buffer.
+    ((launcher, *_),) = kernel._devices[0].routes.values()
+    fire = launcher.packing()[-1][0][1]
+
+    def launches() -> None:
+        for _ in BATCH:
+            kernel[(1,)](x, w, out, 128, 128, 32)
+
+    def driver_calls() -> None:
+        for _ in BATCH:
+            fire(1, 1, 1, 0)
+
+    return microseconds(loader=launches, **{"driver call alone": driver_calls})
+
+
+def op_calls(ref: str, store: str) -> dict[str, float]:
+    """Triton is handed its config, grid and buffer, and checks no shape."""
+    import torch
+    from example_ops import gemm_a16w16_kernel
+
+    import build_farm
+
+    op = build_farm.open_release("".join(["ops", *ref.partition(":")[1:]]), store).op("gemm_a16w16")
+    x, w, out = (torch.zeros(rows, 64, device="cuda", dtype=torch.bfloat16) for rows in (8, 64, 8))
+
+    def launches() -> None:
+        for _ in BATCH:
+            gemm_a16w16_kernel[(1,)](x, w, None, out, 8, 64, 64, 64, BLOCK_M=16, BLOCK_N=64, BLOCK_K=64)
+
+    def into_a_buffer() -> None:
+        for _ in BATCH:
+            op(x, w, out=out)
+
+    def allocating() -> None:
+        for _ in BATCH:
+            op(x, w)
+
+    return microseconds(triton=launches, **{"out form": into_a_buffer, "allocating form": allocating})
+
+
+def compare(rounds: int) -> None:
+    turns = ["triton", "drop-in", "loader"]
+    results: dict[str, dict[str, list[float]]] = {}
+    with tempfile.TemporaryDirectory() as cache, ExitStack() as stack:
+        # With bytecode cached, as it is in an install.
+        env = os.environ | {"TRITON_CACHE_DIR": cache, "PYTHONDONTWRITEBYTECODE": ""}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+        commands = ([sys.executable, *sys.orig_argv[1:], "--contender", name] for name in turns * (rounds + 1))
+        processes = [stack.enter_context(subprocess.Popen(command, env=env, **pipes)) for command in commands]
+        for process in processes:
+            stack.callback(process.kill)
+        # The first round only warms Triton's cache and the page cache, so it need not wait for quiet.
+        warming, timed = processes[: len(turns)], processes[len(turns) :]
+        for process in warming:
+            read(process, "ready")
+            process.stdin.write("\n")
+        for process in processes:
+            read(process, "{" if process in warming else "ready")
+        for process in timed:
+            process.stdin.write("\n")
+            for figure, values in json.loads(read(process, "{")).items():
+                for name, value in values.items():
+                    results.setdefault(figure, {}).setdefault(name, []).append(value)
+    for figure, values in results.items():
         for name, own in values.items():
             ratio = statistics.median(values["triton"]) / statistics.median(own)
             print(f"{figure}: {name} {statistics.median(own):.1f} ({min(own):.1f} to {max(own):.1f}), {ratio:.2f}x")
+
+
+def read(process: subprocess.Popen, start: str) -> str:
+    for line in process.stdout:
+        if line.startswith(start):
+            return line
+    sys.exit(f"the contender {process.args[-1]} failed")
 
 
 if __name__ == "__main__":
@@ -81,6 +162,7 @@ if __name__ == "__main__":
     parser.add_argument("--contender", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.contender:
-        print(json.dumps(measure(options.contender, options.ref, options.store)))
+        print(json.dumps(measure(options.contender, options.ref, options.store)), flush=True)
+        sys.stdin.read()  # Closing its context now would disturb the next contender.
     else:
-        compare(options.ref, options.store, options.rounds)
+        compare(options.rounds)

@@ -34,6 +34,7 @@ ops:
 
   - name: gemm_a8w8_bpreshuffle
     kernel: example_ops:gemm_a8w8_bpreshuffle_kernel
+    targets: [gfx942, gfx950, sm_90]  # Triton 3.6 takes minutes over fp8 products for gfx1250.
     dtypes: {OUT: [bf16, fp16]}
     args:
       x: "fp8[M, K]"

@@ -60,13 +60,13 @@ def prove(parts: Sequence[tuple[Entry, Binding]], problems: list[Problem]) -> Pr
         entry, bounds = parts[case.variant][0], reached.get((case.variant, case.row), [])
         under = f" under the row ({case.row})" if case.row else ""
         call = f"`{op.name}`{f' with {show_choices(case.choices)}' if case.choices else ''}{under}"
-        if len(bounds) != 1 or bounds[0].origin.pre_hook:
+        breaches = [(bound.at, *breach) for bound in bounds for breach in _breaches(op, entry, kernel, bound)]
+        for at, name, why, remedy in breaches:
+            found.setdefault((at, name), Problem(at, f"{call}: {why}", remedy))
+        if not breaches and (len(bounds) != 1 or bounds[0].origin.pre_hook):
             cause = f"{call} is left to @autotune, which is host code that an op cannot run"
             remedy = "set every tuned parameter, or name the kernel without its decorator"
             found.setdefault(entry.kernel_at, Problem(entry.kernel_at, cause, remedy))
-            continue
-        for name, why, remedy in _breaches(op, entry, kernel, bounds[0]):
-            found.setdefault((bounds[0].at, name), Problem(bounds[0].at, f"{call}: {why}", remedy))
     problems += found.values()
     if found:
         return None

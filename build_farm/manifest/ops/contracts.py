@@ -1,5 +1,6 @@
 """An op's `args`, `writes`, `dtypes` and `shapes`."""
 
+import ast
 import keyword
 import re
 from collections.abc import Collection
@@ -53,7 +54,7 @@ def read_expression(text: str, at: Position, known: Collection[str] | None, fiel
     """`known` is None where the names cannot be told yet."""
     try:
         names = parse_formula(text)[1]
-        if "," in re.sub(r"\(.*\)", "", text) or not text.strip("() "):
+        if any(isinstance(node, ast.Tuple) for node in ast.walk(ast.parse(text.strip()))):
             raise ValueError("it is not one value")
     except ValueError as error:
         fields.note(at, f"`{text}` is no expression: {error}", _LANGUAGE)
