@@ -23,6 +23,7 @@ __all__ = [
     "ReleaseNotFoundError",
     "StaleKernelError",
     "StoreError",
+    "UntrustedError",
     "UsageError",
     "WrongDeviceError",
     "activate",
@@ -50,6 +51,7 @@ if TYPE_CHECKING:
         ReleaseNotFoundError,
         StaleKernelError,
         StoreError,
+        UntrustedError,
         UsageError,
         WrongDeviceError,
     )

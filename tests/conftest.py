@@ -4,12 +4,15 @@ import shutil
 import pytest
 from hypothesis import settings
 
+from tests.support import servers
 from tests.support.project import SCALE, SCALE_ENTRY, Project
 from tests.support.stand_ins import Recorder, compile_stand_in
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+for name in [name for name in os.environ if name.startswith(("AWS_", "BUILD_FARM_TRUSTED", "BUILD_FARM_SIGNING"))]:
+    del os.environ[name]
+os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_CONFIG_FILE": os.devnull} | servers.CREDENTIALS
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -70,3 +73,33 @@ def hip(hip_library, _recorder, monkeypatch):
 def cuda(cuda_library, _recorder, monkeypatch):
     monkeypatch.setenv("BUILD_FARM_CUDA_LIBRARY", str(cuda_library))
     return _recorder
+
+
+@pytest.fixture(scope="session")
+def moto_server():
+    with servers.moto() as endpoint:
+        yield endpoint
+
+
+@pytest.fixture(scope="session")
+def minio_server(tmp_path_factory):
+    if not servers.find_tool("minio"):
+        pytest.skip("needs a real S3 server: .ci/run installs MinIO in .tools/s3")
+    with servers.minio(tmp_path_factory.mktemp("minio")) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def bucket(request, monkeypatch):
+    """A store's URL in a new bucket of moto's server, or of MinIO under `@on_both_servers`."""
+    endpoint = request.getfixturevalue(f"{getattr(request, 'param', 'moto')}_server")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+    return f"s3://{servers.new_bucket(endpoint)}/farm"
+
+
+@pytest.fixture
+def proxy(bucket, monkeypatch):
+    """What goes to `bucket` passes through this, to be counted or disturbed."""
+    with servers.Proxy(os.environ["AWS_ENDPOINT_URL"]) as between:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", between.url)
+        yield between

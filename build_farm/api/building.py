@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -9,7 +10,8 @@ from build_farm.model.errors import UsageError
 from build_farm.model.explanation import explain
 from build_farm.model.release import NAME_RULE, is_name
 from build_farm.model.results import BuildResult, Plan, Progress
-from build_farm.store.store import Location, store_path
+from build_farm.store.locations import Location, open_storage
+from build_farm.store.store import writable
 
 DEFAULT_TIMEOUT = 600.0
 DEFAULT_MEMORY_GIB = 4.0
@@ -48,6 +50,9 @@ def build(
     timeout: float = DEFAULT_TIMEOUT,
     memory_gib: float = DEFAULT_MEMORY_GIB,
     warnings_as_errors: bool = False,
+    cache: Location = None,
+    cache_read_only: bool = False,
+    shard: str | None = None,
     scheduler: str | None = None,
     progress: Progress | None = None,
 ) -> BuildResult:
@@ -62,14 +67,18 @@ def build(
     for name, number in (("-j", 1 if jobs is None else jobs), ("--timeout", timeout), ("--memory", memory_gib)):
         if not (math.isfinite(number) and 0 < number <= 1e6):
             raise UsageError(f"{name} cannot be {number}: give a number above 0, up to 1,000,000.")
-    path = store_path(store)
-    flags = ["--store", path] if store else []
+    if cache_read_only and not cache:
+        raise UsageError("--cache-read-only needs --cache. Name the shared store there, and a folder in --store.")
+    if shard is not None and tag is not None:
+        raise UsageError("a build with --shard makes no release to tag. Give --tag to the last, plain build.")
+    storage = writable(open_storage(store))
+    flags = ["--store", storage.location] if store else []
     flags += ["--timeout", f"{timeout:g}"] if timeout != DEFAULT_TIMEOUT else []
     flags += ["--memory", f"{memory_gib:g}"] if memory_gib != DEFAULT_MEMORY_GIB else []
     caps = Caps(timeout, int(memory_gib * 2**30))
     order = Order(
         manifests=_paths(manifests),
-        store=path,
+        store=storage,
         targets=_names(targets),
         only=only,
         tag=tag,
@@ -77,9 +86,19 @@ def build(
         caps=caps,
         flags=flags,
         warnings_as_errors=warnings_as_errors,
+        cache=open_storage(cache) if cache else None,
+        cache_read_only=cache_read_only,
+        shard=None if shard is None else _part(shard),
         scheduler=scheduler,
     )
     return run_build(order, progress)
+
+
+def _part(shard: str) -> tuple[int, int]:
+    found = re.fullmatch(r"(\d{1,6})/(\d{1,6})", shard.strip())
+    if not found or not 1 <= int(found[1]) <= int(found[2]):
+        raise UsageError(f"--shard cannot be {shard!r}: write I/N, with I from 1 to N, as in 2/4.")
+    return int(found[1]) - 1, int(found[2])
 
 
 def _paths(manifests: Manifests) -> list[str | os.PathLike[str]]:

@@ -11,6 +11,7 @@ from build_farm.runtime.catalog import Catalog
 from build_farm.runtime.policy import OnMiss, Policy, Source, checked_on_miss, from_environment, to_environment
 from build_farm.runtime.session import SESSION, Counts
 from build_farm.store.store import Location
+from build_farm.store.trust import Keys, key_sources
 from build_farm.toolchains.watching import when_imported
 
 _STARTUP = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "startup")
@@ -25,6 +26,7 @@ def activate(
     allow: Sequence[str] = (),
     preload: bool | None = None,
     miss_log: str | os.PathLike[str] | None = None,
+    trust: Keys = None,
 ) -> None:
     """Serve every Triton launch of this process and its children from a release.
 
@@ -32,7 +34,7 @@ def activate(
     stays as it was, and `allow` adds to the list.
     """
     current = SESSION.policy if SESSION.catalogs else from_environment(os.environ)
-    _apply(_amended(current, [ref], store, on_miss, exact, allow, preload, miss_log))
+    _apply(_amended(current, [ref], store, on_miss, exact, allow, preload, miss_log, trust))
     if preload:
         SESSION.preload_once(SESSION.context.device())
 
@@ -46,10 +48,11 @@ def environment(
     allow: Sequence[str] = (),
     preload: bool | None = None,
     miss_log: str | os.PathLike[str] | None = None,
+    trust: Keys = None,
 ) -> dict[str, str]:
     """This process's environment, changed so that a Python program started in it is served from `refs`."""
     named = [refs] if isinstance(refs, str) else refs
-    policy = _amended(from_environment(os.environ), named, store, on_miss, exact, allow, preload, miss_log)
+    policy = _amended(from_environment(os.environ), named, store, on_miss, exact, allow, preload, miss_log, trust)
     return dict(os.environ) | variables(_opened(policy)[0], os.environ)
 
 
@@ -87,6 +90,7 @@ def _amended(
     allow: Sequence[str],
     preload: bool | None,
     miss_log: str | os.PathLike[str] | None,
+    trust: Keys,
 ) -> Policy:
     changes: dict[str, Any] = {
         "releases": (*policy.releases, *(Source(ref, os.fspath(store) if store else None) for ref in refs)),
@@ -95,6 +99,7 @@ def _amended(
         "allow": tuple(dict.fromkeys([*policy.allow, *([allow] if isinstance(allow, str) else allow)])),
         "preload": preload,
         "miss_log": miss_log and os.path.abspath(miss_log),
+        "trust": key_sources(trust) if trust else None,
     }
     return msgspec.structs.replace(policy, **{name: value for name, value in changes.items() if value is not None})
 
@@ -104,7 +109,8 @@ def _opened(policy: Policy) -> tuple[Policy, tuple[Catalog, ...]]:
     active = {Source(catalog.digest, catalog.location): catalog for catalog in SESSION.catalogs}
     catalogs: dict[Source, Catalog] = {}
     for source in policy.releases:
-        catalog = active.get(source) or Catalog(source.ref, source.store)
+        is_checked = source in active and policy.trust == SESSION.policy.trust
+        catalog = active[source] if is_checked else Catalog(source.ref, source.store, policy.trust)
         pinned = Source(catalog.digest, catalog.location)
         catalogs.pop(pinned, None)
         catalogs[pinned] = active.get(pinned, catalog)

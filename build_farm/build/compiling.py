@@ -14,10 +14,13 @@ from build_farm.toolchains.contract import Bound
 Slot = tuple[int, int]
 
 
-def compile_all(families: Sequence[Family], outcomes: Outcomes, *, afresh: bool) -> list[list[VariantResult]]:
+def compile_all(
+    families: Sequence[Family], outcomes: Outcomes, *, afresh: bool, whole: bool
+) -> list[list[VariantResult]]:
     """For each family its variants' results, in order, and then those of the fallbacks that were taken.
 
-    `afresh` takes no failure from the cache.
+    `afresh` takes no failure from the cache. Unless the families are `whole`, another config of an @autotune may
+    be built elsewhere.
     """
     slots = [(f, at) for f, family in enumerate(families) for at in range(len(family.variants))]
 
@@ -31,9 +34,8 @@ def compile_all(families: Sequence[Family], outcomes: Outcomes, *, afresh: bool)
     results = []
     for f, family in enumerate(families):
         bounds = list(enumerate(family.bounds))
-        surviving = {
-            g for at, bound in bounds if not first[f, at].failure or (f, at) in substitutes for g in bound.groups
-        }
+        fine = [bound for at, bound in bounds if not whole or not first[f, at].failure or (f, at) in substitutes]
+        surviving = {group for bound in fine for group in bound.groups}
         own = [
             _result(family, at, first[f, at], substitutes.get((f, at)), tried.get((f, at), []), surviving)
             for at, _ in bounds

@@ -25,10 +25,13 @@ from build_farm.trace.inputs import state_of
 T = TypeVar("T")
 
 
+def cache_folder() -> str:
+    return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "build-farm")
+
+
 class Memory:
     def __init__(self) -> None:
-        folder = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        self._files = Directory(os.path.join(folder, "build-farm"))
+        self._files = Directory(cache_folder())
         self._state = cache(state_of)
 
     def trace(self, site: protocol.Site, entry: Entry, installation: Installation) -> Trace | None:

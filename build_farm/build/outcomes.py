@@ -1,7 +1,7 @@
 """The outcome of each job: from the build cache, or else from a worker."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import msgspec
 from msgspec import Struct
@@ -13,16 +13,13 @@ from build_farm.build.memory import Memory
 from build_farm.build.planning import Family
 from build_farm.build.pool import Pool
 from build_farm.build.scheduling import Attempt, Runner
+from build_farm.build.workplace import Workplace
 from build_farm.model.limits import overruns
 from build_farm.model.results import PlannedVariant, Progress
 from build_farm.model.values import show_config
 from build_farm.model.variants import Built, Failed
-from build_farm.store.cache import Cache
-from build_farm.store.objects import Objects
-from build_farm.store.storage import Storage
+from build_farm.store.cache import Cache, Key, Results, by_group
 from build_farm.toolchains.contract import Job
-
-Key = tuple[str, str]
 
 
 class Wanted(Struct, frozen=True):
@@ -43,14 +40,14 @@ class Outcome(Struct, frozen=True):
 
 
 class Outcomes:
-    def __init__(self, pool: Pool, storage: Storage, objects: Objects, run: Runner, progress: Progress | None) -> None:
+    def __init__(self, pool: Pool, workplace: Workplace, run: Runner, progress: Progress | None) -> None:
         self.compiled = 0
         self._pool = pool
-        self._storage = storage
-        self._objects = objects
+        self._workplace = workplace
+        self._objects = workplace.objects
         self._run_jobs = run
         self._progress = progress
-        self._cache = Cache(storage)
+        self._cache = Cache(workplace.objects.storage)
         self._ran: dict[Key, Built | Failed] = {}
         self._seconds: dict[Key, float] = {}
         self._asked = 0
@@ -61,28 +58,33 @@ class Outcomes:
             at: keys.group_key(f, self._pool.installation(f.site.env, f.kernel.toolchain)) for at, f in families.items()
         }
         keyed = [(groups[id(item.family)], keys.job_key(item.variant.specialization)) for item in wanted]
-        segments = {group: self._cache.read(group) for group in set(groups.values())}
+        segments = {group: self._cache.read(group) for group in dict.fromkeys(groups.values())}
         hits = {key: segments[key[0]][key[1]] for key in keyed if key[1] in segments[key[0]]}
         sound = self._objects.sound({hit.digest for hit in hits.values() if isinstance(hit, Built)})
-        missing: dict[Key, Wanted] = {}
-        for key, item in zip(keyed, wanted, strict=True):
-            hit = hits.get(key)
-            if key not in self._ran and not (hit.digest in sound if isinstance(hit, Built) else hit and item.may_fail):
-                missing.setdefault(key, item)
+        hits = {key: hit for key, hit in hits.items() if isinstance(hit, Failed) or hit.digest in sound}
+        missing = self._missing(zip(keyed, wanted, strict=True), hits)
+        for shared in self._workplace.caches:
+            hits |= shared.pull(missing.keys())
+            missing = self._missing(missing.items(), hits)
+        self._workplace.results |= hits
         if self._progress and (missing or not self._asked):
             self._progress.planned(self._asked + len(wanted), len(self._ran) + len(missing))
         self._asked += len(wanted)
         self._run(list(missing.items()))
-        fresh: dict[str, dict[str, Built | Failed]] = {group: {} for group in segments}
-        for (group, job), item in missing.items():
-            if kept := _cached(self._ran[group, job], item):
-                fresh[group][job] = kept
-        for group, results in fresh.items():
+        known = self._workplace.results
+        for group, results in by_group({key: known[key] for key in keyed if key in known}).items():
             self._cache.merge(group, results)
         return [
             self._judged(item, self._ran.get(key) or hits[key], key in self._ran, self._seconds.pop(key, 0.0))
             for key, item in zip(keyed, wanted, strict=True)
         ]
+
+    def _missing(self, wanted: Iterable[tuple[Key, Wanted]], hits: Results) -> dict[Key, Wanted]:
+        missing: dict[Key, Wanted] = {}
+        for key, item in wanted:
+            if key not in self._ran and not (key in hits and (isinstance(hits[key], Built) or item.may_fail)):
+                missing.setdefault(key, item)
+        return missing
 
     def _run(self, missing: Sequence[tuple[Key, Wanted]]) -> None:
         def keep(index: int, attempt: Attempt) -> Built | Failed:
@@ -92,6 +94,7 @@ class Outcomes:
                 self._objects.stage(attempt.code)
             if kept := _cached(outcome, item):
                 self._cache.add(group, {job: kept})
+                self._workplace.results[group, job] = kept
             return outcome if isinstance(outcome, Built) else self._logged(item.variant, outcome, attempt.log)
 
         times: dict[str, list[float]] = {}
@@ -124,8 +127,8 @@ class Outcomes:
         return msgspec.structs.replace(failure, log=self._write(f"logs/{variant.id}.log", "\n".join(lines)), ir=ir)
 
     def _write(self, name: str, text: str) -> str:
-        self._storage.write(name, text.encode(errors="backslashreplace"), durable=False)
-        return os.path.abspath(os.path.join(self._storage.location, name))
+        self._workplace.logs.write(name, text.encode(errors="backslashreplace"), durable=False)
+        return os.path.join(self._workplace.logs.address, name)
 
 
 def _cached(outcome: Built | Failed, item: Wanted) -> Built | Failed | None:

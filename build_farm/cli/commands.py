@@ -4,7 +4,7 @@ import click
 
 from build_farm import api
 from build_farm.api.building import DEFAULT_MEMORY_GIB, DEFAULT_TIMEOUT
-from build_farm.cli import serving
+from build_farm.cli import serving, shipping
 from build_farm.cli.output import emit, json_option, store_option
 from build_farm.model.errors import StoreError
 from build_farm.report import documents, text
@@ -20,11 +20,12 @@ _strict = click.option("--warnings-as-errors", is_flag=True, help="Exit with 2 o
 def commands() -> None:
     """Compile GPU kernels ahead of time, and keep them in a store.
 
-    Exit codes: 0 success; 1 a variant failed; 2 bad usage or manifest; 3 a store is damaged or out of reach.
+    Exit codes: 0 success; 1 a variant failed; 2 bad usage or manifest; 3 a store is damaged, untrusted or
+    out of reach.
     """
 
 
-for command in (serving.run, serving.record, serving.preflight):
+for command in (serving.run, serving.record, serving.preflight, *shipping.COMMANDS):
     commands.add_command(command)
 
 
@@ -37,6 +38,9 @@ for command in (serving.run, serving.record, serving.preflight):
 @click.option("-j", "--jobs", type=int, help="Compiles at once. Default: all usable cores.")
 @click.option("--timeout", default=DEFAULT_TIMEOUT, metavar="SECONDS", show_default=True, help="For each compile.")
 @click.option("--memory", default=DEFAULT_MEMORY_GIB, metavar="GIB", show_default=True, help="For each compile.")
+@click.option("--cache", metavar="REMOTE", help="A store whose build cache other machines share.")
+@click.option("--cache-read-only", is_flag=True, help="Take from --cache, and add nothing to it.")
+@click.option("--shard", metavar="I/N", help="Only fill the cache with part I of N, counted from 1.")
 @click.option("--scheduler", metavar="ADDRESS", help="Compile on the Dask cluster of this scheduler.")
 @_strict
 @json_option
@@ -49,13 +53,16 @@ def build(
     jobs: int | None,
     timeout: float,
     memory: float,
+    cache: str | None,
+    cache_read_only: bool,
+    shard: str | None,
     scheduler: str | None,
     warnings_as_errors: bool,
     as_json: bool,
 ) -> int:
     """Compile and check every variant, and publish a release.
 
-    A build narrowed by --target or --only never moves the bare NAME.
+    A build narrowed by --target, --only or --shard never moves the bare NAME.
     """
     with shown_progress() as progress:
         result = api.build(
@@ -68,6 +75,9 @@ def build(
             timeout=timeout,
             memory_gib=memory,
             warnings_as_errors=warnings_as_errors,
+            cache=cache,
+            cache_read_only=cache_read_only,
+            shard=shard,
             scheduler=scheduler,
             progress=progress,
         )

@@ -9,6 +9,12 @@ from build_farm.report.documents import Document
 from build_farm.report.text import as_text
 
 store_option = click.option("--store", metavar="STORE", help="Default: $BUILD_FARM_STORE, then ./artifacts.")
+trust_option = click.option(
+    "--trust",
+    metavar="KEYS",
+    multiple=True,
+    help="One of these keys must have signed. Default: $BUILD_FARM_TRUSTED_KEYS.",
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object on standard output.")
 
 

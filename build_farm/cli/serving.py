@@ -7,7 +7,7 @@ from typing import Literal
 import click
 
 from build_farm import api
-from build_farm.cli.output import emit, json_option, store_option
+from build_farm.cli.output import emit, json_option, store_option, trust_option
 from build_farm.model.errors import BuildFarmError
 from build_farm.report import documents, text
 
@@ -40,6 +40,7 @@ class _WithProgram(click.Command):
 @click.option("--allow", metavar="MODULE", multiple=True, help="Its kernels may compile. Repeatable.")
 @click.option("--preload", is_flag=True, help="Load everything before each device's first launch.")
 @click.option("--miss-log", metavar="FILE", help="Add each miss to this recording.")
+@trust_option
 @click.pass_obj
 def run(
     program: list[str],
@@ -50,10 +51,18 @@ def run(
     allow: tuple[str, ...],
     preload: bool,
     miss_log: str | None,
+    trust: tuple[str, ...],
 ) -> None:
     """Run an unmodified program on releases, with no compiler."""
     env = api.environment(
-        refs, store, on_miss=on_miss, exact=exact or None, allow=allow, preload=preload or None, miss_log=miss_log
+        refs,
+        store,
+        on_miss=on_miss,
+        exact=exact or None,
+        allow=allow,
+        preload=preload or None,
+        miss_log=miss_log,
+        trust=trust,
     )
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)

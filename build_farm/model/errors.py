@@ -46,13 +46,17 @@ class ReleaseNotFoundError(UsageError):
 
 
 class StoreError(BuildFarmError):
-    """A store is out of reach, damaged, or too new."""
+    """A store is out of reach, damaged, untrusted, or too new."""
 
     exit_code = 3
 
 
 class DamagedStoreError(StoreError):
     """Stored bytes are missing, or do not match their digest."""
+
+
+class UntrustedError(StoreError):
+    """No trusted key has signed this release under this name."""
 
 
 class NewerFormatError(StoreError):

@@ -67,12 +67,16 @@ class _Bar:
         self.display.update(self._task, advance=1, description=description)
 
 
-@contextmanager
-def shown_progress() -> Iterator[Progress]:
+def has_terminal() -> bool:
     import importlib.util
 
-    on_terminal = sys.stderr.isatty() and not os.environ.get("CI") and os.environ.get("TERM") != "dumb"
-    if on_terminal and importlib.util.find_spec("rich"):
+    is_live = sys.stderr.isatty() and not os.environ.get("CI") and os.environ.get("TERM") != "dumb"
+    return is_live and importlib.util.find_spec("rich") is not None
+
+
+@contextmanager
+def shown_progress() -> Iterator[Progress]:
+    if has_terminal():
         bar = _Bar()
         with bar.display:
             yield bar

@@ -1,6 +1,5 @@
 """A stored release as this machine's GPUs see it. Shards and code objects are read when first needed."""
 
-import os
 from functools import cached_property
 
 from build_farm.model.errors import NoDeviceError, WrongDeviceError, listing
@@ -12,13 +11,15 @@ from build_farm.runtime.drivers.discovery import find_driver
 from build_farm.runtime.launcher import Launcher
 from build_farm.runtime.locks import ForkSafeLock
 from build_farm.store.store import Location, open_store
+from build_farm.store.trust import Keys
 
 
 class Catalog:
-    def __init__(self, ref: str, store: Location) -> None:
-        self._stored = open_store(store).release(ref)
+    def __init__(self, ref: str, store: Location, trust: Keys = None) -> None:
+        self._stored = open_store(store, trust).release(ref)
         self.root = self._stored.root
-        self.location = os.path.abspath(self._stored.location)
+        self._stored.hold()
+        self.location = self._stored.storage.address
         self.digest = self._stored.digest
         self._shards: dict[str, Shard] = {}
         self._functions: dict[tuple[int, str, str], int] = {}

@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 from build_farm.model.errors import UsageError
+from build_farm.store.trust import VARIABLE, key_sources
 
 OnMiss: TypeAlias = Literal["error", "compile"]
 
@@ -25,6 +26,7 @@ class Policy(Struct, frozen=True):
     preload: bool = False
     miss_log: str = ""
     record: str = ""
+    trust: tuple[str, ...] = ()
 
     def allows(self, module: str) -> bool:
         return any(fnmatchcase(module, name) or module.startswith(f"{name}.") for name in self.allow)
@@ -46,7 +48,7 @@ def to_environment(policy: Policy) -> dict[str, str]:
         "BUILD_FARM_PRELOAD": str(int(policy.preload)),
         "BUILD_FARM_MISS_LOG": policy.miss_log,
         "BUILD_FARM_RECORD": policy.record,
-    }
+    } | ({VARIABLE: os.pathsep.join(policy.trust)} if policy.trust else {})
 
 
 def from_environment(env: Mapping[str, str]) -> Policy:
@@ -71,6 +73,7 @@ def from_environment(env: Mapping[str, str]) -> Policy:
         flag("BUILD_FARM_PRELOAD"),
         path("BUILD_FARM_MISS_LOG"),
         path("BUILD_FARM_RECORD"),
+        key_sources(None, env),
     )
 
 

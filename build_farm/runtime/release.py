@@ -6,6 +6,7 @@ from build_farm.model.errors import NoVariantError, did_you_mean
 from build_farm.runtime.catalog import Catalog
 from build_farm.runtime.kernel import Kernel
 from build_farm.store.store import Location
+from build_farm.store.trust import Keys
 
 
 class Release:
@@ -40,6 +41,9 @@ class Release:
         return self._catalog.preload(self._catalog.context.device())
 
 
-def open_release(ref: str, store: Location = None) -> Release:
-    """Open `NAME`, `NAME:TAG` or `sha256:…`. It needs no GPU, and reads only the release's root."""
-    return Release(Catalog(ref, store))
+def open_release(ref: str, store: Location = None, *, trust: Keys = None) -> Release:
+    """Open `NAME`, `NAME:TAG` or `sha256:…`. It needs no GPU, and reads only the release's root.
+
+    `trust` names public keys, by default those of $BUILD_FARM_TRUSTED_KEYS, of which one must have signed it.
+    """
+    return Release(Catalog(ref, store, trust))

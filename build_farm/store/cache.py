@@ -16,6 +16,10 @@ from build_farm.model.variants import Built, Failed
 from build_farm.store.documents import decode, decompress
 from build_farm.store.storage import Storage
 
+# A group, and a job of it.
+Key = tuple[str, str]
+Results = dict[Key, Built | Failed]
+
 
 class _Segment(Struct, frozen=True):
     format: int
@@ -38,7 +42,7 @@ class Cache:
 
     def merge(self, group: str, fresh: Mapping[str, Built | Failed]) -> None:
         """Leave one segment, in which `fresh` wins over what was cached before."""
-        if len(self._storage.list(f"cache/{hex_of(group)}")) > 1:
+        if len(self._storage.scan(f"cache/{hex_of(group)}")) > 1:
             results, segments = self._read(group)
             for name in segments - {self.add(group, results | dict(fresh))}:
                 self._storage.delete(name)
@@ -49,16 +53,30 @@ class Cache:
         segments: set[str] = set()
         tried: set[str] = set()
         # A segment vanishes when a build beside us merges it, and then the merged one is there to list.
-        while names := set(self._storage.list(folder)) - tried:
+        while names := set(self._storage.scan(folder)) - tried:
             tried |= names
             for name in sorted(names):
                 data = self._storage.read(f"{folder}/{name}")
-                try:
-                    if data and hex_of(digest_of(data)) == name:
-                        results |= decode(decompress(data, name), _Segment, name).results
-                except NewerFormatError:
-                    continue
-                except DamagedStoreError:
-                    pass
-                segments.add(f"{folder}/{name}")
+                if (own := segment_results(name, data)) is not None:
+                    results |= own
+                    segments.add(f"{folder}/{name}")
         return results, segments
+
+
+def by_group(results: Results) -> dict[str, dict[str, Built | Failed]]:
+    groups: dict[str, dict[str, Built | Failed]] = {}
+    for (group, job), result in results.items():
+        groups.setdefault(group, {})[job] = result
+    return groups
+
+
+def segment_results(name: str, data: bytes | None) -> dict[str, Built | Failed] | None:
+    """None for a segment of a later format, which is not ours to merge or remove."""
+    try:
+        if data and name.endswith(hex_of(digest_of(data))):
+            return decode(decompress(data, name), _Segment, name).results
+    except NewerFormatError:
+        return None
+    except DamagedStoreError:
+        pass
+    return {}

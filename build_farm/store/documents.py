@@ -5,11 +5,12 @@ from typing import TypeVar
 import msgspec
 import zstandard
 
+from build_farm.model.encoding import canonical
 from build_farm.model.errors import DamagedStoreError, NewerFormatError
 from build_farm.model.release import FORMAT
 
-MAX_FRAME_BYTES = 2**30
-REPAIR = "Build the release again to repair it."
+MAX_FRAME_BYTES = 2**29
+REPAIR = "Fetch or build the release again to repair it."
 
 T = TypeVar("T")
 
@@ -36,6 +37,18 @@ def decode(data: bytes, kind: type[T], what: str) -> T:
         return msgspec.json.decode(data, type=kind)
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise damaged(what, str(error)) from None
+
+
+def decode_if_sound(data: bytes | None, kind: type[T], what: str) -> T | None:
+    """For a writer, who replaces a damaged document, but never a newer one."""
+    try:
+        return decode(data, kind, what) if data is not None else None
+    except DamagedStoreError:
+        return None
+
+
+def encode(document: object) -> bytes:
+    return canonical(document).encode()
 
 
 def decompress(frame: bytes, what: str) -> bytes:

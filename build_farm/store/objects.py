@@ -1,16 +1,16 @@
-"""Writing blobs. A build stages each code object as it arrives, and packs them all at its end."""
+"""A store's blobs, for a writer. A build stages each code object as it arrives, and packs them all at its end."""
 
-from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 
 import zstandard
 
-from build_farm.model.encoding import digest_of, hex_of
+from build_farm.model.encoding import digest_of, hex_of, is_digest
 from build_farm.model.errors import DamagedStoreError, NewerFormatError
+from build_farm.store.claims import Claim
 from build_farm.store.documents import damaged, decompress
-from build_farm.store.packs import Frame, Pack, encode_pack, open_pack
-from build_farm.store.releases import pack_names
+from build_farm.store.packs import Frame, Pack, compress, encode_pack, open_pack
+from build_farm.store.parallel import for_each, in_order
 from build_farm.store.storage import Storage
 
 # A larger frame compresses better, and takes longer to read one object from.
@@ -19,74 +19,106 @@ PACK_BYTES = 64 * 2**20
 
 
 class Objects:
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
+    def __init__(self, storage: Storage, claim: Claim) -> None:
+        self.storage = storage
+        self.claim = claim
+        self._packs: dict[str, Pack] = {}
         self._intact: dict[str, bool] = {}
 
     def stage(self, code: bytes) -> None:
-        self._storage.write(f"staged/{hex_of(digest_of(code))}", zstandard.compress(code), durable=False)
+        self.storage.write(f"staged/{hex_of(digest_of(code))}", zstandard.compress(code), durable=False)
 
     def unstage(self, digests: Iterable[str]) -> None:
-        for name in set(self._storage.list("staged")).intersection(map(hex_of, digests)):
-            self._storage.delete(f"staged/{name}")
+        for name in set(self.storage.scan("staged")).intersection(map(hex_of, digests)):
+            self.storage.delete(f"staged/{name}")
 
     def sound(self, digests: Collection[str]) -> set[str]:
         """Those of `digests` that are here and undamaged."""
         # Staged ones first: a build beside us packs them before it deletes them.
-        names = set(self._storage.list("staged"))
+        names = self.storage.scan("staged")
         staged = {digest for digest in digests if hex_of(digest) in names and self._staged(digest)}
         return staged | self.locate(set(digests) - staged).keys()
 
     def locate(self, digests: Collection[str]) -> dict[str, str]:
-        """The name of an undamaged pack for each of `digests` that one holds."""
+        """The name of an undamaged pack for each of `digests` that one holds. Those packs are claimed."""
+        if not digests:
+            return {}
+        listed = self.storage.scan("packs")
+        others = [name for name in listed if is_digest(f"sha256:{name}") and name not in self._packs]
+        relevant = for_each(self.storage, lambda name: self._relevant(name, digests), others)
+        self._packs |= {pack.name: pack for pack in relevant if pack}
         found: dict[str, str] = {}
         missing = set(digests)
-        for name in pack_names(self._storage):
-            if missing and (pack := self._open(name)) and (here := missing.intersection(pack.digests())):
-                if name not in self._intact:
-                    self._intact[name] = pack.is_intact()
-                if self._intact[name]:
-                    found.update(dict.fromkeys(here, name))
-                    missing -= here
-        return found
+        # The largest first, so that a release needs few.
+        for name in sorted(self._packs.keys() & listed, key=lambda name: (-listed[name].size, name)):
+            if (here := missing.intersection(self._packs[name].places())) and self._is_intact(self._packs[name]):
+                found.update(dict.fromkeys(here, name))
+                missing -= here
+        self.claim.keep(f"packs/{name}" for name in set(found.values()))
+        # A `gc` that began before the claim may have removed one meanwhile.
+        left = self.storage.scan("packs") if found else {}
+        return {digest: name for digest, name in found.items() if name in left}
+
+    def opened(self, name: str) -> Pack:
+        """A pack that was located or written."""
+        if name not in self._packs:
+            pack = open_pack(name, self.storage.open(f"packs/{name}"))
+            if not isinstance(pack, Pack):
+                raise pack
+            self._packs[name] = pack
+        return self._packs[name]
 
     def read(self, digest: str) -> bytes:
         if code := self._staged(digest):
             return code
-        for name in self.locate([digest]).values():
-            if (pack := self._open(name)) and (code := pack.read(digest)):
+        # A build beside us has packed it, and then most likely its neighbours too.
+        known = [name for name, pack in self._packs.items() if self._intact.get(name) and digest in pack.places()]
+        for name in known or self.locate([digest]).values():
+            if code := self.opened(name).read(digest):
                 return code
         raise damaged(digest, "it went missing during the build")
 
-    def pack(self, groups: Iterable[Iterable[bytes]], threads: int) -> list[str]:
-        """Write blobs in order, as few packs as will hold them. No frame spans two groups."""
-        names, frames, size = [], [], 0
-        for frame in _compressed((run for group in groups for run in _runs(group)), threads):
-            frames.append(frame)
-            size += len(frame.data)
-            if size >= PACK_BYTES:
-                names.append(self._write(frames))
-                frames, size = [], 0
-        return [*names, self._write(frames)] if frames else names
+    def pack(self, groups: Iterable[Iterable[bytes]], threads: int) -> dict[str, str]:
+        """Compress blobs in order and write them. No frame spans two groups."""
+        return self.write(in_order(compress, (run for group in groups for run in _runs(group)), threads))
 
-    def _write(self, frames: Sequence[Frame]) -> str:
+    def write(self, frames: Iterable[Frame]) -> dict[str, str]:
+        """Write as few packs as will hold the frames, and return the pack of each blob."""
+        placed: dict[str, str] = {}
+        batch, size = [], 0
+        for frame in frames:
+            batch.append(frame)
+            if (size := size + len(frame.data)) >= PACK_BYTES:
+                placed |= self._write(batch)
+                batch, size = [], 0
+        return placed | self._write(batch) if batch else placed
+
+    def _write(self, frames: Sequence[Frame]) -> dict[str, str]:
         data = encode_pack(frames)
         name = hex_of(digest_of(data))
-        self._storage.write(f"packs/{name}", data)
+        self.claim.keep([f"packs/{name}"])  # An old pack of the same bytes may be on its way out.
+        self.storage.write(f"packs/{name}", data)
+        self._packs.pop(name, None)
         self._intact[name] = True
-        return name
+        return {digest: name for frame in frames for digest in frame.blobs}
 
-    def _open(self, name: str) -> Pack | None:
-        try:
-            pack = open_pack(name, self._storage.open(f"packs/{name}"))
-        except NewerFormatError:
-            return None
-        return pack if isinstance(pack, Pack) else None
+    def _relevant(self, name: str, digests: Collection[str]) -> Pack | None:
+        """The pack, if it lists one of `digests`. No other is kept open, since a store may have thousands."""
+        with suppress(NewerFormatError, DamagedStoreError):
+            pack = open_pack(name, self.storage.open(f"packs/{name}"))
+            if isinstance(pack, Pack) and not pack.places().keys().isdisjoint(digests):
+                return pack
+        return None
+
+    def _is_intact(self, pack: Pack) -> bool:
+        if pack.name not in self._intact:
+            self._intact[pack.name] = pack.file.checksum == pack.name or pack.is_intact()
+        return self._intact[pack.name]
 
     def _staged(self, digest: str) -> bytes | None:
-        data = self._storage.read(f"staged/{hex_of(digest)}")
+        file = self.storage.open(f"staged/{hex_of(digest)}")
         try:
-            code = decompress(data, digest) if data else None
+            code = decompress(file.read(0, file.size), digest) if file else None
         except DamagedStoreError:
             return None
         return code if code and digest_of(code) == digest else None
@@ -103,15 +135,3 @@ def _runs(blobs: Iterable[bytes]) -> Iterator[list[bytes]]:
             run, size = [], 0
     if run:
         yield run
-
-
-def _compressed(runs: Iterable[list[bytes]], threads: int) -> Iterator[Frame]:
-    """Like `Executor.map`, but it reads no further ahead than it must, to keep memory flat."""
-    with ThreadPoolExecutor(threads) as executor:
-        pending: deque[Future[Frame]] = deque()
-        for run in runs:
-            pending.append(executor.submit(Frame, run))
-            if len(pending) > threads:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()

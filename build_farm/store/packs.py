@@ -3,14 +3,16 @@
 import bisect
 import hashlib
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import accumulate
 
 import zstandard
+from msgspec import Struct
 
 from build_farm.model.encoding import digest_of, hex_of
-from build_farm.model.errors import DamagedStoreError
+from build_farm.model.errors import DamagedStoreError, UsageError
 from build_farm.model.release import FORMAT
-from build_farm.store.documents import check_format, damaged, decompress
+from build_farm.store.documents import MAX_FRAME_BYTES, check_format, damaged, decompress
 from build_farm.store.storage import OpenFile
 
 _MAGIC = b"BFARMPAK"
@@ -19,24 +21,38 @@ _RECORD = struct.Struct("<32sIIII")  # SHA-256; the frame's offset and size; the
 _TRAILER = struct.Struct("<I")  # the number of records
 _LEVEL = 19
 _FRAMES_KEPT = 4
-_CHUNK = 2**22
+CHUNK_BYTES = 16 * 2**20
 
 
-class Frame:
-    """Blobs that are compressed together."""
+class Place(Struct, frozen=True):
+    """Where a blob lies: its frame in the file, and its bytes in the decompressed frame."""
 
-    def __init__(self, blobs: Sequence[bytes]) -> None:
-        self.blobs = [(hashlib.sha256(blob).digest(), len(blob)) for blob in blobs]
-        self.data = zstandard.compress(b"".join(blobs), _LEVEL)
+    offset: int
+    size: int
+    start: int
+    length: int
+
+
+class Frame(Struct, frozen=True):
+    """Blobs that are compressed together: the start and length of each, by digest."""
+
+    blobs: dict[str, tuple[int, int]]
+    data: bytes
+
+
+def compress(blobs: Sequence[bytes]) -> Frame:
+    starts = list(accumulate(map(len, blobs), initial=0))
+    if starts[-1] > MAX_FRAME_BYTES:
+        raise UsageError(f"a code object or shard is over {MAX_FRAME_BYTES // 2**20} MiB. Split its entry or kernel.")
+    spans = {digest_of(blob): (start, len(blob)) for blob, start in zip(blobs, starts, strict=False)}
+    return Frame(spans, zstandard.compress(b"".join(blobs), _LEVEL))
 
 
 def encode_pack(frames: Sequence[Frame]) -> bytes:
     records, offset = [], _HEADER.size
     for frame in frames:
-        start = 0
-        for digest, size in frame.blobs:
-            records.append(_RECORD.pack(digest, offset, len(frame.data), start, size))
-            start += size
+        for digest, span in frame.blobs.items():
+            records.append(_RECORD.pack(bytes.fromhex(hex_of(digest)), offset, len(frame.data), *span))
         offset += len(frame.data)
     body = (frame.data for frame in frames)
     return b"".join([_HEADER.pack(_MAGIC, FORMAT), *body, *sorted(records), _TRAILER.pack(len(records))])
@@ -47,9 +63,10 @@ class Pack:
 
     def __init__(self, name: str, file: OpenFile) -> None:
         self.name = name
-        self._file = file
+        self.file = file
         self._what = f"packs/{name}"
         self._frames: dict[int, bytes] = {}
+        self._places: dict[str, Place] | None = None
         if file.size < _HEADER.size + _TRAILER.size:
             raise damaged(self._what, "it is cut short")
         magic, version = _HEADER.unpack(file.read(0, _HEADER.size))
@@ -58,44 +75,58 @@ class Pack:
         if version > FORMAT and not self.is_intact():
             raise damaged(self._what, "it does not match its name")
         check_format(version, self._what)
-        (self._count,) = _TRAILER.unpack(file.read(file.size - _TRAILER.size, _TRAILER.size))
-        self._index = file.size - _TRAILER.size - self._count * _RECORD.size
+        (self.count,) = _TRAILER.unpack(file.read(file.size - _TRAILER.size, _TRAILER.size))
+        self._index = file.size - _TRAILER.size - self.count * _RECORD.size
         if self._index < _HEADER.size:
             raise damaged(self._what, "its index is cut short")
 
     def is_intact(self) -> bool:
         hasher = hashlib.sha256()
-        for offset in range(0, self._file.size, _CHUNK):
-            hasher.update(self._file.read(offset, _CHUNK))
+        for offset in range(0, self.file.size, CHUNK_BYTES):
+            hasher.update(self.file.read(offset, CHUNK_BYTES))
         return hasher.hexdigest() == self.name
 
-    def digests(self) -> Iterator[str]:
-        index = self._file.read(self._index, self._count * _RECORD.size)
-        return ("sha256:" + index[at : at + 32].hex() for at in range(0, len(index), _RECORD.size))
+    def places(self) -> dict[str, Place]:
+        """The whole index."""
+        if self._places is None:
+            index = self.file.read(self._index, self.count * _RECORD.size)
+            if len(index) != self.count * _RECORD.size:
+                raise damaged(self._what, "its index is cut short")
+            self._places = {f"sha256:{key.hex()}": Place(*rest) for key, *rest in _RECORD.iter_unpack(index)}
+        return self._places
 
     def read(self, digest: str) -> bytes | None:
         """The blob, checked against its digest; None if this pack does not list it."""
-        wanted = bytes.fromhex(hex_of(digest))
-        position = bisect.bisect_left(range(self._count), wanted, key=self._record)
-        record = self._record(position) if position < self._count else b""
-        if len(record) != _RECORD.size or not record.startswith(wanted):
+        place = self.places().get(digest) if self.file.remote or self._places else self._search(digest)
+        if place is None:
             return None
-        _, offset, size, start, length = _RECORD.unpack(record)
-        what = f"{digest} in {self._what}"
-        blob = self._frame(offset, size, what)[start : start + length]
-        if digest_of(blob) != digest:
+        try:
+            return self.cut(self._frame(place.offset, place.size, f"{digest} in {self._what}"), digest, place)
+        except DamagedStoreError:
             self._frames = {}
-            raise damaged(what, "its bytes do not match its digest")
+            raise
+
+    def cut(self, frame: bytes, digest: str, place: Place) -> bytes:
+        """A blob out of its decompressed frame, checked."""
+        blob = frame[place.start : place.start + place.length]
+        if digest_of(blob) != digest:
+            raise damaged(f"{digest} in {self._what}", "its bytes do not match its digest")
         return blob
 
+    def _search(self, digest: str) -> Place | None:
+        wanted = bytes.fromhex(hex_of(digest))
+        position = bisect.bisect_left(range(self.count), wanted, key=self._record)
+        record = self._record(position) if position < self.count else b""
+        return Place(*_RECORD.unpack(record)[1:]) if len(record) == _RECORD.size and record.startswith(wanted) else None
+
     def _record(self, position: int) -> bytes:
-        return self._file.read(self._index + position * _RECORD.size, _RECORD.size)
+        return self.file.read(self._index + position * _RECORD.size, _RECORD.size)
 
     def _frame(self, offset: int, size: int, what: str) -> bytes:
         frames = self._frames
         if offset in frames:
             return frames[offset]
-        frame = decompress(self._file.read(offset, size), what)
+        frame = decompress(self.file.read(offset, size), what)
         # Replaced, not changed, so that other threads need no lock.
         self._frames = dict([*frames.items(), (offset, frame)][-_FRAMES_KEPT:])
         return frame

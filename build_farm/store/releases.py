@@ -1,6 +1,7 @@
 """Reading one release from a store. Every byte is checked against the digest that led to it."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 from msgspec import Struct
 
@@ -9,7 +10,7 @@ from build_farm.model.errors import DamagedStoreError, NewerFormatError
 from build_farm.model.release import Root, Shard, ShardRef
 from build_farm.store.documents import REPAIR, damaged, decode
 from build_farm.store.packs import Pack, open_pack
-from build_farm.store.storage import Storage
+from build_farm.store.storage import OpenFile, Storage, UnlistableError
 
 
 class Layout(Struct, frozen=True):
@@ -38,33 +39,55 @@ def layout_name(digest: str) -> str:
     return f"layouts/{hex_of(digest)}.json"
 
 
+def signatures_name(digest: str) -> str:
+    return f"signatures/{hex_of(digest)}.json"
+
+
+def document_names(digest: str) -> list[str]:
+    return [root_name(digest), layout_name(digest), notes_name(digest), signatures_name(digest)]
+
+
 def pack_names(storage: Storage) -> list[str]:
-    return [name for name in storage.list("packs") if is_digest(f"sha256:{name}")]
+    return [name for name in storage.scan("packs") if is_digest(f"sha256:{name}")]
+
+
+def parse_layout(digest: str, data: bytes | None) -> dict[str, tuple[str, ...]]:
+    if data is None:
+        raise damaged(layout_name(digest), "it is missing")
+    layout = decode(data, Layout, layout_name(digest)).packs
+    if not all(is_digest(f"sha256:{name}") for names in layout.values() for name in names):
+        raise damaged(layout_name(digest), "it lists a name that is no pack's")
+    return layout
 
 
 class StoredRelease:
-    def __init__(self, storage: Storage, digest: str, root: bytes) -> None:
+    def __init__(self, storage: Storage, digest: str, root: bytes, signed_by: str | None) -> None:
         self.digest = digest
+        self.signed_by = signed_by
+        self.storage = storage
         self.location = storage.location
-        self._storage = storage
+        self.root_bytes = root
         self._packs: dict[str, Pack | DamagedStoreError] = {}
+        self._files: dict[str, OpenFile | None] = {}
         if digest_of(root) != digest:
             # A later format may be told apart even so, and that is the more useful thing to hear.
             decode(root, Root, root_name(digest))
             raise damaged(root_name(digest), f"its bytes do not match {digest}")
         self.root = decode(root, Root, root_name(digest))
-        layout = storage.read(layout_name(digest))
-        if layout is None:
-            raise damaged(layout_name(digest), "it is missing")
-        self.layout = decode(layout, Layout, layout_name(digest)).packs
-        if not all(is_digest(f"sha256:{name}") for names in self.layout.values() for name in names):
-            raise damaged(layout_name(digest), "it lists a name that is no pack's")
+        self.layout = parse_layout(digest, storage.read(layout_name(digest)))
         if not self.layout.keys() <= {target.name for target in self.root.targets}:
             raise damaged(layout_name(digest), "it lists a target that the release lacks")
 
+    def hold(self) -> None:
+        """Open every file of the release now, so that it stays readable if `gc` removes it."""
+        if not self.storage.remote:
+            packs = (f"packs/{name}" for names in self.layout.values() for name in names)
+            self._files = {name: self.storage.open(name) for name in {notes_name(self.digest), *packs}}
+
     def messages(self) -> dict[str, str]:
-        data = self._storage.read(notes_name(self.digest))
-        return decode(data, Notes, notes_name(self.digest)).messages if data else {}
+        name = notes_name(self.digest)
+        data = file.read(0, file.size) if (file := self._files.get(name)) else self.storage.read(name)
+        return decode(data, Notes, name).messages if data else {}
 
     def held(self) -> list[ShardRef]:
         """The shards of the targets that this store holds."""
@@ -93,13 +116,13 @@ class StoredRelease:
         for name in listed:
             yield self._pack(name), True
         # Another build may have packed a sound copy since the layout was written.
-        for name in pack_names(self._storage):
-            try:
-                yield open_pack(name, self._storage.open(f"packs/{name}")), False
-            except NewerFormatError:
-                continue
+        with suppress(UnlistableError):
+            for name in pack_names(self.storage):
+                with suppress(NewerFormatError):
+                    yield open_pack(name, self.storage.open(f"packs/{name}")), False
 
     def _pack(self, name: str) -> Pack | DamagedStoreError:
         if not isinstance(self._packs.get(name), Pack):
-            self._packs[name] = open_pack(name, self._storage.open(f"packs/{name}"))
+            file = self._files.pop(f"packs/{name}", None) or self.storage.open(f"packs/{name}")
+            self._packs[name] = open_pack(name, file)
         return self._packs[name]

@@ -1,11 +1,12 @@
 """Checking that releases are whole."""
 
-from build_farm.model.errors import DamagedStoreError
+from build_farm.model.errors import DamagedStoreError, ReleaseNotFoundError, UntrustedError
 from build_farm.model.results import Verification
 from build_farm.store.documents import damaged
 from build_farm.store.packs import Pack, open_pack
 from build_farm.store.releases import StoredRelease
 from build_farm.store.store import Store
+from build_farm.store.trust import read_signatures
 
 
 def verify(store: Store, ref: str | None) -> Verification:
@@ -18,9 +19,14 @@ def verify(store: Store, ref: str | None) -> Verification:
         try:
             release = store.release(name)
             release.messages()
-        except DamagedStoreError as error:
+            read_signatures(store.storage, release.digest)
+        except (DamagedStoreError, UntrustedError) as error:
             damage.append(str(error))
             continue
+        except ReleaseNotFoundError:
+            if ref is not None:
+                raise
+            continue  # It was removed since it was listed.
         if release.digest not in releases:
             releases.add(release.digest)
             packs.update(*release.layout.values())

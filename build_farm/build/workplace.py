@@ -1,0 +1,67 @@
+"""Where a build keeps its work. That is always a folder: for a remote store, a temporary one, which is then pushed."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from build_farm.build.memory import cache_folder
+from build_farm.model.errors import Position, Problem
+from build_farm.model.release import Ref
+from build_farm.store.cache import Results
+from build_farm.store.claims import Claim
+from build_farm.store.directory import Directory
+from build_farm.store.objects import Objects
+from build_farm.store.sharing import SharedCache
+from build_farm.store.storage import Storage
+from build_farm.store.store import Store, make_store
+from build_farm.store.transfer import copy
+
+
+class Workplace:
+    def __init__(self, store: Storage, objects: Objects, caches: Sequence[SharedCache]) -> None:
+        self.objects = objects
+        self.caches = caches
+        # Logs are for the user to open, so they outlive a temporary folder.
+        self.logs = Directory(cache_folder()) if store.remote else store
+        # All that this build has compiled or found cached.
+        self.results: Results = {}
+        self._store = store
+
+    def share(self, threads: int) -> None:
+        for cache in self.caches:
+            cache.push(self.results, threads)
+
+    def deliver(self, digest: str, refs: Sequence[Ref]) -> None:
+        """Make a release that was published in `objects` the store's, and point `refs` at it."""
+        local = Store(self.objects.storage)
+        if self._store.remote:
+            copy(local.release(digest), self._store, refs=refs, outward=True)
+        else:
+            for ref in refs:
+                local.move(ref, digest)
+
+    def warnings(self) -> list[Problem]:
+        remedy = "mend that, so that other machines need not compile the same; this build's results are the same"
+        return [
+            Problem(Position(cache.location, 0), f"the build went on without the shared cache: {cache.trouble}", remedy)
+            for cache in self.caches
+            if cache.trouble
+        ]
+
+
+@contextmanager
+def open_workplace(store: Storage, cache: Storage | None, *, read_only: bool, threads: int) -> Iterator[Workplace]:
+    with ExitStack() as stack:
+        local = make_store(store)
+        if store.remote:
+            local = Directory(stack.enter_context(tempfile.TemporaryDirectory(prefix="build-farm-")))
+        objects = Objects(local, stack.enter_context(Claim(local)))
+        caches = [SharedCache(store, objects, read_only=False)] if store.remote else []
+        caches += [SharedCache(cache, objects, read_only=read_only)] if cache else []
+        workplace = Workplace(store, objects, caches)
+        try:
+            yield workplace
+        except KeyboardInterrupt:
+            if store.remote:  # Finished work would go with the folder.
+                caches[0].push(workplace.results, threads)
+            raise

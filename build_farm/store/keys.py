@@ -1,0 +1,100 @@
+"""Ed25519 keys as PEM, the form that `openssl genpkey -algorithm ed25519` writes too."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from build_farm.model.errors import UsageError
+
+try:
+    from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+    from cryptography.hazmat.primitives import serialization
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+except ModuleNotFoundError:
+    raise UsageError("signatures need `cryptography`, which this install lacks. Install it.") from None
+
+_PEM = serialization.Encoding.PEM
+_BEGIN = "-----BEGIN"
+
+
+class Signer:
+    def __init__(self, source: str) -> None:
+        """`source` is a file, or the PEM text itself."""
+        what, text = _content(source)
+        try:
+            key = serialization.load_pem_private_key(text, None)
+        except TypeError:
+            raise UsageError(f"{what} has a passphrase. Decrypt it with `openssl pkey`.") from None
+        except (ValueError, UnsupportedAlgorithm):
+            key = None
+        if not isinstance(key, Ed25519PrivateKey):
+            raise UsageError(f"{what} is no private Ed25519 key. Name the .key file of `build-farm keygen`.")
+        self._key = key
+        self.public = key.public_key().public_bytes_raw().hex()
+
+    def sign(self, message: bytes) -> str:
+        return self._key.sign(message).hex()
+
+
+def is_signed(public: str, signature: str, message: bytes) -> bool:
+    try:
+        Ed25519PublicKey.from_public_bytes(bytes.fromhex(public)).verify(bytes.fromhex(signature), message)
+    except (InvalidSignature, ValueError):
+        return False
+    return True
+
+
+def read_public(sources: Iterable[str]) -> frozenset[str]:
+    """The keys, in hex, of these files, PEM texts, and folders of .pub and .pem files."""
+    keys: set[str] = set()
+    for source in sources:
+        files = [source]
+        if os.path.isdir(source):
+            files = sorted(str(path) for path in Path(source).glob("[!.]*") if path.suffix in (".pub", ".pem"))
+            if not files:
+                raise UsageError(f"the folder of trusted keys {source} has no .pub or .pem file. Add one.")
+        for file in files:
+            keys.update(_public(*_content(file)))
+    return frozenset(keys)
+
+
+def generate(name: str) -> str:
+    """Write NAME.key, which only its owner can read, and NAME.pub. Returns the public key in hex."""
+    key = Ed25519PrivateKey.generate()
+    private = key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    public = key.public_key().public_bytes(_PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
+    files = ((f"{name}.key", private, 0o600), (f"{name}.pub", public, 0o644))
+    if taken := next((path for path, _, _ in files if os.path.lexists(path)), None):
+        raise UsageError(f"{taken} exists, and a key is never overwritten. Choose another name.")
+    for path, content, mode in files:
+        try:
+            with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+                file.write(content)
+        except OSError as error:
+            raise UsageError(f"cannot write {path}: {error.strerror}. Name a folder that can be written.") from None
+    return key.public_key().public_bytes_raw().hex()
+
+
+def _public(what: str, text: bytes) -> list[str]:
+    blocks = re.findall(rb"-----BEGIN PUBLIC KEY-----.*?-----END PUBLIC KEY-----", text, re.DOTALL)
+    try:
+        keys = [serialization.load_pem_public_key(block) for block in blocks]
+    except (ValueError, UnsupportedAlgorithm):
+        keys = []
+    found = [key.public_bytes_raw().hex() for key in keys if isinstance(key, Ed25519PublicKey)]
+    if not found or len(found) < len(keys):
+        raise UsageError(f"{what} is no public Ed25519 key. Name the .pub file of `build-farm keygen`.")
+    return found
+
+
+def _content(source: str) -> tuple[str, bytes]:
+    """What to call a key, and its text. A value that is no file may be a mangled secret, so it is not repeated."""
+    if _BEGIN in source:
+        return "the key given as text", source.replace("\\n", "\n").encode(errors="replace")
+    try:
+        with open(os.path.expanduser(source), "rb") as file:
+            return source, file.read(2**20)
+    except OSError as error:
+        shown = source if re.search(r"\.\w{1,4}$", source) or len(source) < 40 else "that was named"
+        raise UsageError(f"cannot read the key file {shown}: {error.strerror}. Check its path.") from None

@@ -1,0 +1,128 @@
+"""SIGKILL at 200 seeded points: the store verifies, every ref that existed loads, and the command can be repeated."""
+
+import os
+import random
+import shutil
+import signal
+import sys
+import traceback
+import warnings
+
+import pytest
+
+import build_farm
+from build_farm import api
+from build_farm.store import objects
+from build_farm.store.locations import open_storage
+from tests.support import synthetic
+
+FOLDERS = ("refs", "releases", "layouts", "signatures", "packs", "claims")
+
+
+def steps_of(command, watched, kill_at=None):
+    """Run `command` in a child, which dies just before its `kill_at`th step on a store. Else, return their number."""
+    ours, theirs = os.pipe()
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        pid = os.fork()
+    if not pid:
+        steps = []
+
+        def step(event, arguments):
+            on_files = event in ("open", "os.rename", "os.remove") and str(arguments[0]).startswith(watched)
+            if on_files or (event == "http.client.send" and watched.startswith("s3:")):
+                steps.append(event)
+                if len(steps) == kill_at:
+                    os.kill(os.getpid(), signal.SIGKILL)
+
+        try:
+            sys.addaudithook(step)
+            command()
+            os.write(theirs, str(len(steps)).encode())
+        except BaseException:
+            traceback.print_exc()
+        os._exit(0)
+    os.close(theirs)
+    with open(ours) as answer:
+        killed = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGKILL
+        return None if killed else int(answer.read())
+
+
+def kill_often(times, store, reset, command, repeat=lambda number: True):
+    chance, states = random.Random(times), set()
+    reset()
+    refs = [tag.ref for tag in api.tags(store=store)]
+    # Threads make the number of steps vary a little, so a point past the end is drawn again.
+    total, kills = steps_of(command, str(store)), 0
+    while kills < times:
+        reset()
+        if steps_of(command, str(store), chance.randint(1, total)) is not None:
+            continue
+        kills += 1
+        assert not api.verify(store=store).damage
+        assert refs and all(build_farm.open_release(ref, store).entries for ref in refs)
+        states.add(tuple(len(open_storage(store).scan(folder)) for folder in (*FOLDERS, "staged", "tmp")))
+        if repeat(kills):
+            command()
+            assert not api.verify(store=store).damage
+    assert len(states) > 3
+
+
+@pytest.fixture
+def stores(tmp_path, monkeypatch):
+    """`old` has three releases, of which a tag names the first. `new` has a fourth, which is signed."""
+    monkeypatch.setattr(objects, "FRAME_BYTES", 600)
+    monkeypatch.setattr(objects, "PACK_BYTES", 1500)
+    for edits, tag in (([], "lts"), ([0], None), ([0, 1], None), ([0, 0], None)):
+        synthetic.release(tmp_path / "old", edits=edits, tag=tag)
+    synthetic.release(tmp_path / "new", edits=[0, 1, 1])
+    api.keygen(tmp_path / "ci")
+    api.sign("demo", key=tmp_path / "ci.key", store=tmp_path / "new")
+    return tmp_path / "old", tmp_path / "new"
+
+
+def restorer(original, store):
+    def on_disk():
+        shutil.rmtree(store, ignore_errors=True)
+        shutil.copytree(original, store)
+
+    def on_s3():
+        there = {f"{folder}/{name}" for folder in FOLDERS for name in remote.scan(folder)}
+        wanted = {str(path.relative_to(original)) for path in original.rglob("*") if path.is_file()}
+        for name in there - wanted:
+            remote.delete(name)
+        for name in (wanted - there) | {name for name in wanted if name.startswith("refs/")}:
+            remote.write(name, (original / name).read_bytes())
+
+    remote = open_storage(store)
+    return on_s3 if remote.remote else on_disk
+
+
+@pytest.mark.parametrize(("name", "times"), [("push", 50), ("fetch", 55), ("gc", 55)])
+def test_a_command_killed_in_a_directory(stores, tmp_path, name, times):
+    (old, new), store = stores, tmp_path / "store"
+    commands = {
+        "push": lambda: api.push("demo", store, store=new),
+        "fetch": lambda: api.fetch("demo", new, store=store, trust=tmp_path / "ci.pub"),
+        "gc": lambda: api.gc(store=store, keep=0, older_than="0"),
+    }
+    kill_often(times, store, restorer(old, store), commands[name])
+
+
+@pytest.mark.parametrize(("name", "times"), [("push", 14), ("gc", 10)])
+def test_a_command_killed_on_s3(stores, bucket, name, times):
+    old, new = stores
+    commands = {
+        "push": lambda: api.push("demo", bucket, store=new),
+        "gc": lambda: api.gc(store=bucket, keep=0, older_than="0"),
+    }
+    kill_often(times, bucket, restorer(old, bucket), commands[name], lambda number: number % 5 == 0)
+
+
+def test_a_build_killed(built, tmp_path):
+    store = tmp_path / "store"
+    built.edit("demo.yaml", "[64, 128]", "[64, 256]")
+
+    def build():
+        assert not api.build(built.folder / "demo.yaml", store=store, tag="next", jobs=1).failures
+
+    kill_often(16, store, restorer(built.store, store), build, lambda number: number % 8 == 0)
