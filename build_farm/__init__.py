@@ -25,6 +25,7 @@ __all__ = [
     "StaleKernelError",
     "StoreError",
     "UnsupportedTargetError",
+    "UntrustedError",
     "UsageError",
     "WrongDeviceError",
     "activate",
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
         StaleKernelError,
         StoreError,
         UnsupportedTargetError,
+        UntrustedError,
         UsageError,
         WrongDeviceError,
     )

@@ -246,7 +246,7 @@ def test_the_custom_ops_mark_only_the_outputs_as_mutated(release, hip):
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_both_forms_compile_as_one_graph_for_every_batch_size(release, hip, backend, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    # Inductor would otherwise try the C++ compiler on each kind of vector instruction, though it has nothing to compile.
+    # Inductor has nothing to compile here, but would try the C++ compiler on each kind of vector instruction.
     monkeypatch.setattr("torch._inductor.cpu_vec_isa.valid_vec_isa_list", list)
     allocating, in_place = build_farm.register_op(release.op("affine"), backend)
 

@@ -136,7 +136,7 @@ def test_a_faulty_op_is_explained(project, old, new, said):
 
 def _combined(terms):
     pairs = st.tuples(terms, terms)
-    binary = [f"({{}} {sign} {{}})" for sign in "+ - * // % < <= == != > >= and or".split()]
+    binary = [f"({{}} {sign} {{}})" for sign in (*"+-*%<>", "//", "<=", "==", "!=", ">=", "and", "or")]
     forms = [*binary, "min({}, {})", "max({}, {})", "cdiv({}, {})", "ceil({} / {})", "(-{})", "(not {})"]
     return st.builds(lambda form, pair: form.format(*pair), st.sampled_from([*forms, "next_power_of_2({})"]), pairs)
 
