@@ -73,8 +73,9 @@ def test_the_arithmetic_of_the_mxfp4_kernel_under_the_jit(torch):
 
 
 @pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
-def test_both_forms_under_torch_compile(torch, release, backend, monkeypatch):
-    monkeypatch.setattr("torch._inductor.config.compile_threads", 1)
+def test_both_forms_under_torch_compile(torch, release, backend):
+    from torch._inductor import config
+
     op = release.op("gemm_a8w8_bpreshuffle")
     allocating, in_place = build_farm.register_op(op, backend)
 
@@ -85,7 +86,8 @@ def test_both_forms_under_torch_compile(torch, release, backend, monkeypatch):
 
     _, inputs, dtype, expected = examples.example("bpreshuffle-bf16", 37, "cuda")
     out = torch.zeros(expected.shape, dtype=dtype, device="cuda")
-    doubled = both(*inputs.values(), out)
+    with config.patch(compile_threads=1):
+        doubled = both(*inputs.values(), out)
     assert torch.equal(out, op(**inputs))
     examples.assert_right(doubled, torch.float16, 2 * expected)
 
