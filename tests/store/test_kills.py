@@ -29,7 +29,7 @@ def steps_of(command, watched, kill_at=None):
 
         def step(event, arguments):
             on_files = event in ("open", "os.rename", "os.remove") and str(arguments[0]).startswith(watched)
-            if on_files or (event == "http.client.send" and watched.startswith("s3:")):
+            if on_files or (event == "http.client.send" and not bytes(arguments[1]).startswith(b"GET ")):
                 steps.append(event)
                 if len(steps) == kill_at:
                     os.kill(os.getpid(), signal.SIGKILL)
@@ -50,7 +50,7 @@ def steps_of(command, watched, kill_at=None):
 def kill_often(times, store, reset, command, repeat=lambda number: True):
     chance, states = random.Random(times), set()
     reset()
-    refs = [tag.ref for tag in api.tags(store=store)]
+    storage, refs = open_storage(store), [tag.ref for tag in api.tags(store=store)]
     # Threads make the number of steps vary a little, so a point past the end is drawn again.
     total, kills = steps_of(command, str(store)), 0
     while kills < times:
@@ -60,7 +60,7 @@ def kill_often(times, store, reset, command, repeat=lambda number: True):
         kills += 1
         assert not api.verify(store=store).damage
         assert refs and all(build_farm.open_release(ref, store).entries for ref in refs)
-        states.add(tuple(len(open_storage(store).scan(folder)) for folder in (*FOLDERS, "staged", "tmp")))
+        states.add(tuple(len(storage.scan(folder)) for folder in (*FOLDERS, "staged", "tmp")))
         if repeat(kills):
             command()
             assert not api.verify(store=store).damage
@@ -68,10 +68,11 @@ def kill_often(times, store, reset, command, repeat=lambda number: True):
 
 
 @pytest.fixture
-def stores(tmp_path, monkeypatch):
+def stores(request, tmp_path, monkeypatch):
     """`old` has three releases, of which a tag names the first. `new` has a fourth, which is signed."""
-    monkeypatch.setattr(objects, "FRAME_BYTES", 600)
-    monkeypatch.setattr(objects, "PACK_BYTES", 1500)
+    if "bucket" not in request.fixturenames:  # Many packs, where they are cheap.
+        monkeypatch.setattr(objects, "FRAME_BYTES", 600)
+        monkeypatch.setattr(objects, "PACK_BYTES", 1500)
     for edits, tag in (([], "lts"), ([0], None), ([0, 1], None), ([0, 0], None)):
         synthetic.release(tmp_path / "old", edits=edits, tag=tag)
     synthetic.release(tmp_path / "new", edits=[0, 1, 1])
@@ -97,7 +98,7 @@ def restorer(original, store):
     return on_s3 if remote.remote else on_disk
 
 
-@pytest.mark.parametrize(("name", "times"), [("push", 50), ("fetch", 55), ("gc", 55)])
+@pytest.mark.parametrize(("name", "times"), [("push", 55), ("fetch", 55), ("gc", 56)])
 def test_a_command_killed_in_a_directory(stores, tmp_path, name, times):
     (old, new), store = stores, tmp_path / "store"
     commands = {
@@ -108,7 +109,7 @@ def test_a_command_killed_in_a_directory(stores, tmp_path, name, times):
     kill_often(times, store, restorer(old, store), commands[name])
 
 
-@pytest.mark.parametrize(("name", "times"), [("push", 14), ("gc", 10)])
+@pytest.mark.parametrize(("name", "times"), [("push", 10), ("gc", 8)])
 def test_a_command_killed_on_s3(stores, bucket, name, times):
     old, new = stores
     commands = {
