@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+from msgspec import to_builtins
+
 from build_farm.build.planning import Family
 from build_farm.model.encoding import canonical, fingerprint
 from build_farm.model.release import FORMAT, Dropped, Shard, Variant
@@ -39,7 +41,7 @@ def _shard(members: Sequence[tuple[Family, Sequence[VariantResult]]]) -> Shard:
         # The runtime takes the first that matches, so those with more conditions come first.
         tuple(winners[key] for key in sorted(winners, key=lambda key: (-len(winners[key].when), key))),
         tuple(sorted(dropped, key=lambda item: item.id)),
-        tuple(filter(None, (proofs[name].stored(places) for name in sorted(proofs)))),
+        {name: to_builtins(op) for name, proof in proofs.items() if (op := proof.stored(places))},
     )
 
 

@@ -1,12 +1,11 @@
 """A release as it is stored: a small root, and a shard for each target and kernel. See docs/store.md."""
 
-import re
+from typing import Any
 
 from msgspec import Struct
 
 from build_farm.model.encoding import is_digest
 from build_farm.model.errors import UsageError
-from build_farm.model.ops import Op
 from build_farm.model.targets import Target
 from build_farm.model.variants import Built, DropRule, FailureKind, Kernel, Origin, Specialization, Toolchain, Winner
 
@@ -40,7 +39,8 @@ class Shard(Struct, frozen=True, omit_defaults=True):
     variants: tuple[Variant, ...]
     winners: tuple[Winner, ...] = ()
     dropped: tuple[Dropped, ...] = ()
-    ops: tuple[Op, ...] = ()
+    # Each `model.ops.Op` by its name, as plain data: only a process that calls one pays for its types.
+    ops: dict[str, Any] = {}
 
 
 class ShardRef(Struct, frozen=True, order=True):
@@ -72,7 +72,9 @@ class Ref(Struct, frozen=True):
 
 
 def is_name(text: str) -> bool:
-    return text != "sha256" and re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}", text) is not None
+    # No pattern, since compiling one would cost every start.
+    is_spelled_right = text.isascii() and text[:1].isalnum() and all(it.isalnum() or it in "_.-" for it in text)
+    return is_spelled_right and len(text) <= 100 and text != "sha256"
 
 
 def parse_ref(text: str) -> Ref | str:

@@ -1,20 +1,18 @@
 """`kernel[grid](...)`: one config of one entry, ready to launch."""
 
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import MethodType
 from typing import Any
 
-from build_farm.model.arguments import ALIGNMENT, SMALL_BYTES, Constant, leaves, parse_type
 from build_farm.model.errors import ArgumentError, KnownFailureError, did_you_mean
 from build_farm.model.values import Config, agrees, show_config, show_value
 from build_farm.runtime.catalog import Catalog
 from build_farm.runtime.devices import stream_handle
 from build_farm.runtime.entries import EntryOnDevice
-from build_farm.runtime.facts import address_of, fact_of, integer_range
+from build_farm.runtime.facts import address_of
 from build_farm.runtime.launcher import Launcher
-from build_farm.runtime.selection import by_arguments, names_value
+from build_farm.runtime.selection import names_value
 
 Grid = int | Sequence[int] | Callable[[dict[str, Any]], Sequence[int]]
 Route = tuple[Launcher, Callable[[Sequence[Any]], Sequence[Any]], Config]
@@ -90,19 +88,11 @@ class _OnDevice:
         self._target, self._what = entry.target, entry.what
         self._candidates = entry.with_config(config)
         self._parameters = self._candidates[0].kernel.parameters
+        self._classes = entry.classes(self._candidates)
+        self.classify = self._classes.classify
+        self.names = self._classes.names
         self.settings = self._candidates[0].settings
-        self.names = list(self._candidates[0].runtime_arguments)
-        self._positions = [-1 if p.constexpr else self.names.index(p.name) for p in self._parameters]
         self.routes: dict[object, Route] = {}
-
-        found = [leaf for c in self._candidates for _, leaf in leaves(list(c.runtime_arguments.values()))]
-        self._literals = {
-            leaf.value for leaf in found if isinstance(leaf, Constant) and type(leaf.value) in (int, float)
-        }
-        types = (parse_type(leaf) for leaf in found if isinstance(leaf, str))
-        ranges = [integer_range("u64"), *(integer_range(t.element) for t in types if t.kind == "integer")]
-        self._fits_all = min(item.stop for item in ranges)
-        self._has_sizes = self._target.startswith("gfx")
 
     def bind(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
         expected = f"It takes ({', '.join(self.names)}); constexprs go to release.kernel()."
@@ -125,39 +115,12 @@ class _OnDevice:
                 raise ArgumentError(f"{self._what} was chosen with {name}={built}, not {value!r}. {expected}")
         return (*arguments, *rest)
 
-    def classify(self, arguments: Sequence[Any]) -> tuple[object, ...]:
-        """Equal for calls that `by_arguments` cannot tell apart, and far cheaper than it."""
-        tensor = getattr(sys.modules.get("torch"), "Tensor", None)
-        key: list[object] = []
-        for value in arguments:
-            kind = type(value)
-            if kind is tensor:
-                small = self._has_sizes and value.untyped_storage().nbytes() <= SMALL_BYTES
-                key.append((value.dtype, not value.data_ptr() % ALIGNMENT, small))
-            elif kind is int and 0 <= value < self._fits_all and value not in self._literals:
-                key.append(not value % ALIGNMENT)
-            elif kind is float and value not in self._literals and value - value == 0:
-                key.append(float)
-            else:
-                key.append(self._rare_class(value))
-        return tuple(key)
-
-    def _rare_class(self, value: Any) -> object:
-        if isinstance(value, tuple):
-            return "tuple", self.classify(value)
-        fact = fact_of(value)
-        if fact.kind == "integer" and fact.value not in self._literals:
-            return "integer", fact.aligned, fact.value < 0, max(fact.value, ~fact.value).bit_length()
-        if fact.kind == "float":
-            return repr(fact.value) if fact.value in self._literals or fact.value - fact.value else float
-        return fact
-
     def route(self, key: object, arguments: Sequence[Any], grid: Any) -> Route:
-        chosen = by_arguments(self._candidates, list(map(fact_of, arguments)), self._what)
+        chosen = self._candidates[self._classes.choose(key, arguments, self._what)]
         if chosen.variant is None:
             assert chosen.dropped is not None
             raise KnownFailureError(f"{self._what} {self._catalog.why_dropped(chosen.dropped)}")
-        settings = chosen.variant.specialization.settings(chosen.kernel)
+        settings = chosen.variant.specialization.settings(chosen.kernel) if chosen.dropped else self.settings
         changed = {p.name: settings[p.name] for p in self._parameters if p.constexpr and chosen.dropped}
         changed = {name: value for name, value in changed.items() if not agrees({name: value}, self.settings)}
         if changed and not callable(grid):
@@ -169,7 +132,7 @@ class _OnDevice:
             warnings.warn(message, stacklevel=4)
         launcher = self._catalog.launcher(chosen.variant, self._target, self._device)
         address = partial(address_of, driver=self._catalog.context.driver)
-        self.routes[key] = launcher, launcher.gatherer(self._positions, address), settings
+        self.routes[key] = launcher, launcher.gatherer(self._classes.positions, address), settings
         return self.routes[key]
 
     def shortcut(
@@ -178,11 +141,7 @@ class _OnDevice:
         """A faster way for calls like this one, in front of `otherwise`; or just that, if there is none."""
         from build_farm.runtime.shortcuts import Shortcut
 
-        shortcut = Shortcut(self._literals, self._fits_all, self._has_sizes)
-        for name, value in zip(self.names, arguments, strict=True):
-            built = [candidate.runtime_arguments[name] for candidate in self._candidates]
-            if not shortcut.add(value, any(isinstance(it, str) and parse_type(it).aligned for it in built)):
-                return otherwise
-        if not launcher.is_plain:
+        shortcut = Shortcut(self._classes)
+        if not (launcher.is_plain and all(map(shortcut.add, arguments))):
             return otherwise
-        return shortcut.launch(launcher, self._positions, rank, self._catalog.context, self._device, otherwise)
+        return shortcut.launch(launcher, rank, self._catalog.context, self._device, otherwise)

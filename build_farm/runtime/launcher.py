@@ -4,13 +4,13 @@ import ctypes
 import operator
 import struct
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from build_farm.model import abi
-from build_farm.model.arguments import Argument, parse_type
+from build_farm.model.arguments import Argument, Constant, parse_type
 from build_farm.model.errors import ArgumentError, DamagedStoreError, DriverError
 from build_farm.model.variants import Launch
-from build_farm.runtime import descriptors
 from build_farm.runtime.drivers.base import Driver, Fire
 
 # A launch configuration, the same for both vendors: the grid; block and LDS; the stream; the attributes.
@@ -21,20 +21,34 @@ _ARGUMENTS = struct.calcsize(_CONFIG)
 Address = Callable[[Any], int]
 
 
+class _Slots:
+    """How arguments of some types are passed. The configs of a kernel share that."""
+
+    def __init__(self, arguments: Sequence[Argument], launch: Launch) -> None:
+        self.passed = abi.passed(arguments, launch.descriptors)
+        self.codes = abi.slot_codes(self.passed)
+        self.layout = _layout(self.codes, launch.offsets)
+        self.parameters = [item.path[0] for item in self.passed]
+        self.pointers = [at for at, item in enumerate(self.passed) if parse_type(item.type).kind == "pointer"]
+        self.is_flat = all(len(p.path) == 1 and not p.descriptor and p.type != "bf16" for p in self.passed)
+
+
+_SLOTS: dict[str, _Slots] = {}
+
+
 class Launcher:
     def __init__(self, driver: Driver, device: int, function: int, arguments: Sequence[Argument], launch: Launch):
         self.function = function
         self.launch = launch
         self._driver = driver
         self._device = device
-        self._passed = abi.passed(arguments, launch.descriptors)
+        key = repr(([None if isinstance(it, Constant) else it for it in arguments], launch.descriptors, launch.offsets))
+        slots = self._slots = _SLOTS.get(key) or _SLOTS.setdefault(key, _Slots(arguments, launch))
+        self._layout = slots.layout
         # The place among the kernel's parameters of each argument that is passed.
-        self.parameters = [item.path[0] for item in self._passed]
-        self._is_flat = all(len(p.path) == 1 and not p.descriptor and p.type != "bf16" for p in self._passed)
-        # Each of `parameters` fills one slot as it is, and nothing need be allocated.
-        self.is_plain = self._is_flat and not launch.workspace_bytes
-        self._codes = abi.slot_codes(self._passed)
-        self._layout = _layout(self._codes, launch.offsets)
+        self.parameters = slots.parameters
+        # Each of those fills one slot as it is, and nothing need be allocated.
+        self.is_plain = slots.is_flat and not launch.workspace_bytes
         attributes = driver.attributes(launch)
         self._attributes = ctypes.create_string_buffer(b"".join(attributes))
         self._block = struct.pack("<4I", launch.threads, 1, 1, launch.dynamic_lds_bytes)
@@ -44,10 +58,9 @@ class Launcher:
 
     def gatherer(self, positions: Sequence[int], address: Address) -> Callable[[Sequence[Any]], Sequence[Any]]:
         """A function from a call's arguments, where parameter i stands at `positions[i]`, to the slots' values."""
-        passed, driver = self._passed, self._driver
-        pointers = [at for at, item in enumerate(passed) if parse_type(item.type).kind == "pointer"]
-        if len(passed) > 1 and self._is_flat:
-            pick = operator.itemgetter(*(positions[item.path[0]] for item in passed))
+        passed, pointers, driver = self._slots.passed, self._slots.pointers, self._driver
+        if len(passed) > 1 and self._slots.is_flat:
+            pick = operator.itemgetter(*[positions[at] for at in self.parameters])
 
             def gather_flat(arguments: Sequence[Any]) -> Sequence[Any]:
                 values = list(pick(arguments))
@@ -56,6 +69,8 @@ class Launcher:
                 return values
 
             return gather_flat
+
+        from build_farm.runtime import descriptors
 
         def gather(arguments: Sequence[Any]) -> Sequence[Any]:
             values: list[Any] = []
@@ -79,6 +94,25 @@ class Launcher:
     def workspace_bytes(self, grid: Sequence[int]) -> int:
         x, y, z = (*grid, 1, 1)[:3]
         return x * y * z * self.launch.cluster * self.launch.workspace_bytes
+
+    def on_grid(self, x: int, y: int, z: int) -> Callable[[int, Sequence[Any]], None]:
+        """For a grid that is launched again and again, a function of the stream and the values."""
+        generally = partial(self.with_own_workspace, (x, y, z))
+        if not (self.is_plain and x and y and z):
+            return generally
+        (pack, block, tail, idle), first = self.packing(), x * self.launch.cluster
+
+        def launch(stream: int, values: Sequence[Any]) -> None:
+            try:
+                held = idle.pop()
+                pack(held[0], 0, first, y, z, block, stream, tail, *values, 0, 0)
+            except (IndexError, OverflowError, struct.error):
+                return generally(stream, values)
+            if held[1](x, y, z, stream):
+                return generally(stream, values)
+            idle.append(held)
+
+        return launch
 
     def with_own_workspace(self, grid: Sequence[int], stream: int, values: Sequence[Any]) -> None:
         """Launch, with any global scratch memory allocated and freed on the stream."""
@@ -121,14 +155,14 @@ class Launcher:
 
     def _rounded(self, values: Sequence[Any]) -> list[Any]:
         """C rounds a float that is too large to infinity, where `struct` raises."""
-        pairs = zip(values, self._codes, strict=False)
+        pairs = zip(values, self._slots.codes, strict=False)
         return [ctypes.c_float(value).value if code == "f" else value for value, code in pairs]
 
     def _new_buffer(self) -> tuple[memoryview, Fire, object]:
         space = ctypes.create_string_buffer(self._layout.size + _ARGUMENTS)
         skip = -ctypes.addressof(space) % _ARGUMENTS
         start, offsets = ctypes.addressof(space) + skip, self.launch.offsets
-        parameters = (ctypes.c_void_p * len(offsets))(*(start + _ARGUMENTS + offset for offset in offsets))
+        parameters = (ctypes.c_void_p * len(offsets))(*[start + _ARGUMENTS + offset for offset in offsets])
         fire = self._driver.firing(self.function, self.launch, start, ctypes.addressof(parameters))
         return memoryview(space).cast("B")[skip:], fire, parameters
 

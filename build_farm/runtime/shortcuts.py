@@ -5,13 +5,14 @@ positions, and never of anything that a store holds: every value reaches it as a
 """
 
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable
 from functools import cache
 from types import CodeType, FunctionType
 from typing import Any
 
 from build_farm.model.arguments import ALIGNMENT, SMALL_BYTES
 from build_farm.runtime.devices import Context
+from build_farm.runtime.entries import Classes
 from build_farm.runtime.launcher import Launcher
 
 _SOURCE = """
@@ -36,20 +37,20 @@ def launch(grid, /, *arguments, **named):
 class Shortcut:
     """Collects, argument by argument, the conditions under which a call takes the same variant as this one."""
 
-    def __init__(self, literals: Collection[float], fits_all: int, has_sizes: bool) -> None:
-        self._literals = literals
-        self._fits_all = fits_all
-        self._has_sizes = has_sizes
+    def __init__(self, classes: Classes) -> None:
+        self._classes = classes
+        self._literals, self._fits_all = classes.literals, classes.fits_all
         self._guards: list[str] = []
-        self._scope: dict[str, Any] = {"literals": literals, "fits_all": fits_all}
+        self._scope: dict[str, Any] = {"literals": classes.literals, "fits_all": classes.fits_all}
         # What is passed for each argument.
         self._values: list[str] = []
         # Integers that are multiples of 16 and fit every variant. One test serves them all.
         self._round: list[str] = []
 
-    def add(self, value: Any, alignment_counts: bool) -> bool:
+    def add(self, value: Any) -> bool:
         """False if the argument is of a kind that only the general way takes."""
         name, kind = f"a{len(self._values)}", type(value)
+        alignment_counts = self._classes.alignment_counts(len(self._values))
         tensor: Any = getattr(sys.modules.get("torch"), "Tensor", ())
         no_literal = " and {0} not in literals" if self._literals else ""
         if isinstance(value, tensor) and value.is_cuda and not hasattr(value, "ptr_range"):
@@ -71,7 +72,7 @@ class Shortcut:
 
     def _add_tensor(self, name: str, tensor: Any, alignment_counts: bool) -> None:
         self._guard(name, "type({0}) is {1} and {0}.dtype is {2} and {0}.is_cuda", type(tensor), tensor.dtype)
-        if self._has_sizes:
+        if self._classes.has_sizes:
             is_small = tensor.untyped_storage().nbytes() <= SMALL_BYTES
             self._guard(name, "({0}.untyped_storage().nbytes() <= {1}) is {2}", SMALL_BYTES, is_small)
         if alignment_counts:
@@ -96,15 +97,9 @@ class Shortcut:
         self._guards.append(f"{'' if number % ALIGNMENT else 'not '}{text} & {ALIGNMENT - 1}")
 
     def launch(
-        self,
-        launcher: Launcher,
-        positions: Sequence[int],
-        rank: int,
-        context: Context,
-        device: int,
-        otherwise: Callable[..., None],
+        self, launcher: Launcher, rank: int, context: Context, device: int, otherwise: Callable[..., None]
     ) -> Callable[..., None]:
-        """Parameter i stands at `positions[i]` among the arguments. A grid of rank 0 is a bare integer."""
+        """Other calls go to `otherwise`. A grid of rank 0 is a bare integer."""
         axes = "xyz"[: rank or 1]
         guards = [*(f"type({axis}) is int and {axis} > 0" for axis in axes), *self._guards]
         if self._round:
@@ -118,7 +113,7 @@ class Shortcut:
             first_axis="x * cluster" if launcher.launch.cluster > 1 else "x",
             y="y" if rank > 1 else 1,
             z="z" if rank > 2 else 1,
-            slots="".join(f"{self._values[positions[at]]}, " for at in launcher.parameters),
+            slots="".join(f"{self._values[self._classes.positions[at]]}, " for at in launcher.parameters),
         )
         scope = self._scope | dict(zip(("pack", "block", "tail", "idle"), launcher.packing(), strict=True))
         scope |= {"otherwise": otherwise, "context": context, "device": device, "cluster": launcher.launch.cluster}

@@ -3,12 +3,15 @@
 from functools import cached_property
 from typing import Any
 
+import msgspec
+
 from build_farm.model import ops
 from build_farm.model.errors import ArgumentError, NoVariantError, UnsupportedTargetError, did_you_mean, listing
 from build_farm.model.release import Shard, ShardRef
 from build_farm.model.targets import target_name
 from build_farm.runtime.catalog import Catalog
-from build_farm.runtime.ops.prepared import Prepared
+from build_farm.runtime.ops.prepared import OpOnDevice, Prepared
+from build_farm.store.documents import damaged
 
 # A server meets few shapes again and again. One that meets more starts afresh.
 _MOST_PREPARED = 16_384
@@ -23,6 +26,7 @@ class Op:
         self._refs = {ref.target: ref for ref in catalog.root.shards if name in ref.entries}
         self.targets = tuple(self._refs)
         self._prepared: dict[object, Prepared] = {}
+        self._devices: dict[int, OpOnDevice] = {}
         held = next((ref for ref in catalog.held() if name in ref.entries), None)
         self._contract = self._stored(held)[1].contract if held else None
 
@@ -32,12 +36,12 @@ class Op:
     @property
     def contract(self) -> ops.Contract:
         """In a store that holds none of the op's targets, asking for it says why the GPU cannot run the op."""
-        return self._contract or self._on(self._catalog.context.device())[1].contract
+        return self._contract or self._on(self._catalog.context.device()).op.contract
 
     @property
     def target(self) -> str:
         """That of the current device. Raises UnsupportedTargetError if the op does not list it."""
-        return self._on(self._catalog.context.device())[0].target
+        return self._on(self._catalog.context.device()).shard.target
 
     @cached_property
     def _signature(self) -> tuple[list[str], int, list[int]]:
@@ -48,7 +52,9 @@ class Op:
 
     def __call__(self, /, *arguments: Any, dtype: Any = None, **named: Any) -> Any:
         names, positional, tensors = self._signature
-        values = [*arguments, *[named.pop(name, None) for name in names[len(arguments) :]]]
+        values = list(arguments)
+        for name in names[len(arguments) :]:
+            values.append(named.pop(name, None))
         device = self._catalog.context.device()
         try:
             if named or len(arguments) > positional:
@@ -75,8 +81,8 @@ class Op:
         return ArgumentError(f"`{name}` cannot be passed; {why}")
 
     def _prepare(self, key: object, device: int, values: list[Any], dtype: Any) -> Prepared:
-        shard, op = self._on(device)
-        contract = op.contract
+        here = self._on(device)
+        contract = here.op.contract
         given = {name: value for name, value in zip(self._signature[0], values, strict=True) if value is not None}
         required = [name for name in contract.inputs if not getattr(contract.tensors.get(name), "optional", False)]
         required += contract.outputs if given.keys() & contract.outputs else []
@@ -85,24 +91,29 @@ class Op:
         tensors = {name: value for name, value in given.items() if name in contract.tensors}
         if len(self._prepared) >= _MOST_PREPARED:
             self._prepared = {}
-        return self._prepared.setdefault(key, Prepared(self._catalog, shard, op, device, tensors, dtype))
+        return self._prepared.setdefault(key, Prepared(here, tensors, dtype))
 
-    def _on(self, device: int) -> tuple[Shard, ops.Op]:
-        catalog = self._catalog
-        target = target_name(catalog.context.driver.architecture(device))
-        if target not in self._refs:
-            raise UnsupportedTargetError(
-                f"GPU {device} is a {target}, and {catalog} has the op `{self.name}` only for {listing(self.targets)}."
-            )
-        catalog.shards_for(device)
-        return self._stored(self._refs[target])
+    def _on(self, device: int) -> OpOnDevice:
+        if device not in self._devices:
+            catalog = self._catalog
+            target = target_name(catalog.context.driver.architecture(device))
+            if target not in self._refs:
+                raise UnsupportedTargetError(
+                    f"GPU {device} is a {target}, and {catalog} has the op `{self.name}` only for "
+                    f"{listing(self.targets)}."
+                )
+            catalog.shards_for(device)  # It raises if this store lacks the target.
+            self._devices[device] = OpOnDevice(catalog, device, *self._stored(self._refs[target]))
+        return self._devices[device]
 
     def _stored(self, ref: ShardRef) -> tuple[Shard, ops.Op]:
         shard = self._catalog.shard(ref)
-        for op in shard.ops:
-            if op.name == self.name:
-                return shard, op
-        raise NoVariantError(
-            f"`{self.name}` is no op of {self._catalog}: it is an entry of `kernels`, or the build was narrowed to "
-            "some of its variants. Launch it with release.kernel()."
-        )
+        if self.name not in shard.ops:
+            raise NoVariantError(
+                f"`{self.name}` is no op of {self._catalog}: it is an entry of `kernels`, or the build was narrowed to "
+                "some of its variants. Launch it with release.kernel()."
+            )
+        try:
+            return shard, msgspec.convert(shard.ops[self.name], ops.Op)
+        except msgspec.ValidationError as error:
+            raise damaged(f"the op `{self.name}` in the shard {ref.digest}", str(error)) from None

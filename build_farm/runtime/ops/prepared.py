@@ -2,7 +2,9 @@
 
 import sys
 from collections.abc import Sequence
+from functools import cache
 from itertools import combinations
+from operator import itemgetter
 from typing import Any
 
 from build_farm.model.arguments import ALIGNMENT, SMALL_BYTES
@@ -18,14 +20,20 @@ from build_farm.runtime.ops.checking import Given, checked_choices, checked_size
 from build_farm.runtime.ops.dispatch import dispatch
 
 
+class OpOnDevice:
+    def __init__(self, catalog: Catalog, device: int, shard: Shard, op: Op) -> None:
+        self.context, self.device, self.shard, self.op = catalog.context, device, shard, op
+        self.names = [*op.contract.inputs, *op.contract.outputs]
+        self.launcher = cache(lambda at: catalog.launcher(shard.variants[at], shard.target, device))
+
+
 class Prepared:
     """`values` are a call's inputs and then its outputs, with None for each that is not given."""
 
-    def __init__(self, catalog: Catalog, shard: Shard, op: Op, device: int, given: Given, dtype: object) -> None:
-        contract, target = op.contract, shard.target
-        self._context, self._device = catalog.context, device
-        self._names = [*contract.inputs, *contract.outputs]
-        self._is_on_host = _is_on_host(given, device)
+    def __init__(self, here: OpOnDevice, given: Given, dtype: object) -> None:
+        op, contract, target = here.op, here.op.contract, here.shard.target
+        self._context, self._device, self._names = here.context, here.device, here.names
+        self._is_on_host = _is_on_host(given, here.device)
         choices = checked_choices(contract, given, dtype, target)
         sizes = checked_sizes(contract, given)
 
@@ -53,19 +61,16 @@ class Prepared:
         self._numbers = evaluated(list(numbers.values()), variables)
         positions = {name: place(text) for name, text in op.passed.items() if name not in numbers}
         positions |= {name: len(self._names) + at for at, name in enumerate(numbers)}
-        self._grid = (*evaluated(op.grid, variables), 1, 1)[:3]
-        launcher = catalog.launcher(shard.variants[case.variant], target, device)
-        self._launch = launcher.with_own_workspace if launcher.launch.workspace_bytes else launcher.__call__
-        self._slots = [positions[shard.kernel.parameters[at].name] for at in launcher.parameters]
+        launcher = here.launcher(case.variant)
+        self._launch = launcher.on_grid(*(*evaluated(op.grid, variables), 1, 1)[:3])
+        # An op passes two tensors at least, so this gives a tuple.
+        self._slots = itemgetter(*(positions[here.shard.kernel.parameters[at].name] for at in launcher.parameters))
 
     def call(self, values: list[Any]) -> Any:
         """Check what differs from call to call, and launch. It returns what it has allocated."""
-        result = None
-        if self._to_allocate:
-            like = values[self._like]
-            made = [like.new_empty(shape, dtype=dtype) for shape, dtype in self._to_allocate]
-            values[-len(made) :] = made
-            result = made[0] if len(made) == 1 else tuple(made)
+        made = len(self._to_allocate)
+        for at, (shape, dtype) in enumerate(self._to_allocate, -made):
+            values[at] = values[self._like].new_empty(size=shape, dtype=dtype)
         passed = [*values, *self._numbers]
         for at, mask, span in self._masks:
             address = address_of(values[at], self._context.driver) if self._is_on_host else values[at].data_ptr()
@@ -78,8 +83,8 @@ class Prepared:
         for at in self._scalars:
             if not isinstance(values[at], int | float):
                 raise ArgumentError(f"`{self._names[at]}` must be a number, not {type(values[at]).__name__}")
-        self._launch(self._grid, self._context.stream(self._device), [passed[at] for at in self._slots])
-        return result
+        self._launch(self._context.stream(self._device), self._slots(passed))
+        return None if not made else values[-1] if made == 1 else tuple(values[-made:])
 
 
 def outputs_of(
