@@ -55,7 +55,7 @@ class BadTypeError(ValueError):
 @cache
 def parse_type(text: str) -> Type:
     text = text.strip()
-    if found := re.fullmatch(r"tensordesc<(\w+)\[(\d+(?:, *\d+){0,4})\](,.+)?>", text):
+    if "<" in text and (found := re.fullmatch(r"tensordesc<(\w+)\[(\d+(?:, *\d+){0,4})\](,.+)?>", text)):
         element, block = _element(text, found[1]), tuple(map(int, found[2].split(",")))
         return Type("descriptor", f"tensordesc<{element}{list(block)}{found[3] or ''}>", element, block=block)
     if text.startswith("tensordesc"):

@@ -70,6 +70,8 @@ def wave_size_of(name: str) -> int:
 
 def target_name(text: str) -> str:
     """Our name for an architecture as people and drivers spell it: `GFX942`, `gfx942:xnack-`, `sm_90a`."""
+    if text in TARGETS:  # A start is spared compiling the patterns.
+        return text
     name = re.sub(r"(:(xnack|sramecc)[+-]?)+$", "", text.strip().lower())
     return re.sub(r"^sm_?(\d+)a?$", r"sm_\1", name)
 

@@ -15,7 +15,7 @@ def open_storage(location: Location) -> Storage:
     path = os.path.expanduser(location or os.environ.get("BUILD_FARM_STORE") or "artifacts")
     scheme, separator, rest = path.partition("://")
     if not separator:
-        if re.match(r"(?i)(s3|https?):/", path):  # pathlib makes one slash of two.
+        if path.lower().startswith(("s3:/", "http:/", "https:/")):  # pathlib makes one slash of two.
             raise UsageError("a URL needs two slashes, as in s3://BUCKET/PREFIX. From Python, pass it as a string.")
         if not os.path.isfile(path):
             return Directory(path)

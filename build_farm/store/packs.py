@@ -20,6 +20,7 @@ _HEADER = struct.Struct("<8sI")  # magic, format version
 _RECORD = struct.Struct("<32sIIII")  # SHA-256; the frame's offset and size; the blob's, inside the frame
 _TRAILER = struct.Struct("<I")  # the number of records
 _LEVEL = 19
+_SMALL_INDEX = 128  # records; reading so many costs no more than a few searches
 _FRAMES_KEPT = 4
 CHUNK_BYTES = 16 * 2**20
 
@@ -97,7 +98,8 @@ class Pack:
 
     def read(self, digest: str) -> bytes | None:
         """The blob, checked against its digest; None if this pack does not list it."""
-        place = self.places().get(digest) if self.file.remote or self._places else self._search(digest)
+        whole = self.file.remote or self._places or self.count <= _SMALL_INDEX
+        place = self.places().get(digest) if whole else self._search(digest)
         if place is None:
             return None
         try:
