@@ -84,6 +84,18 @@ def test_every_accepted_call_is_dispatched_to_the_row_that_a_plain_search_finds(
         assert (types["out"].value, types["bias"].value) == (f"*{T}:16:small", "*fp32:small" if bias else None)
 
 
+def test_expressions_read_keys_that_are_not_compiled_in(project):
+    write_sample(project, {"any": {"BLOCK": 64, "SPLIT": 2, "stride": 32}})
+    project.write("tables/tuned.csv", "M,BLOCK,SPLIT,stride\n5,64,4,48\n")
+    project.edit("demo.yaml", "tables: tables", "tables: {files: tables, ignore: SPLIT}")
+    project.edit("demo.yaml", "stride: LD]\n    grid: [M,", "stride]\n    grid: [M * SPLIT,")
+    entry = read(project)[0][0]
+    found = [dispatch(entry.op, "gfx942", {"M": M, "N": 64}, {"T": "bf16", "bias": False}, False)[1] for M in (4, 5)]
+    assert [(variables["SPLIT"], variables["stride"]) for variables in found] == [(2, 32), (4, 48)]
+    assert [list(row.settings) for row in entry.configs] == [["BLOCK"]] * 2
+    assert entry.signatures[0].settings["stride"].value == "i32:16"
+
+
 def test_types_assume_only_what_holds_of_every_accepted_call(project):
     write_sample(project)
     assert {(s["M"], s["N"], s["stride"], s["x"]) for s in signatures(project)} == {

@@ -27,6 +27,10 @@ def negate(x):
 def convert(x, AS: tl.constexpr, THEN: tl.constexpr, step=3):
     tl.store(x, THEN(tl.load(x + step).to(AS)))
 
+@triton.jit
+def fill(x, value, flag, other):
+    tl.store(x, value, flag)
+
 guessed = triton.heuristics({"BLOCK": lambda args: 64})(scale)
 tuned = triton.autotune([triton.Config({"BLOCK": 64}), triton.Config({"BLOCK": 128}, pre_hook=print)], ["n"])(scale)
 """
@@ -50,6 +54,10 @@ ENTRIES = """
   kernel: ops:convert
   signature: {x: "*fp32:16:small"}
   matrix: {AS: [tl.float16, tl.float64], THEN: [{ref: "ops:halve"}, {ref: "ops:negate"}]}
+- name: fill
+  kernel: ops:fill
+  signature: {x: "*fp32:small", flag: u1, other: null}
+  matrix: {value: [fp32, 2.0]}
 - {name: portable, kernel: "ops:scale", signature: *one, configs: {BLOCK: 64, waves_per_eu: 2}, targets: sm_90}
 """
 
@@ -154,6 +162,18 @@ def test_a_call_that_has_come_often_changes_nothing_for_any_other(library, hip, 
             assert first == [outcome(kernel, hip, grid, *arguments)] * 2
         (hip.folder / "calls").unlink()
         assert [outcome(kernel, hip, grid, *arguments, **named) for grid, arguments, named in calls] == expected
+
+
+def test_floats_bools_and_none_that_have_come_often_change_nothing_either(library, hip, on_gpu):
+    x = on_gpu.zeros(4)
+    calls = [(x, value, True, None) for value in (0.5, 2.0, 2, -0.0, 1e300, float("nan"), None)]
+    calls += [(x[1:], 0.5, False, None), (x, 0.5, 1, None), (x, 0.5, True, x)]
+    kernels = [build_farm.open_release("demo", library.store).kernel("fill") for _ in range(len(calls) + 1)]
+    expected = [outcome(kernels.pop(), hip, (1,), *arguments) for arguments in calls]
+    for arguments in calls[:2] * 2:
+        kernels[0][(1,)](*arguments)
+    assert [outcome(kernels[0], hip, (1,), *arguments) for arguments in calls] == expected
+    assert expected[0][0]["digest"] != expected[1][0]["digest"]
 
 
 def test_a_call_that_has_come_often_follows_the_current_device(release, hip, hip_library, on_gpu, monkeypatch):

@@ -37,6 +37,10 @@ class Written:
     requires: tuple[Setting, ...]
     grid: tuple[Setting, ...]
 
+    def names_read(self) -> set[str]:
+        expressions = (*self.passed.values(), *self.constants.values(), *self.requires, *self.grid)
+        return {name for setting in expressions for name in parse_formula(setting.value)[1]}
+
 
 @dataclass(frozen=True)
 class Reached:
@@ -92,7 +96,7 @@ class Coverage:
             remedy = f"add a row for {asked} at {show_region(region)}, or accept less"
             raise _UnmetError(rule.row.at, cause, remedy)
         first = fitting[0]
-        for other in (rule for rule in fitting if rule.bounds != first.bounds or _values(rule) != _values(first)):
+        for other in (rule for rule in fitting if rule.bounds != first.bounds or rule.values != first.values):
             cause = f"this row ({other.name}) and another ({first.name}) both serve {show_region(region)} on {target}"
             raise _UnmetError(other.row.at, cause, "keep one of the two, or pick one with `where`")
         return first
@@ -100,7 +104,7 @@ class Coverage:
     def _follow(self, rule: Rule, whole: Region, choices: Choices) -> None:
         op = self._op
         literals = {name: setting.value for name, setting in op.literals.items()}
-        fixed = _values(rule) | literals | variables_of(op.contract, choices, self._target.name)
+        fixed = rule.values | literals | variables_of(op.contract, choices, self._target.name)
         states: list[tuple[Config, Region]] = [({}, whole)]
         for name, setting in op.constants.items():
             states = [
@@ -132,7 +136,7 @@ class Coverage:
 
     def _check_row(self, rule: Rule, region: Region, constants: Config, choices: Choices) -> None:
         """A row that sets what the op sets too is for that value alone."""
-        for name, own in _values(rule).items():
+        for name, own in rule.values.items():
             if name in constants and value_key(own) != value_key(constants[name]):
                 call = " ".join(filter(None, [show_region(region), show_choices(choices)]))
                 cause = (
@@ -179,7 +183,8 @@ class Coverage:
         """The fewest and the most bytes from a tensor's start to its end."""
         shape, strides = ([_interval(region, text, {}) for text in texts] for texts in (tensor.shape, tensor.strides))
         width = element_bytes(element_on(str(choices.get(tensor.dtype, tensor.dtype)), self._target.name))
-        return [width * elements_spanned([n[end] for n in shape], [n[end] for n in strides]) for end in (0, 1)]
+        fewest = elements_spanned([n.least for n in shape], [n.least for n in strides])
+        return [width * fewest, width * elements_spanned([n.greatest for n in shape], [n.greatest for n in strides])]
 
 
 def _all_choices(contract: Contract) -> Iterator[Choices]:
@@ -190,10 +195,6 @@ def _all_choices(contract: Contract) -> Iterator[Choices]:
         variables = {name: dtypes for name, dtypes in contract.dtypes.items() if name in used}
         for dtypes in itertools.product(*variables.values()):
             yield dict(zip(variables, dtypes, strict=True)) | given
-
-
-def _values(rule: Rule) -> Config:
-    return {name: setting.value for name, setting in rule.row.settings.items()}
 
 
 def _interval(region: Region, text: str, fixed: Config) -> Interval:

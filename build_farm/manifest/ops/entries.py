@@ -14,7 +14,6 @@ from build_farm.manifest.ops.rules import Rule, rule_of
 from build_farm.manifest.tables import read_tables
 from build_farm.model.arguments import ALIGNMENT
 from build_farm.model.errors import listing
-from build_farm.model.expressions import parse_formula
 from build_farm.model.intervals import Interval
 from build_farm.model.manifest import Entry, Row, Setting
 from build_farm.model.ops import Bucket, Case, Op, element_on
@@ -53,7 +52,8 @@ def read_op(node: Node, defaults: Defaults, fields: Fields) -> tuple[Entry, list
     op = _written(blank, keys, fields)
     rules = [Rule(Row({}, node.at))]
     if "tables" in keys:
-        tuned = read_tables(keys["tables"], name, [target.name for target in blank.targets], defaults.folder, fields)
+        listed = [target.name for target in blank.targets]
+        tuned = read_tables(keys["tables"], name, listed, defaults.folder, fields, read=op.names_read())
         rules = [rule_of(item, op.contract, fields) for item in tuned]
     # Walking a contract that could not be read would only echo that.
     if len(fields.problems) > before:
@@ -113,18 +113,19 @@ def _passed(node: Node, fields: Fields) -> tuple[dict[str, Setting], set[str]]:
 
 
 def _entries(blank: Entry, op: Written, coverage: Coverage) -> list[Entry]:
-    expressions = (*op.passed.values(), *op.constants.values(), *op.grid)
-    read = {name for setting in expressions for name in parse_formula(setting.value)[1]}
+    read, literals = op.names_read(), {name: setting.value for name, setting in op.literals.items()}
+    # A row's key that is passed under its own name is a run-time argument, and is not compiled in.
+    taken = {*op.constants, *literals, *(name for name in coverage.numbers if op.passed[name].value == name)}
     entries: dict[str, tuple[int, Entry, dict[Rule, Row]]] = {}
     buckets: dict[str, tuple[Rule, list[Case]]] = {}
     for reached in coverage.reached.values():
         rule, types = reached.rule, _signature(op, reached, coverage.numbers, blank.targets[0])
         if (key := value_key((types, reached.constants))) not in entries:
             entries[key] = len(entries), _entry(blank, op, types, reached), {}
-        number, entry, rows = entries[key]
-        own = {name: setting for name, setting in rule.row.settings.items() if name not in entry.matrix}
+        number, _, rows = entries[key]
+        own = {name: setting for name, setting in rule.row.settings.items() if name not in taken}
         rows[rule] = Row(own, rule.row.at, rule.row.table)
-        config = {name: setting.value for name, setting in (rule.row.settings | op.literals).items() if name in read}
+        config = {name: value for name, value in (rule.values | literals).items() if name in read}
         case = Case(reached.choices, rule.name, config, reached.constants, reached.large, number)
         buckets.setdefault(value_key((rule.rank, rule.bounds)), (rule, []))[1].append(case)
     ordered = sorted(buckets.values(), key=lambda pair: pair[0].rank, reverse=True)

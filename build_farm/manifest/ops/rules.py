@@ -1,6 +1,7 @@
 """A table's rows as an op reads them: each with the shapes, dtypes and optional tensors that it is for."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from build_farm.manifest.fields import Fields
 from build_farm.manifest.ops.contracts import dtype_named
@@ -9,7 +10,7 @@ from build_farm.model.errors import Position, did_you_mean
 from build_farm.model.manifest import Row, Setting
 from build_farm.model.ops import Choices, Contract, element_on
 from build_farm.model.tables import row_names
-from build_farm.model.values import Value, show_value
+from build_farm.model.values import Config, Value, show_value
 
 # Key columns that say where a row was tuned, and not what for.
 _MACHINE_KEYS = ("gfx", "arch", "cu_num")
@@ -22,6 +23,12 @@ class Rule:
     bounds: dict[str, tuple[int, int | None]] = field(default_factory=dict)
     # The choices that it is for, where it is not for all.
     only: dict[str, list[str | bool]] = field(default_factory=dict)
+    # The keys under `ignore` that an expression reads.
+    for_the_host: Config = field(default_factory=dict)
+
+    @cached_property
+    def values(self) -> Config:
+        return self.for_the_host | {name: setting.value for name, setting in self.row.settings.items()}
 
     @property
     def name(self) -> str:
@@ -79,7 +86,8 @@ def rule_of(tuned: Tuned, contract: Contract, fields: Fields) -> Rule:
         for name in (*contract.dtypes, *optional)
         if name in settings
     }
-    return Rule(Row(settings, row.at, table), bounds, only)
+    cells = record.keys | {name: setting.value for name, setting in record.config.items()}
+    return Rule(Row(settings, row.at, table), bounds, only, {key: cells[key] for key in source.kept & cells.keys()})
 
 
 def _alternatives(name: str, setting: Setting, is_tensor: bool, fields: Fields) -> list[str | bool]:

@@ -35,7 +35,7 @@ def read_columns(text: str, file: File, source: Source, fields: Fields) -> list[
             name, [Scalar(cells[n], None, at) for at, cells in sheet.rows if cells[n]], sheet.delimiter, fields
         )
         for n, name in enumerate(names)
-        if name in keys or name in config or name in source.where
+        if name in keys or name in config or name in source.where or name in source.kept
     }
 
     records = []

@@ -1,6 +1,7 @@
 """From an entry's `tables` to its configs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,11 +35,19 @@ def with_tables(entry: Entry, node: Node, folder: Path, fields: Fields, *, liste
 
 
 def read_tables(
-    node: Node, owner: str, targets: Sequence[str], folder: Path, fields: Fields, *, listed: bool = False
+    node: Node,
+    owner: str,
+    targets: Sequence[str],
+    folder: Path,
+    fields: Fields,
+    *,
+    listed: bool = False,
+    read: Collection[str] = (),
 ) -> list[Tuned]:
-    """The rows that can be chosen on one of `targets`."""
+    """The rows that can be chosen on one of `targets`. The keys in `read` are kept, even if they are under `ignore`."""
     before = len(fields.problems)
     sources = [read_source(item, folder, fields) for item in fields.several(node)]
+    sources = [replace(source, kept=source.ignore.intersection(read)) for source in sources]
     if not sources:
         fields.note(node.at, "`tables` is empty", "fill it or remove it")
     found = [(source, record) for source in sources for record in _records(source, targets, fields)]

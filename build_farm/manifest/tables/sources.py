@@ -53,6 +53,8 @@ class Source:
     # Each value is a list of alternatives.
     where: Map[str, Setting] = field(default_factory=dict)
     bounds: tuple[int, ...] = DEFAULT_BOUNDS
+    # Those of `ignore` whose values an op needs.
+    kept: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
