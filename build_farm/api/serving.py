@@ -11,6 +11,7 @@ from build_farm.runtime.catalog import Catalog
 from build_farm.runtime.policy import OnMiss, Policy, Source, checked_on_miss, from_environment, to_environment
 from build_farm.runtime.session import SESSION, Counts
 from build_farm.store.store import Location
+from build_farm.toolchains.flydsl import activation as flydsl_activation
 from build_farm.toolchains.watching import when_imported
 
 _STARTUP = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "startup")
@@ -26,7 +27,7 @@ def activate(
     preload: bool | None = None,
     miss_log: str | os.PathLike[str] | None = None,
 ) -> None:
-    """Serve every Triton launch of this process and its children from a release.
+    """Serve every Triton and FlyDSL launch of this process and its children from a release.
 
     A second call adds a release, which then comes first. The settings are the process's: one that is left out
     stays as it was, and `allow` adds to the list.
@@ -117,6 +118,7 @@ def _apply(policy: Policy) -> None:
         SESSION.policy = policy
     os.environ.update(variables(policy, os.environ))
     when_imported("triton", _install)
+    flydsl_activation.activate()
 
 
 def _install() -> None:

@@ -70,7 +70,8 @@ def _fall_back(
 
 
 def _fallback(family: Family, bound: Bound) -> Wanted:
-    return Wanted(family, planned(family.manifest, family.entry, family.site.target, family.kernel, bound), None, True)
+    variant = planned(family.manifest, family.entry, family.site.target, family.kernel, bound)
+    return Wanted(family, variant, bound.witness, True)
 
 
 def _is_known(family: Family, variant: PlannedVariant) -> bool:

@@ -52,7 +52,8 @@ class Memory:
     def _trace_name(site: protocol.Site, entry: Entry, installation: Installation) -> str:
         # Our own modules are among a trace's inputs, so a change to them needs no version number here.
         path = [item for item in sys.path[1:] if os.path.isabs(item)]
-        call = msgspec.json.encode(entry.call).decode()  # Not canonical: the order of variables numbers the points.
+        # Not canonical: the order of variables numbers the points.
+        call = msgspec.json.encode((entry.call, entry.fallbacks)).decode()
         key = fingerprint(site, entry.kernel, call, installation, sys.version, path, str(Path(__file__).parent))
         return f"traces/{hex_of(key)}"
 

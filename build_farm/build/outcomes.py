@@ -99,8 +99,9 @@ class Outcomes:
         for index, outcome, seconds in self._run_jobs(jobs, keep):
             key, item = missing[index]
             self._ran[key], self._seconds[key] = outcome, seconds
-            # A kernel that the front end rejects never reaches a back end.
-            self.compiled += isinstance(outcome, Built) or outcome.kind != "source"
+            # A kernel that the front end rejects never reaches a back end, and a prebuilt one needs none.
+            reached = isinstance(outcome, Built) or outcome.kind != "source"
+            self.compiled += reached and item.family.kernel.toolchain != "prebuilt"
             times.setdefault(item.variant.timing_key, []).append(seconds)
             if self._progress:
                 misfit = _misfit(item.family, outcome) if isinstance(outcome, Built) else None

@@ -32,7 +32,7 @@ class Site(Struct, frozen=True):
 
 def site_for(manifest: Manifest, entry: Entry, target: Target) -> Site:
     entries = manifest.entries if any(other.call for other in manifest.entries) else ()
-    modules = tuple(sorted({other.kernel.rpartition(":")[0] for other in entries}))
+    modules = tuple(sorted({other.kernel.rpartition(":")[0] for other in entries if not other.objects}))
     env = tuple(sorted((name, filled(text, target)) for name, text in entry.env.items()))
     setup = tuple(setting.value for setting in entry.setup)
     return Site(env, manifest.folder, manifest.python_path, target, modules, setup)

@@ -1,7 +1,7 @@
 """Tracing `call:` entries on every core, and turning what was caught into bindings."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 
 from build_farm.build import protocol
@@ -9,7 +9,7 @@ from build_farm.build.diagnosis import ending
 from build_farm.build.pool import Pool, retried
 from build_farm.build.processes import EndedError, Process
 from build_farm.model.encoding import canonical
-from build_farm.model.errors import Problem
+from build_farm.model.errors import Problem, did_you_mean
 from build_farm.model.manifest import MAX_VARIANTS, Entry
 from build_farm.model.shapes import Box, show_shapes, size
 from build_farm.model.variants import Origin
@@ -92,6 +92,7 @@ def bindings_of(trace: Trace, entry: Entry, target: str) -> Sequence[Binding]:
     problems = [_problem(trouble, entry, target) for trouble in trace.troubles]
     if len(trace.caught) > MAX_VARIANTS:
         problems.append(Problem(entry.at, f"the entry yields over {MAX_VARIANTS:,} variants", "narrow `shapes`"))
+    problems += _idle_fallbacks(trace, entry, target)
     if problems:
         return [Binding(problems=tuple(problems))]
     member_of: dict[int, list[int]] = {}
@@ -104,12 +105,35 @@ def bindings_of(trace: Trace, entry: Entry, target: str) -> Sequence[Binding]:
         shapes = tuple(filter(None, (item.boxes[row].shown() for row in sorted(item.boxes))))
         origin = Origin(entry.name, item.specialization.chosen(kernel), pre_hook=item.pre_hook, shapes=shapes)
         optional = all(len(trace.groups[number]) > 1 for number in groups)
-        bound = Bound(item.specialization, origin, entry.at, tuple(groups), optional, witness=item.witness)
+        fallbacks = tuple(
+            Bound(
+                own,
+                Origin(entry.name, own.chosen(kernel), shapes=shapes, fallback=True),
+                entry.at,
+                witness=item.witness,
+            )
+            for own in item.fallbacks
+        )
+        bound = Bound(item.specialization, origin, entry.at, tuple(groups), optional, fallbacks, item.witness)
         by_kernel.setdefault((kernel.module, kernel.source), []).append((item, bound))
     return [
         Binding(pairs[0][0].kernel, tuple(bound for _, bound in pairs), symbols=pairs[0][0].symbols)
         for pairs in by_kernel.values()
     ]
+
+
+def _idle_fallbacks(trace: Trace, entry: Entry, target: str) -> Iterator[Problem]:
+    """Only a FlyDSL launcher works out its own grid, so only it can take another config under its host code."""
+    kernels = [item.kernel for item in trace.caught if item.kernel.toolchain == "flydsl"]
+    known = [{*k.options, *(p.name for p in k.parameters if p.constexpr)} for k in kernels]
+    for row in entry.fallbacks if trace.caught and target.startswith("gfx") else ():
+        if not kernels:
+            cause = f"{entry.name} on {target} launches no FlyDSL kernel, and a `call` entry has fallbacks for no other"
+            yield Problem(row.at, cause, "remove `fallbacks`, or give this target an entry of its own")
+        elif not any(names.issuperset(row.settings) for names in known):
+            name = min(row.settings, key=lambda name: sum(name in names for names in known))
+            cause = f"no FlyDSL kernel of {entry.name} takes all of this fallback, with its `{name}`"
+            yield Problem(row.settings[name].at, cause, did_you_mean(name, set().union(*known)))
 
 
 def _problem(trouble: Trouble, entry: Entry, target: str) -> Problem:

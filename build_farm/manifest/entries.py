@@ -10,6 +10,7 @@ from pathlib import Path
 from build_farm.manifest.calls import CALL_KEYS, read_call
 from build_farm.manifest.document import Mapping, Node, Scalar, Sequence
 from build_farm.manifest.fields import Fields, is_absent
+from build_farm.manifest.objects import OBJECT_KEYS, with_objects
 from build_farm.manifest.recordings import read_recording
 from build_farm.manifest.tables import with_tables
 from build_farm.manifest.targets import TargetTable
@@ -21,7 +22,8 @@ DEFAULT_KEYS = ("targets", "define_targets", "env", "limits", "setup")
 _COMMON_KEYS = ("name", "targets", "limits", "env", "setup", "known_failures")
 _KEYS = {
     "kernel": ("signature", "configs", "matrix", "exclude", "winners", "tables", "fallbacks"),
-    "call": CALL_KEYS,
+    "call": (*CALL_KEYS, "fallbacks"),
+    "objects": OBJECT_KEYS,
     "recording": (),
 }
 _RESERVED_ENV = {
@@ -73,7 +75,7 @@ def read_entry(node: Node, defaults: Defaults, fields: Fields) -> tuple[Entry, l
     entry = Entry(
         name=fields.name(keys.get("name")) or "",
         at=node.at,
-        kernel=fields.text(keys.get(kind), f"`{kind}`") or "",
+        kernel=kind if kind == "objects" else fields.text(keys.get(kind), f"`{kind}`") or "",
         kernel_at=keys.get(kind, node).at,
         signatures=_rows(keys.get("signature"), "`signature`", fields) or (Row({}, node.at),),
         configs=_rows(keys.get("configs"), "a config", fields) or (Row({}, node.at),),
@@ -88,6 +90,9 @@ def read_entry(node: Node, defaults: Defaults, fields: Fields) -> tuple[Entry, l
         known_failures=tuple(_exclude(n, defaults.table, fields) for n in fields.several(keys.get("known_failures"))),
         setup=defaults.setup + _setup(keys.get("setup"), fields),
     )
+    if kind == "objects":
+        entry = with_objects(entry, keys, defaults.folder, fields)
+        return entry, [entry] if entry.objects else []
     # Calling host code with arguments that could not be read would only echo that.
     if not entry.kernel or (entry.call and len(fields.problems) > before):
         return entry, []

@@ -33,9 +33,12 @@ Path: TypeAlias = tuple[int, ...]
 
 
 class Type(Struct, frozen=True):
-    """A run-time argument, spelled `i32`, `i32:16`, `*bf16:16:small` or `tensordesc<bf16[64, 64]>`."""
+    """A run-time argument, spelled `i32`, `i32:16`, `*bf16:16:small` or `tensordesc<bf16[64, 64]>`.
 
-    kind: Literal["integer", "bool", "float", "pointer", "descriptor"]
+    An opaque one, such as `tensor<bf16[?, ?]>`, means something only to the toolchain that wrote it.
+    """
+
+    kind: Literal["integer", "bool", "float", "pointer", "descriptor", "opaque"]
     base: str
     element: str
     aligned: bool = False
@@ -58,6 +61,8 @@ def parse_type(text: str) -> Type:
     if found := re.fullmatch(r"tensordesc<(\w+)\[(\d+(?:, *\d+){0,4})\](,.+)?>", text):
         element, block = _element(text, found[1]), tuple(map(int, found[2].split(",")))
         return Type("descriptor", f"tensordesc<{element}{list(block)}{found[3] or ''}>", element, block=block)
+    if re.fullmatch(r"stream|pointer|(tensor|pointer|scalar|object|bytes)<.+>", text):
+        return Type("opaque", text, "")
     if text.startswith("tensordesc"):
         raise BadTypeError(text, "is no descriptor type that can be launched", "write tensordesc<bf16[64, 64]>")
 

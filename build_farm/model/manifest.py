@@ -43,6 +43,15 @@ class Pin(Struct, frozen=True):
     config: Row
 
 
+class Objects(Struct, frozen=True):
+    """Existing code objects, by their paths from the manifest's folder, and how they are launched."""
+
+    files: tuple[str, ...]
+    # Empty leaves it to the object, or to the launch.
+    block: tuple[int, ...] = ()
+    dynamic_lds_bytes: int = 0
+
+
 class Entry(Struct, frozen=True):
     name: str
     at: Position
@@ -68,6 +77,7 @@ class Entry(Struct, frozen=True):
     op: Op | None = None
     # The modules that are imported before its own.
     setup: tuple[Setting, ...] = ()
+    objects: Objects | None = None
 
 
 class Manifest(Struct, frozen=True):

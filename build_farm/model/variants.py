@@ -44,6 +44,8 @@ class Specialization(Struct, frozen=True, omit_defaults=True):
 
     arguments: tuple[Argument, ...]
     options: Config = {}
+    # The digest of the compiler's input, where the kernel's `source` does not decide that: FlyDSL's IR.
+    program: str = ""
 
     @property
     def key(self) -> str:
@@ -117,6 +119,11 @@ class Launch(Struct, frozen=True, omit_defaults=True):
     workspace_bytes: int = 0
     workspace_alignment: int = 1
     descriptors: tuple[Descriptor, ...] = ()
+    # FlyDSL: the host code that launches the object's kernels, as MLIR, and the function to call in it.
+    launcher: str = ""
+    entry: str = ""
+    # A prebuilt object: the `struct` code of the argument at each offset. `P` is a pointer, and `8x` padding.
+    slots: tuple[str, ...] = ()
 
 
 class Resources(Struct, frozen=True):

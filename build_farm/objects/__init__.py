@@ -4,11 +4,19 @@ import io
 
 from elftools.elf.elffile import ELFFile
 
-from build_farm.objects.code import CodeObject, EntryPoint, InvalidObjectError
+from build_farm.objects.code import CodeObject, EntryPoint, InvalidObjectError, Slot
 from build_farm.objects.cubin import read_cubin
-from build_farm.objects.hsaco import read_hsaco
+from build_farm.objects.hsaco import MACHINES, read_hsaco
 
-__all__ = ["CodeObject", "EntryPoint", "InvalidObjectError", "read_object"]
+__all__ = ["CodeObject", "EntryPoint", "InvalidObjectError", "Slot", "read_object", "target_in"]
+
+_AMDGPU, _MACHINE_AT, _FLAGS_AT = b"\xe0\0", 18, 48
+
+
+def target_in(data: bytes) -> str:
+    """For most HSACOs the header says, which is far quicker to read than the rest."""
+    is_amd = data.startswith(b"\x7fELF") and len(data) > _FLAGS_AT and data.startswith(_AMDGPU, _MACHINE_AT)
+    return (is_amd and MACHINES.get(data[_FLAGS_AT])) or read_object(data).target
 
 
 def read_object(data: bytes) -> CodeObject:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from typing import Any
 
 from build_farm.model.variants import Resources
-from build_farm.objects.code import CodeObject, EntryPoint, InvalidObjectError
+from build_farm.objects.code import CodeObject, EntryPoint, InvalidObjectError, Slot
 
 _MAX_THREADS, _REQNTID, _FRAME_SIZE, _MIN_STACK_SIZE = 0x05, 0x10, 0x11, 0x12
 _KPARAM_INFO, _REGCOUNT, _KPARAM_INFO_V2, _ANNOTATIONS = 0x17, 0x2F, 0x45, 0x55
@@ -63,7 +63,7 @@ def _entry_point(sections: dict[str, Any], name: str, index: int, capability: in
     # A frame alone is no spill: printf's arguments live there too.
     spilled = any(item.startswith(_SPILL_ANNOTATION) for item in own[_ANNOTATIONS])
     return EntryPoint(
-        arguments=tuple((offset, size) for _, offset, size in parameters),
+        arguments=tuple(Slot(offset, size) for _, offset, size in parameters),
         resources=Resources(
             lds_bytes=max(shared - _RESERVED_SHARED, 0) if capability >= 90 else shared,
             threads=math.prod(struct.unpack("<3I", block[0])) if block else 1024,
@@ -72,4 +72,5 @@ def _entry_point(sections: dict[str, Any], name: str, index: int, capability: in
             scratch_bytes=max(number(_MIN_STACK_SIZE), number(_FRAME_SIZE)),
         ),
         wave_size=32,
+        block=struct.unpack("<3I", own[_REQNTID][0]) if own[_REQNTID] else (),
     )

@@ -1,9 +1,10 @@
 """A stored release as this machine's GPUs see it. Shards and code objects are read when first needed."""
 
 import os
+from collections.abc import Callable
 from functools import cached_property
 
-from build_farm.model.errors import NoDeviceError, WrongDeviceError, listing
+from build_farm.model.errors import KnownFailureError, NoDeviceError, WrongDeviceError, listing
 from build_farm.model.release import Dropped, Shard, ShardRef, Variant
 from build_farm.model.targets import target_name
 from build_farm.model.variants import Built
@@ -58,13 +59,31 @@ class Catalog:
         return self._shards[ref.digest]
 
     def launcher(self, variant: Variant, target: str, device: int) -> Launcher:
-        function = self._function(variant.built, target, device)
+        function = self.function(variant.built, target, device)
         return Launcher(self.context.driver, device, function, variant.specialization.arguments, variant.built.launch)
 
-    def preload(self, device: int) -> int:
-        """Load every code object for `device`, which is current, and return how many there are."""
-        shards = map(self.shard, self.shards_for(device))
-        return len({self._function(v.built, shard.target, device) for shard in shards for v in shard.variants})
+    def preload(self, device: int, preload_launcher: "PreloadLauncher | None" = None) -> int:
+        """Load every code object for `device`, which is current, and return how many there are.
+
+        One that has its own launcher is loaded by that, which only its toolchain can start.
+        """
+        loaded = set()
+        for shard in map(self.shard, self.shards_for(device)):
+            for variant in shard.variants:
+                built = variant.built
+                if not built.launch.launcher:
+                    self.function(built, shard.target, device)
+                elif not (preload_launcher and preload_launcher(self, shard, variant, device)):
+                    continue
+                loaded.add(built.digest)
+        return len(loaded)
+
+    def built_with(self, toolchain: str) -> str | None:
+        return next((item.version for item in self.root.toolchains if item.name == toolchain), None)
+
+    def known_failure(self, what: str, dropped: Dropped | None) -> KnownFailureError:
+        assert dropped is not None
+        return KnownFailureError(f"{what} {self.why_dropped(dropped)}")
 
     def why_dropped(self, dropped: Dropped) -> str:
         said = self._stored.messages().get(dropped.id, "its message is not in this store")
@@ -73,9 +92,13 @@ class Catalog:
     def code(self, built: Built, target: str) -> bytes:
         return self._stored.blob(built.digest, target)
 
-    def _function(self, built: Built, target: str, device: int) -> int:
+    def function(self, built: Built, target: str, device: int) -> int:
         key = (device, built.digest, built.launch.symbol)
         with self._loading:
             if key not in self._functions:
                 self._functions[key] = self.context.driver.load(self.code(built, target), built.launch, device)
             return self._functions[key]
+
+
+# Takes a variant and a device, and says whether it has loaded the one on the other.
+PreloadLauncher = Callable[[Catalog, Shard, Variant, int], bool]

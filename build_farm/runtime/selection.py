@@ -34,6 +34,9 @@ class Candidate(Struct, frozen=True):
 
 
 def candidates_in(shard: Shard, entry: str) -> list[Candidate]:
+    """Those that the loader can launch. A FlyDSL variant is launched by host code that only FlyDSL can run."""
+    if shard.kernel.toolchain == "flydsl":
+        return []
     found = [
         Candidate(shard.kernel, variant.specialization, origin, variant)
         for variant in shard.variants

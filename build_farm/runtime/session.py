@@ -8,7 +8,7 @@ from build_farm.model.errors import WrongDeviceError
 from build_farm.model.recording import Line
 from build_farm.model.release import ShardRef
 from build_farm.model.targets import Backend
-from build_farm.runtime.catalog import Catalog
+from build_farm.runtime.catalog import Catalog, PreloadLauncher
 from build_farm.runtime.devices import Context
 from build_farm.runtime.drivers.discovery import find_driver
 from build_farm.runtime.policy import Policy
@@ -28,6 +28,7 @@ class Session:
         self.policy = Policy()
         self.catalogs: tuple[Catalog, ...] = ()
         self.counts = Counts()
+        self.preload_launcher: PreloadLauncher | None = None
         self._preloaded: set[object] = set()
         self._noted: set[tuple[str, str]] = set()
 
@@ -51,7 +52,8 @@ class Session:
         return found
 
     def preload(self, device: int) -> int:
-        return sum(catalog.preload(device) for catalog in {catalog for catalog, _ in self.shards_for(device)})
+        catalogs = {catalog for catalog, _ in self.shards_for(device)}
+        return sum(catalog.preload(device, self.preload_launcher) for catalog in catalogs)
 
     def preload_once(self, device: int) -> None:
         if (device, self.catalogs) not in self._preloaded:

@@ -1,7 +1,7 @@
 """Imported at Python's start where the environment names a release or a recording.
 
 build_farm.pth does that for an installed build-farm; `sitecustomize`, which `activate` and `run` put on
-PYTHONPATH, does it for every other. Nothing happens until the program imports Triton.
+PYTHONPATH, does it for every other. Nothing happens until the program imports Triton or FlyDSL.
 """
 
 from build_farm.toolchains.watching import when_imported
@@ -14,3 +14,4 @@ def _activate() -> None:
 
 
 when_imported("triton", _activate)
+when_imported("flydsl", _activate)

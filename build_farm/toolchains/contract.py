@@ -94,6 +94,8 @@ class Compiled(Struct, frozen=True):
     code: bytes
     launch: Launch
     tensor_memory_columns: int
+    # Set where arguments are not passed as `model.abi` says: each launch to check. A size that is not fixed is 0.
+    launches: tuple[Launch, ...] | None = None
 
 
 # Takes a file suffix and the IR that goes into the next stage. It is on disk at once, so it outlives a crash.

@@ -8,7 +8,7 @@ import pkgutil
 import sys
 import sysconfig
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
@@ -70,6 +70,26 @@ def import_object(name: str) -> Any:
             raise NotImportableError(f"`{place}` has no `{attributes}`", remedy)
         found = getattr(found, attribute)
     return found
+
+
+def remake(place: str, form: dict[Any, Any], decode: Callable[[Any], Any]) -> Any:
+    """The object at `place`, or the `member` of that enum, or an instance of that class with these `fields`."""
+    found = import_object(place)
+    try:
+        if "member" in form:
+            return found[form["member"]]
+        return found(**{name: decode(item) for name, item in form["fields"].items()}) if "fields" in form else found
+    except Exception as error:
+        raise NotImportableError(f"`{place}` cannot be made: {error!r}", "check its fields") from None
+
+
+def module_name(name: str) -> str:
+    """The name under which another process imports a module. Only the main one has two."""
+    if name not in ("__main__", "__mp_main__"):
+        return name
+    module = sys.modules.get(name)
+    file = getattr(module, "__file__", None) or name
+    return getattr(getattr(module, "__spec__", None), "name", None) or os.path.basename(file).removesuffix(".py")
 
 
 def _import_file(name: str) -> ModuleType:

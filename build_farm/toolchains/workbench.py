@@ -4,6 +4,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -14,10 +15,14 @@ from build_farm.model.targets import Target
 from build_farm.model.variants import Failed
 from build_farm.toolchains.contract import Binding, Compiled, Compiler, Job, Keep, Trace
 from build_farm.toolchains.importing import NotImportableError, import_module, import_object
+from build_farm.toolchains.prebuilt.compiler import PrebuiltCompiler
 from build_farm.toolchains.tracing import Tracer
 from build_farm.toolchains.triton.compiler import TritonCompiler
 from build_farm.toolchains.triton.kernels import undecorate
 from build_farm.toolchains.watching import when_imported
+
+if TYPE_CHECKING:
+    from build_farm.toolchains.flydsl.compiler import FlyDslCompiler
 
 
 class Workbench:
@@ -25,16 +30,29 @@ class Workbench:
         self.target = target
         self._tracer = Tracer(target)
         self._triton = TritonCompiler(self._tracer)
-        self._compilers: dict[str, Compiler] = {"triton": self._triton}
+        self._prebuilt = PrebuiltCompiler(target)
         # The content of each set-up module. It may change a compiler's settings, so it keys the build cache.
         self._set_up: dict[str, str] = {}
+        self._flydsl: FlyDslCompiler | None = None
         when_imported("torch", self._pose_to_torch)
+        when_imported("flydsl", self._pose_to_flydsl)
 
     def _pose_to_torch(self) -> None:
         from build_farm.trace import posing
 
         posing.pose_as(self.target)
         self._triton.catcher.addresses = posing.TRUE_ADDRESSES
+
+    def _pose_to_flydsl(self) -> None:
+        from build_farm.toolchains.flydsl import rocm
+
+        rocm.pose_as(self.target)
+        when_imported("flydsl.compiler", self._catch_flydsl)
+
+    def _catch_flydsl(self) -> None:
+        from build_farm.toolchains.flydsl.compiler import FlyDslCompiler
+
+        self._flydsl = FlyDslCompiler(self._tracer)
 
     def load(self, entry: Entry) -> Problem | None:
         """Import the entry's code. All are loaded before any is bound: one import may change another's constants."""
@@ -65,9 +83,21 @@ class Workbench:
         return trace
 
     def compile(self, job: Job, keep: Keep) -> Compiled | Failed:
-        return self._compilers[job.toolchain].compile(job, keep)
+        if job.toolchain == "flydsl":
+            return self._with_flydsl().compile(job, keep)
+        return (self._prebuilt if job.toolchain == "prebuilt" else self._triton).compile(job, keep)
+
+    def _with_flydsl(self) -> "FlyDslCompiler":
+        importlib.import_module("flydsl.compiler")
+        assert self._flydsl is not None
+        return self._flydsl
 
     def _owner(self, entry: Entry) -> Compiler:
+        if entry.objects:
+            return self._prebuilt
+        import_module(entry.kernel.rpartition(":")[0])
+        if self._flydsl and self._flydsl.owns(entry.kernel):
+            return self._flydsl
         self._triton.load(entry.kernel)
         return self._triton
 

@@ -3,8 +3,8 @@
 import ctypes
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from ctypes import byref, c_int, c_size_t, c_void_p
+from collections.abc import Callable, Sequence
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any, ClassVar
 
 from build_farm.model.errors import DriverError
@@ -81,6 +81,14 @@ class Driver(ABC):
         found = c_void_p()
         status = self._function(self._names["pointer"])(byref(found), _DEVICE_POINTER, c_void_p(address))
         return None if status else found.value
+
+    def launch(
+        self, function: int, device: int, sizes: Sequence[int], lds_bytes: int, stream: int, arguments: Sequence[bytes]
+    ) -> None:
+        """The plain way, for any block shape and any bytes. `sizes` are the grid's three and the block's three."""
+        self.attach(device)
+        values = (c_char_p * len(arguments))(*arguments)
+        self._call(self._names["launch"], c_void_p(function), *sizes, lds_bytes, c_void_p(stream), values, None)
 
     def allocate(self, size: int, stream: int) -> int:
         return self._get(c_void_p, self._names["allocate"], c_size_t(size), c_void_p(stream))

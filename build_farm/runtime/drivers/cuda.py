@@ -33,6 +33,7 @@ class Cuda(Driver):
         "count": "cuDeviceGetCount",
         "module": "cuModuleLoadData",
         "function": "cuModuleGetFunction",
+        "launch": "cuLaunchKernel",
         "pointer": "cuPointerGetAttribute",
         "allocate": "cuMemAllocAsync",
         "free": "cuMemFreeAsync",

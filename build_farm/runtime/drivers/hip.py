@@ -31,6 +31,7 @@ class Hip(Driver):
         "count": "hipGetDeviceCount",
         "module": "hipModuleLoadData",
         "function": "hipModuleGetFunction",
+        "launch": "hipModuleLaunchKernel",
         "pointer": "hipPointerGetAttribute",
         "allocate": "hipMallocAsync",
         "free": "hipFreeAsync",

@@ -210,6 +210,8 @@ class Binder:
 
     def _typed(self, value: Value, at: Position) -> Argument:
         if isinstance(value, str):
+            if parse_type(value).kind == "opaque":
+                raise BadTypeError(value, "is no type that Triton has", "write, say, `*bf16:16` or `i32`")
             return str(parse_type(value))
         if isinstance(value, list):
             return Group(tuple(self._typed(item, at) for item in value))

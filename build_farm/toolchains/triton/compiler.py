@@ -126,7 +126,7 @@ def _import_kernel(name: str) -> Decorated:
     decorated = undecorate(found)
     if decorated is None:
         cause = f"`{name}` is a {type(found).__name__}, not a kernel"
-        raise NotImportableError(cause, "name a function under @triton.jit or @gluon.jit")
+        raise NotImportableError(cause, "name a function under @triton.jit, @gluon.jit or @flyc.jit")
     return decorated
 
 

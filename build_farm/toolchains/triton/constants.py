@@ -3,7 +3,6 @@
 import dataclasses
 import enum
 import importlib
-import os
 import sys
 from typing import Any
 
@@ -11,7 +10,7 @@ import triton.language as tl
 
 from build_farm.model.errors import did_you_mean
 from build_farm.model.values import ELEMENTS, Value, element_of, from_float
-from build_farm.toolchains.importing import NotImportableError, import_object
+from build_farm.toolchains.importing import NotImportableError, module_name, remake
 from build_farm.toolchains.triton.identity import identify
 
 
@@ -49,15 +48,6 @@ def _named(value: Any, place: str = "") -> dict[str, Any]:
     return {"ref": place or own, "source": identify(value).digest}
 
 
-def module_name(name: str) -> str:
-    """The name under which another process imports a module. Only the main one has two."""
-    if name not in ("__main__", "__mp_main__"):
-        return name
-    module = sys.modules.get(name)
-    file = getattr(module, "__file__", None) or name
-    return getattr(getattr(module, "__spec__", None), "name", None) or os.path.basename(file).removesuffix(".py")
-
-
 def decode(value: Value) -> Any:
     """Also reads the forms that a manifest may write. Raises NotImportableError for what it cannot make."""
     match value:
@@ -75,24 +65,14 @@ def decode(value: Value) -> Any:
         case {"torch": str(name), **rest} if not rest:
             return getattr(sys.modules.get("torch") or importlib.import_module("torch"), name.rpartition(".")[2])
         case {"ref": str(place), **rest} if ":" in place and rest.keys() <= {"source", "member", "fields"}:
-            return _make(place, import_object(place), rest)
+            found = remake(place, rest, decode)
+            return found.value if isinstance(found, tl.constexpr) else found
         case dict():
             raise NotImportableError(
                 "a mapping is no value that a kernel can take",
                 "write a number, text, a list, `tl.float32`, or `{ref: module:name}` for a function or layout",
             )
     return value
-
-
-def _make(place: str, found: Any, form: dict[Any, Any]) -> Any:
-    try:
-        if "member" in form:
-            return found[form["member"]]
-        if "fields" in form:
-            return found(**{name: decode(item) for name, item in form["fields"].items()})
-    except Exception as error:
-        raise NotImportableError(f"`{place}` cannot be made: {error!r}", "check its fields") from None
-    return found.value if isinstance(found, tl.constexpr) else found
 
 
 def normalize(value: Value) -> Value:

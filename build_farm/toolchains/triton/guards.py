@@ -9,7 +9,7 @@ from typing import Any
 from build_farm.model.errors import CompileRefusedError
 from build_farm.model.targets import target_name
 from build_farm.runtime.session import SESSION
-from build_farm.toolchains.triton.constants import module_name
+from build_farm.toolchains.importing import module_name
 from build_farm.toolchains.triton.launches import unservable_line
 
 _launching = ContextVar("launching", default=False)

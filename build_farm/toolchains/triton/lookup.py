@@ -17,8 +17,8 @@ from build_farm.model.variants import Kernel, Specialization
 from build_farm.runtime.catalog import Catalog
 from build_farm.runtime.matching import Index, covering_entry, dropped_for, nearest
 from build_farm.runtime.session import SESSION
+from build_farm.toolchains.importing import module_name
 from build_farm.toolchains.triton import launches
-from build_farm.toolchains.triton.constants import module_name
 from build_farm.toolchains.triton.identity import identify
 from build_farm.toolchains.triton.kernels import describe
 from build_farm.toolchains.triton.served import ServedKernel
@@ -88,7 +88,7 @@ class Site:
         self._indexes = [
             (catalog, Index(catalog.shard(ref)))
             for catalog, ref in self._namesakes
-            if ref.source == self.identity.digest and _built_with(catalog) == triton.__version__
+            if ref.source == self.identity.digest and catalog.built_with("triton") == triton.__version__
         ]
         # Within a release, what was built with no `env` comes first.
         order = [catalog for catalog, _ in self._indexes]
@@ -154,8 +154,8 @@ class Site:
         for catalog, ref in self._namesakes:
             if ref.source == self.identity.digest:
                 return (
-                    f"{catalog} was built with Triton {_built_with(catalog)}, and this is {triton.__version__}. "
-                    "Build with this Triton, or install that one."
+                    f"{catalog} was built with Triton {catalog.built_with('triton')}, and this is "
+                    f"{triton.__version__}. Build with this Triton, or install that one."
                 )
             if ref.module.rpartition(".")[2] == own:
                 return f"its source, a helper or a constant has changed since {catalog} was built. Build again."
@@ -166,7 +166,3 @@ def _flat(values: Sequence[Any]) -> Iterator[Any]:
     for value in values:
         value = value.value if isinstance(value, triton.language.constexpr) else value
         yield from _flat(value) if isinstance(value, tuple) else [value]
-
-
-def _built_with(catalog: Catalog) -> str | None:
-    return next((item.version for item in catalog.root.toolchains if item.name == "triton"), None)

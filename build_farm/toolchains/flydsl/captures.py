@@ -1,0 +1,94 @@
+"""What a function can read now, so that a trace need not run FlyDSL's front end again for a call like the last.
+
+It only saves time within one process. It is no identity: it holds addresses.
+"""
+
+import sys
+from collections.abc import Hashable
+from functools import cache, partial
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from flydsl.compiler.kernel_function import KernelFunction
+
+from build_farm.toolchains.flydsl.compat import jit_function
+
+_LIBRARIES = frozenset({"flydsl", "torch", "numpy", "triton", "pandas", "builtins", "logging", "typing", "enum", "abc"})
+_SCALARS = frozenset({bool, int, float, str, bytes, type(None)})
+# An address stands for an object only while that lives.
+_alive: dict[int, object] = {}
+
+
+def state_of(value: object) -> Hashable:
+    return _state(value, {}, frozenset())
+
+
+def _state(value: Any, met: dict[int, tuple[int, object]], names: frozenset[str]) -> Hashable:
+    kind = type(value)
+    if kind in _SCALARS:
+        return repr(value)
+    if isinstance(value, tuple | list | set | frozenset) and _SCALARS.issuperset(map(type, value)):
+        return repr(value)
+    if kind is ModuleType and not _is_library(value.__name__, getattr(value, "__file__", None)):
+        members = vars(value)
+        # Which members count depends on who reads the module, so it is met anew by each function.
+        return tuple(_state(members[name], met, names - {name}) for name in sorted(names & members.keys()))
+    if id(value) in met:
+        return met[id(value)][0]
+    met[id(value)] = len(met), value
+    parts = _parts(value)
+    if parts is None:
+        return "at", id(_alive.setdefault(id(value), value))
+    code = value.__code__ if kind is FunctionType else None
+    return kind, code, tuple(_state(part, met, _names(code) if code else names) for part in parts)
+
+
+def _parts(value: Any) -> list[Any] | None:
+    if isinstance(value, jit_function.JitFunction):
+        return [value.func, value.compile_hints]
+    if isinstance(value, KernelFunction):
+        return [value._func, value._name, value._known_block_size]
+    if isinstance(value, tuple | list | set | frozenset | dict):
+        return [*value, *value.values()] if isinstance(value, dict) else list(value)
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, MethodType):
+        return [value.__func__, value.__self__]
+    module = str(getattr(value if isinstance(value, type | FunctionType) else type(value), "__module__", ""))
+    if isinstance(value, ModuleType):
+        return None
+    if module != "types" and _is_library(module, getattr(sys.modules.get(module), "__file__", None)):
+        wrapped = getattr(value, "__dict__", {}).get("__wrapped__") if module == "functools" else None
+        return None if wrapped is None else [wrapped]
+    if isinstance(value, FunctionType):
+        scope = value.__globals__
+        cells = [_content(cell) for cell in value.__closure__ or ()]
+        return [
+            value.__defaults__,
+            value.__kwdefaults__,
+            *cells,
+            *map(scope.get, sorted(_names(value.__code__) & scope.keys())),
+        ]
+    if isinstance(value, type):
+        return [*value.__bases__, *(getattr(member, "__func__", member) for member in vars(value).values())]
+    return [type(value), *vars(value), *vars(value).values()] if hasattr(value, "__dict__") else None
+
+
+def _content(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None
+
+
+@cache
+def _is_library(module: str, file: str | None) -> bool:
+    top = module.partition(".")[0]
+    return top in _LIBRARIES or (
+        top in sys.stdlib_module_names and (file or sys.base_prefix).startswith(sys.base_prefix)
+    )
+
+
+@cache
+def _names(code: CodeType) -> frozenset[str]:
+    return frozenset(code.co_names).union(*(_names(item) for item in code.co_consts if isinstance(item, CodeType)))

@@ -1,0 +1,1 @@
+"""Code objects that exist already, such as hand-written assembly kernels."""
