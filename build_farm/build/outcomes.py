@@ -9,6 +9,7 @@ from msgspec import Struct
 from build_farm.build import keys
 from build_farm.build.diagnosis import split_log
 from build_farm.build.dropping import is_final
+from build_farm.build.instructions import with_what_is_lacking
 from build_farm.build.memory import Memory
 from build_farm.build.planning import Family
 from build_farm.build.pool import Pool
@@ -90,6 +91,8 @@ class Outcomes:
             outcome = attempt.outcome
             if isinstance(outcome, Built):
                 self._objects.stage(attempt.code)
+            else:
+                outcome = with_what_is_lacking(outcome, attempt.log, item.variant.target.name)
             if kept := _cached(outcome, item):
                 self._cache.add(group, {job: kept})
             return outcome if isinstance(outcome, Built) else self._logged(item.variant, outcome, attempt.log)

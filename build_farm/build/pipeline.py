@@ -83,19 +83,30 @@ def _with_advice(results: Sequence[VariantResult], order: Order) -> tuple[Varian
     if not any(result.failure for result in results):
         return tuple(results)
 
-    def config_key(variant: PlannedVariant) -> str:
-        return value_key((variant.release, variant.name, variant.config))
+    def keys(variant: PlannedVariant) -> tuple[str, str]:
+        kernel = value_key((variant.release, variant.name, str(variant.kernel)))
+        return kernel, kernel + value_key(variant.config)
 
     fine: dict[str, dict[str, bool]] = {}
     for result in results:
-        targets, name = fine.setdefault(config_key(result.variant), {}), result.variant.target.name
-        targets[name] = targets.get(name, True) and not result.failure
+        for key in keys(result.variant):
+            targets, name = fine.setdefault(key, {}), result.variant.target.name
+            targets[name] = targets.get(name, True) and not result.failure
 
     def advised(result: VariantResult) -> VariantResult:
-        variant = result.variant
+        variant, failure = result.variant, result.failure
+        assert failure is not None
         manifest = os.path.join(".", variant.manifest) if variant.manifest.startswith("-") else variant.manifest
         command = ["build-farm", "build", manifest, "--only", variant.id, *order.flags]
-        builds_on = tuple(name for name, ok in fine[config_key(variant)].items() if ok)
-        return msgspec.structs.replace(result, builds_on=builds_on, rebuild=shlex.join(command))
+        same_kernel, same_config = (fine[key] for key in keys(variant))
+        # Host code tunes each target in its own way, so the kernel may build elsewhere in other configs only.
+        builds_on = tuple(
+            name for name, ok in (same_kernel | same_config if failure.lacks else same_config).items() if ok
+        )
+        if failure.ir and failure.kind in ("compile", "crash"):
+            failure = msgspec.structs.replace(
+                failure, remedy=f"{failure.remedy}\nfor a bug report, the IR is in {failure.ir[-1]}"
+            )
+        return msgspec.structs.replace(result, failure=failure, builds_on=builds_on, rebuild=shlex.join(command))
 
     return tuple(advised(result) if result.failure else result for result in results)

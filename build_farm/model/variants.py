@@ -165,3 +165,5 @@ class Failed(Struct, frozen=True, omit_defaults=True, tag_field="is", tag="faile
     lasting: bool = True
     # The files that hold the compiler's input, for a bug report.
     ir: tuple[str, ...] = ()
+    # The intrinsics or instructions that the target lacks.
+    lacks: tuple[str, ...] = ()
