@@ -135,8 +135,9 @@ def planned(manifest: Manifest, entry: Entry, target: Target, kernel: Kernel, bo
     # Shown values name a function by where it is, so the id outlives an edit to it.
     arguments = [show_argument(argument) for argument in bound.specialization.arguments]
     options = show_config(bound.specialization.options)
-    # A traced entry may launch several closures of one function, which only their source tells apart.
-    which = [str(kernel), kernel.source if entry.call else ""] if entry.call or entry.recorded else []
+    # A traced entry may launch several closures of one function, which only their source or IR tells apart.
+    source = bound.specialization.program or kernel.source
+    which = [str(kernel), source if entry.call else ""] if entry.call or entry.recorded else []
     id_ = hex_of(fingerprint(manifest.name, entry.name, target.name, which, arguments, options))[:12]
     return PlannedVariant(
         id_, manifest.name, bound.at, target, kernel, bound.specialization, bound.origin, manifest.at.file

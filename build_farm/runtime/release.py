@@ -5,6 +5,7 @@ from typing import Any
 from build_farm.model.errors import NoVariantError, did_you_mean
 from build_farm.runtime.catalog import Catalog
 from build_farm.runtime.kernel import Kernel
+from build_farm.runtime.prebuilt import PrebuiltKernel, prebuilt_kernel
 from build_farm.store.store import Location
 
 
@@ -13,7 +14,7 @@ class Release:
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._kernels: dict[object, Kernel] = {}
+        self._kernels: dict[object, Kernel | PrebuiltKernel] = {}
         self.name = catalog.root.name
         self.digest = catalog.digest
         self.targets = tuple(target.name for target in catalog.root.targets)
@@ -22,7 +23,7 @@ class Release:
     def __repr__(self) -> str:
         return f"<Release {self.name} {self.digest}>"
 
-    def kernel(self, entry: str, /, **config: Any) -> Kernel:
+    def kernel(self, entry: str, /, **config: Any) -> Kernel | PrebuiltKernel:
         """The manifest entry's kernel, in the one config that has these constexprs and options.
 
         For an entry that has several kernels, write `ENTRY:FUNCTION`.
@@ -32,7 +33,7 @@ class Release:
             if entry.partition(":")[0] not in self.entries:
                 hint = did_you_mean(entry, self.entries, "check the name.")
                 raise NoVariantError(f"{self._catalog} has no entry `{entry}`; {hint} {self._catalog.holds()}")
-            self._kernels[key] = Kernel(self._catalog, entry, config)
+            self._kernels[key] = prebuilt_kernel(self._catalog, entry, config) or Kernel(self._catalog, entry, config)
         return self._kernels[key]
 
     def preload(self) -> int:
