@@ -11,8 +11,10 @@ import msgspec
 from build_farm.api.serving import variables
 from build_farm.model.errors import LaunchError
 from build_farm.model.results import Finding
+from build_farm.model.variants import Toolchain
 from build_farm.runtime.catalog import Catalog
 from build_farm.runtime.policy import Policy, Source
+from build_farm.runtime.session import SESSION
 from build_farm.store.store import Location
 
 _IMPORT_SECONDS = 600
@@ -21,7 +23,7 @@ _IMPORT_SECONDS = 600
 def preflight(
     ref: str, *, store: Location = None, python_path: Sequence[str] = (), sources: bool = True
 ) -> list[Finding]:
-    """Check every GPU, load every code object, and, if `sources`, compare Triton and the installed kernels."""
+    """Check every GPU, load every code object, and, if `sources`, compare the compilers and the kernels."""
     catalog = Catalog(ref, store)
     try:
         devices = range(catalog.context.driver.device_count())
@@ -59,24 +61,46 @@ def _in_child(catalog: Catalog, device: int, python_path: Sequence[str], sources
         if data := answer.read():
             return msgspec.json.decode(data, type=list[Finding])
     said = done.stderr.decode(errors="replace").strip().splitlines()[-1:]
-    return [Finding("Triton and kernel sources", "mismatch", said[0] if said else f"exit code {done.returncode}")]
+    return [Finding("compilers and kernel sources", "mismatch", said[0] if said else f"exit code {done.returncode}")]
 
 
 def _examine(catalog: Catalog, device: int, sources: bool) -> list[Finding]:
-    shards = catalog.shards_for(device)
-    subject = f"code objects for {shards[0].target}"
+    refs = catalog.shards_for(device)
+    built = {toolchain.name: toolchain for toolchain in catalog.root.toolchains} if sources else {}
+    by_toolchain = {name: [ref for ref in refs if catalog.shard(ref).kernel.toolchain == name] for name in built}
+    subject = f"code objects for {refs[0].target}"
+    # First on their own: the import of each starts serving, which imports the same modules as we do below.
+    for name, module in (("triton", "triton"), ("flydsl", "flydsl.compiler")):
+        if by_toolchain.get(name):
+            importlib.import_module(module)
     try:
         catalog.context.driver.set_device(device)
-        findings = [Finding(subject, "ok", f"{catalog.preload(device):,} verified and loaded")]
+        findings = [
+            Finding(subject, "ok", f"{catalog.preload(device, SESSION.preload_launcher):,} verified and loaded")
+        ]
     except LaunchError as error:
         findings = [Finding(subject, "mismatch", str(error))]
-    if sources:
-        # First on its own: its import starts serving, which imports the same modules as the next line.
-        importlib.import_module("triton")
+    if by_toolchain.get("triton"):
+        from build_farm.toolchains.triton import installation
         from build_farm.toolchains.triton import preflight as triton_preflight
 
-        findings += triton_preflight.findings(catalog.root, shards)
+        findings.append(_compared("Triton", installation.toolchain(), built["triton"]))
+        findings += triton_preflight.findings(by_toolchain["triton"])
+    if by_toolchain.get("flydsl"):
+        from build_farm.toolchains.flydsl import preflight as flydsl_preflight
+        from build_farm.toolchains.installations import flydsl_toolchain
+
+        findings.append(_compared("FlyDSL", flydsl_toolchain(), built["flydsl"]))
+        findings += flydsl_preflight.findings(list(map(catalog.shard, by_toolchain["flydsl"])))
     return findings
+
+
+def _compared(subject: str, ours: Toolchain, built: Toolchain) -> Finding:
+    if built == ours:
+        return Finding(subject, "ok", ours.version)
+    if built.version == ours.version:
+        return Finding(subject, "mismatch", f"both are {ours.version}, but their Python sources differ")
+    return Finding(subject, "mismatch", f"this is {ours.version}; the release was built with {built.version}")
 
 
 if __name__ == "__main__":

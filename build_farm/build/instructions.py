@@ -19,6 +19,7 @@ _NAMED = [
         rf"error: .*?{_INTRINSIC} requires target feature",
         rf"error: .*intrinsic not supported on subtarget.*?{_INTRINSIC}",
         r"error: (?:instruction not supported on this GPU|invalid instruction).*\n\s*([a-z]\w+)",
+        r"error: no libcall available for (\w+)",
         r"error +: (?:Instruction|Feature) '([\w.:]+)[^']*' (?:not supported on|requires) \.target",
     )
 ]

@@ -80,10 +80,10 @@ def record(program: list[str], to: str) -> int:
 @click.argument("ref")
 @store_option
 @click.option("--python-path", metavar="DIR", multiple=True, help="Also look here for kernels' modules. Repeatable.")
-@click.option("--no-sources", is_flag=True, help="Leave out Triton and the sources, which the loader does not need.")
+@click.option("--no-sources", is_flag=True, help="Leave out compilers and sources, which the loader does not need.")
 @json_option
 def preflight(ref: str, store: str | None, python_path: tuple[str, ...], no_sources: bool, as_json: bool) -> int:
-    """Check that this machine's GPUs, Triton and kernels match a release. Exits 1 if not."""
+    """Check that this machine's GPUs, compilers and kernels match a release. Exits 1 if not."""
     findings = api.preflight(ref, store=store, python_path=python_path, sources=not no_sources)
     emit(as_json, lambda: documents.preflight_document(findings), lambda: text.preflight_lines(findings))
     return int(any(finding.status == "mismatch" for finding in findings))

@@ -86,6 +86,22 @@ def test_a_bad_case_fails_with_the_compilers_own_message(mixed, name):
     assert failure["message"] in Path(failure["log"]).read_text()
 
 
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [
+        ("llvm_error", "gfx1250 lacks llvm.amdgcn.s.memtime (s_memtime)"),
+        ("ignored_error_intrinsic", "gfx942 lacks llvm.amdgcn.tanh (tanh)"),
+        ("assembler_error", "gfx1250 lacks s_waitcnt (s.waitcnt)"),
+        ("llvm_assertion", "the kernel uses llvm.amdgcn.permlane64.i32 (permlane64_i32)"),
+    ],
+)
+def test_what_the_target_lacks_is_named_and_the_ir_is_kept(mixed, name, line):
+    failure = mixed.by_name[name]["failure"]
+    assert failure["message"].endswith(line)
+    assert line.split()[-2] in Path(failure["log"]).with_suffix(".ll").read_text()
+    assert "tt.func" in Path(failure["log"]).with_suffix(".mlir").read_text()
+
+
 def test_every_sibling_builds_and_no_release_is_written(mixed, cases):
     assert {mixed.by_name[f"{name}.good"]["status"] for name in cases} == {"built"}
     assert mixed.report["releases"] == {}

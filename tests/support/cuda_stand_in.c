@@ -59,3 +59,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction function, void **v
           (size_t)c->hStream, cluster, cooperative, early_start, *(size_t *)values[0]);
   return fclose(calls), CUDA_SUCCESS;
 }
+
+CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned bx, unsigned by, unsigned bz,
+                        unsigned lds, CUstream stream, void **values, void **extra) {
+  return cuLaunchKernelEx(&(CUlaunchConfig){x, y, z, bx, by, bz, lds, stream}, function, values, extra);
+}

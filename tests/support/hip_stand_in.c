@@ -1,4 +1,4 @@
-// A libamdhip64 that runs nothing and records what it is handed. Triton's launcher can use it too.
+// A libamdhip64 that runs nothing and records what it is handed. Triton's and FlyDSL's launchers use it too.
 //
 // STAND_IN_ARCH lists the devices, separated by commas. Each call that matters appends a line of JSON to
 // $STAND_IN_DIR/calls, and each code object is saved beside it. Like the real library, it lays arguments out
@@ -14,10 +14,12 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { MOST_ARGUMENTS = 128, MOST_BYTES = 4096 };
+enum { MOST_ARGUMENTS = 256, MOST_BYTES = 4096 };
 
 struct module {
   char file[64], symbol[512];
+  const unsigned char *image;
+  size_t bytes;
   int device, count;
   unsigned offset[MOST_ARGUMENTS], size[MOST_ARGUMENTS];
 };
@@ -58,6 +60,7 @@ hipError_t hipInit(unsigned flags) { return hipSuccess; }
 hipError_t hipDeviceSynchronize(void) { return hipSuccess; }
 hipError_t hipGetLastError(void) { return hipSuccess; }
 const char *hipGetErrorString(hipError_t error) { return "refused by the stand-in"; }
+const char *hipGetErrorName(hipError_t error) { return "refused by the stand-in"; }
 hipError_t hipDriverGetVersion(int *version) { return *version = HIP_VERSION, hipSuccess; }
 hipError_t hipGetDevice(int *device) { return *device = current, hipSuccess; }
 hipError_t hipSetDevice(int device) { return current = device, hipSuccess; }
@@ -88,19 +91,14 @@ hipError_t hipGetDeviceProperties(hipDeviceProp_t *properties, int device) {
 hipError_t hipModuleLoadData(hipModule_t *handle, const void *image) {
   if (getenv("STAND_IN_FORBID_LOADS")) return hipErrorNotSupported;
   const Elf64_Ehdr *elf = image;
-  const unsigned char *at = image, *end = at + elf->e_shoff + elf->e_shnum * elf->e_shentsize;
   struct module *module = calloc(1, sizeof *module);
+  module->bytes = elf->e_shoff + elf->e_shnum * elf->e_shentsize;
+  module->image = memcpy(malloc(module->bytes), image, module->bytes);
   module->device = current;
   snprintf(module->file, sizeof module->file, "%d-%d.hsaco", getpid(), __sync_fetch_and_add(&modules, 1));
   FILE *copy = open_in_folder(module->file);
-  fwrite(image, 1, end - at, copy);
+  fwrite(image, 1, module->bytes, copy);
   fclose(copy);
-  while (memmem(at, end - at, "\xa7.offset", 8)) {
-    module->offset[module->count] = number_after(&at, end, "\xa7.offset");
-    module->size[module->count] = number_after(&at, end, "\xa5.size");
-    number_after(&at, end, ".value_kind");
-    module->count += memcmp(at + 1, "hidden", 6) != 0;
-  }
   record("{\"call\": \"load\", \"file\": \"%s\", \"device\": %d}\n", module->file, current);
   return *handle = (hipModule_t)module, hipSuccess;
 }
@@ -111,8 +109,21 @@ hipError_t hipModuleLoadDataEx(hipModule_t *handle, const void *image, unsigned 
 }
 
 hipError_t hipModuleGetFunction(hipFunction_t *function, hipModule_t handle, const char *symbol) {
-  struct module *module = (struct module *)handle;
+  struct module *module = memcpy(malloc(sizeof *module), handle, sizeof *module);
   snprintf(module->symbol, sizeof module->symbol, "%s", symbol);
+  // The note's keys are sorted, so a kernel's arguments lie between the symbol before it and its own.
+  const unsigned char *at = module->image, *last = at + module->bytes, *end;
+  for (; (end = memmem(at, last - at, "\xa7.symbol", 8)); at = end + 8) {
+    const char *name = (const char *)end + (end[8] == 0xda ? 11 : end[8] == 0xd9 ? 10 : 9);
+    if (!strncmp(name, symbol, strlen(symbol)) && !strncmp(name + strlen(symbol), ".kd", 3)) break;
+  }
+  if (!end) return hipErrorNotFound;
+  while (memmem(at, end - at, "\xa7.offset", 8)) {
+    module->offset[module->count] = number_after(&at, end, "\xa7.offset");
+    module->size[module->count] = number_after(&at, end, "\xa5.size");
+    number_after(&at, end, ".value_kind");
+    module->count += memcmp(at + 1, "hidden", 6) != 0;
+  }
   return *function = (hipFunction_t)module, hipSuccess;
 }
 

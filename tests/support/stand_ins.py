@@ -11,9 +11,9 @@ import msgspec
 from elftools.elf.elffile import ELFFile
 
 
-def compile_stand_in(source, backend, output):
+def compile_stand_in(source, backend, output, *more):
     headers = Path(importlib.util.find_spec("triton").origin).parent / "backends" / backend / "include"
-    flags = ["-D_GNU_SOURCE", "-shared", "-fPIC", "-Werror=incompatible-pointer-types", "-Wl,-Bsymbolic"]
+    flags = ["-D_GNU_SOURCE", "-shared", "-fPIC", "-Werror=incompatible-pointer-types", "-Wl,-Bsymbolic", *more]
     subprocess.run(["cc", *flags, f"-I{headers}", Path(__file__).with_name(source), "-o", output], check=True)
     return output
 

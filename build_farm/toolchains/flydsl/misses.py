@@ -25,7 +25,7 @@ def line_for(request: Request, program: Program) -> Line:
         return Line(RECORDING_FORMAT, str(kernel), program.target, unservable=why)
     pairs = zip(kernel.parameters, specialization.arguments, strict=True)
     signature = {parameter.name: written(item) for parameter, item in pairs if not isinstance(item, Constant)}
-    return Line(RECORDING_FORMAT, request.place, program.target, signature, specialization.chosen(kernel))
+    return Line(RECORDING_FORMAT, str(kernel), program.target, signature, specialization.chosen(kernel))
 
 
 def _is_repeatable(request: Request, program: Program) -> bool:
@@ -34,7 +34,7 @@ def _is_repeatable(request: Request, program: Program) -> bool:
     if not os.path.isfile(getattr(sys.modules.get(module), "__file__", None) or ""):
         return False
     try:
-        again = request_from(f"{module}:{request.place.partition(':')[2]}", request.specialization(""))
+        again = request_from(f"{module}:{request.kernel.name}", request.specialization(""))
         return again.kernel.source == request.kernel.source and programs.front_end(again).digest == program.digest
     except Exception:
         return False

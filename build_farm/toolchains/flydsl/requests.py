@@ -50,14 +50,10 @@ class Request:
         options = {self._made(name): None if v is _EMPTY else encode(v) for name, v in defaults.items()}
         options |= dict.fromkeys(map(self._hint, HINTS))
         source = fingerprint("flydsl", function.__qualname__, parameters)
-        return Kernel("flydsl", module_name(function.__module__), function.__name__, source, parameters, options)
-
-    @property
-    def place(self) -> str:
-        """How a `kernel` entry names it: `module:function`, or `module:factory.function`."""
-        name = self.jit.func.__qualname__
-        outer = name.partition(".<locals>.")[0]
-        return f"{self.kernel.module}:{name if outer == name else f'{outer}.{self.kernel.name}'}"
+        # As a `kernel` entry names it: `function`, or `factory.function`.
+        outer, inside, _ = function.__qualname__.partition(".<locals>.")
+        name = f"{outer}.{function.__name__}" if inside else outer
+        return Kernel("flydsl", module_name(function.__module__), name, source, parameters, options)
 
     def resolved(self) -> Iterator[tuple[bool, Any]]:
         """For each parameter, whether it is compiled in, and its value as FlyDSL takes it."""
@@ -82,7 +78,7 @@ class Request:
         changed = {name: key for name in (making.defaults if making else ()) if (key := self._made(name)) in settings}
         if making and changed:
             given = making.arguments | {name: _decoded(key, settings) for name, key in changed.items()}
-            jit = _made(making.factory, given, self.kernel.name)
+            jit = _made(making.factory, given, jit.func.__name__)
         own = {name: _decoded(name, settings) for name in self.call.arguments if name in settings}
         hints = {name: value for name, value in self.hints.items() if self.jit.compile_hints.get(name) is not value}
         hints = jit.compile_hints | hints | self._hints_in(settings)

@@ -17,10 +17,10 @@ def pose_as(target: Target) -> None:
     # With no AMD target FlyDSL can still be imported, but would start a program to look for a GPU.
     os.environ["ARCH"] = os.environ["FLYDSL_GPU_ARCH"] = target.name if target.backend == "hip" else "gfx942"
     if not os.path.exists(os.path.join(os.environ.get("ROCM_PATH", os.devnull), "llvm/bin/ld.lld")):
-        os.environ["ROCM_PATH"] = str(_make_rocm(Path(tempfile.mkdtemp(prefix="rocm-"))))
+        os.environ["ROCM_PATH"] = str(make_rocm(Path(tempfile.mkdtemp(prefix="rocm-"))))
 
 
-def _make_rocm(root: Path) -> Path:
+def make_rocm(root: Path) -> Path:
     triton = folder_of("triton")
     for folder in ("llvm/bin", "amdgcn", ".info"):
         (root / folder).mkdir(parents=True)

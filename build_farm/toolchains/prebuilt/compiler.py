@@ -42,7 +42,9 @@ class PrebuiltCompiler:
             problems.append(Problem(entry.kernel_at, cause, "give the entry those `targets`"))
         warnings = [
             Problem(
-                entry.kernel_at, f"{count:,} of the files are for {name}, and are left out", f"add {name} to `targets`"
+                entry.kernel_at,
+                f"{name} is no target of {entry.name}, so {count:,} of its files are left out",
+                f"add {name} to `targets`",
             )
             for name, count in counts.items()
             if name not in listed

@@ -1,24 +1,15 @@
-"""Whether this machine's Triton and kernel sources are those of a release. It imports users' modules."""
+"""Whether this machine's Triton kernels are those of a release. It imports users' modules."""
 
 import importlib
 from collections.abc import Iterator, Sequence
 
-from build_farm.model.release import Root, ShardRef
+from build_farm.model.release import ShardRef
 from build_farm.model.results import Finding
 from build_farm.toolchains.triton.identity import identify
-from build_farm.toolchains.triton.installation import toolchain
 from build_farm.toolchains.triton.launches import kernels_in
 
 
-def findings(root: Root, shards: Sequence[ShardRef]) -> Iterator[Finding]:
-    ours = toolchain()
-    for built in (item for item in root.toolchains if item.name == ours.name):
-        if built == ours:
-            yield Finding("Triton", "ok", ours.version)
-        elif built.version == ours.version:
-            yield Finding("Triton", "mismatch", f"both are {ours.version}, but their Python sources differ")
-        else:
-            yield Finding("Triton", "mismatch", f"this is {ours.version}; the release was built with {built.version}")
+def findings(shards: Sequence[ShardRef]) -> Iterator[Finding]:
     sources: dict[tuple[str, str], set[str]] = {}
     for shard in shards:
         sources.setdefault((shard.module, shard.name), set()).add(shard.source)
