@@ -57,6 +57,8 @@ class Pool:
         self.threads = ThreadPoolExecutor(jobs, "build-farm")
         # What a template imports when it starts, since it was known to be importable before.
         self.loaded: defaultdict[protocol.Site, list[Entry]] = defaultdict(list)
+        # Whether the templates that start from now on can answer `Used`.
+        self.watching = False
         self._closed = False
         self._lock = threading.Lock()
         self._starting: defaultdict[Env | protocol.Site, threading.Lock] = defaultdict(threading.Lock)
@@ -83,7 +85,7 @@ class Pool:
         with self._lock_for(site):
             if site not in self._templates or not self._templates[site].alive:
                 self._templates[site] = retried(lambda: self._zygote(site.env)[0].fork())
-                self._templates[site].ask(protocol.Enter(site), type(None), _START_SECONDS)
+                self._templates[site].ask(protocol.Enter(site, self.watching), type(None), _START_SECONDS)
                 for entry in self.loaded[site]:
                     self._templates[site].ask(protocol.Load(entry), protocol.Loaded, _START_SECONDS)
             return self._templates[site]

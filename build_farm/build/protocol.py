@@ -51,6 +51,12 @@ class Reap(Struct, tag=True):
 
 class Enter(Struct, tag=True):
     site: Site
+    # Note the files that are used from here on, even where nothing is traced.
+    watching: bool = False
+
+
+class Used(Struct, tag=True):
+    """Answered with each input so far, by a process that is watching."""
 
 
 class Load(Struct, tag=True):
@@ -65,6 +71,7 @@ class TraceCalls(Struct, tag=True):
     entry: Entry
     start: int
     stop: int
+    with_inputs: bool = True
 
 
 class Compile(Struct, tag=True):
@@ -72,7 +79,7 @@ class Compile(Struct, tag=True):
     memory_bytes: int
 
 
-Request: TypeAlias = Describe | Fork | Reap | Enter | Load | Bind | TraceCalls | Compile
+Request: TypeAlias = Describe | Fork | Reap | Enter | Used | Load | Bind | TraceCalls | Compile
 
 
 class Loaded(Struct):

@@ -86,12 +86,14 @@ class _Server:
         match request:
             case protocol.Describe():
                 return self._installation
+            case protocol.Used():
+                return self._inputs.used() if self._inputs else None
             case protocol.Fork():
                 return self._fork(descriptors[0])
             case protocol.Reap(pid):
                 return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-            case protocol.Enter(site):
-                self._inputs = Inputs(self._scratch) if site.traced_modules else None
+            case protocol.Enter(site, watching):
+                self._inputs = Inputs(self._scratch) if site.traced_modules or watching else None
                 use_sources(site.folder, site.python_path)
                 self._compiler = TritonCompiler(site.target)
                 return None
@@ -103,7 +105,7 @@ class _Server:
                 return self._compiler.bind(entry)
             case protocol.TraceCalls(entry, start, stop):
                 trace = self._compiler.trace(entry, range(start, stop))
-                trace.inputs = self._inputs.seen() if self._inputs else None
+                trace.inputs = self._inputs.seen() if self._inputs and request.with_inputs else None
                 return trace
             case protocol.Compile():
                 return self._compile(self._compiler, request)

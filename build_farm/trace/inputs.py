@@ -20,6 +20,7 @@ class Inputs:
         self._states: dict[str, str] = {}
         self._complete = True
         self._looking = False
+        self._before = {f"read:{file}" for file in _module_files()}
         sys.addaudithook(self._audit)
         # Python has no audit event for these.
         for name in ("stat", "lstat", "access"):
@@ -27,10 +28,14 @@ class Inputs:
 
     def seen(self) -> dict[str, str] | None:
         """Each input's state when it was first used. None if the process asked another program or a server."""
-        for module in list(sys.modules.values()):
-            if isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str):
-                self._note("read", file)
+        for file in _module_files():
+            self._note("read", file)
         return self._states if self._complete else None
+
+    def used(self) -> list[str]:
+        """Each input, less the modules that were imported before the watch began."""
+        self.seen()
+        return [item for item in self._states if item not in self._before]
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open":
@@ -64,6 +69,11 @@ class Inputs:
                 self._states[f"{how}:{name}"] = state_of(f"{how}:{name}")
             finally:
                 self._looking = False
+
+
+def _module_files() -> list[str]:
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    return [file for file in files if isinstance(file, str)]
 
 
 def _in_library_import() -> bool:
