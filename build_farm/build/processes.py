@@ -117,7 +117,7 @@ class Zygote(Process):
         ours, theirs = socket.socketpair()
         with theirs, open(f"{scratch}/start", "wb") as log:
             self._popen = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, scratch, str(theirs.fileno()), json.dumps(_module_path())],
+                [sys.executable, "-P", "-c", _START, scratch, str(theirs.fileno()), json.dumps(module_path())],
                 env=_clean_environment(scratch) | dict(env),
                 cwd=scratch,
                 stdin=subprocess.DEVNULL,
@@ -154,7 +154,7 @@ class Zygote(Process):
         return self._popen.wait()
 
 
-def _module_path() -> list[str]:
+def module_path() -> list[str]:
     """Ours, less the current and the script's folder: a build must not depend on where it was started."""
     ours = str(Path(__file__).absolute().parents[2])
     local = {os.getcwd(), os.path.dirname(os.path.realpath(sys.argv[0]))} - {ours}
