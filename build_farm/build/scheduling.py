@@ -12,6 +12,7 @@ from msgspec import Struct
 from build_farm.build import diagnosis, protocol
 from build_farm.build.pool import Pool, retried
 from build_farm.build.processes import EndedError, Process
+from build_farm.model.errors import UsageError
 from build_farm.model.variants import Built, Failed
 from build_farm.toolchains.contract import Job
 
@@ -31,13 +32,17 @@ class Attempt(Struct, frozen=True):
 class Slot:
     """One worker at a time, kept for as long as its jobs succeed and need the same site."""
 
-    def __init__(self, pool: Pool, caps: Caps) -> None:
+    def __init__(self, pool: Pool, caps: Caps, *, watching: bool = False) -> None:
+        # If `watching`, the inputs of the last job's process.
+        self.used: list[str] = []
+        self._watching = watching
         self._pool = pool
         self._caps = caps
         self._worker: Process | None = None
         self._site: protocol.Site | None = None
 
     def run(self, site: protocol.Site, job: Job) -> Attempt:
+        self.used = []
         try:
             return retried(lambda: self._attempt(site, job))
         except EndedError as ended:
@@ -60,6 +65,8 @@ class Slot:
         done = self._worker.ask(request, protocol.Done, self._caps.seconds)
         failed = isinstance(done.outcome, Failed)
         log = "".join(self._worker.logs()) if failed else ""
+        if self._watching:
+            self.used = self._worker.ask(protocol.Used(), list[str], self._caps.seconds)
         # MLIR recovers from a failed assertion by a long jump, so trust no process that has seen a failure.
         if failed or done.worn:
             self.retire()
@@ -69,20 +76,33 @@ class Slot:
 Jobs = Sequence[tuple[protocol.Site, Job]]
 # Stores the attempt of the job with this index. It may be called from any thread.
 Keep = Callable[[int, Attempt], Built | Failed]
-# Yields each job's index, outcome and seconds as it ends.
-Runner = Callable[[Jobs, Keep], Iterator[tuple[int, Built | Failed, float]]]
+# A job's index, outcome and seconds.
+Finished = tuple[int, Built | Failed, float]
+# Starts the jobs in the order given, and yields each as it ends.
+Runner = Callable[[Jobs, Keep], Iterator[Finished]]
 
 
 @contextmanager
 def open_runner(pool: Pool, caps: Caps, scheduler: str | None) -> Iterator[Runner]:
-    yield partial(run_jobs, pool, caps)
+    if scheduler is None:
+        yield partial(run_jobs, pool, caps)
+        return
+    if not scheduler.strip():
+        raise UsageError("--scheduler is empty: give the address that `dask scheduler` prints, or leave the flag out.")
+    try:
+        from build_farm.build.cluster.runner import cluster_runner
+    except ImportError as error:
+        raise UsageError(
+            f"--scheduler needs Dask: {error}. Install build-farm with its `dask` extra: pip install '.[dask]'"
+        ) from None
+    with cluster_runner(pool, caps, scheduler) as runner:
+        yield runner
 
 
-def run_jobs(pool: Pool, caps: Caps, jobs: Jobs, keep: Keep) -> Iterator[tuple[int, Built | Failed, float]]:
+def run_jobs(pool: Pool, caps: Caps, jobs: Jobs, keep: Keep) -> Iterator[Finished]:
     """The runner for this machine."""
-    sites = {site: rank for rank, site in enumerate(dict.fromkeys(site for site, _ in jobs))}
-    pending = deque(sorted(range(len(jobs)), key=lambda index: sites[jobs[index][0]]))
-    finished: queue.SimpleQueue[tuple[int, Built | Failed, float] | BaseException] = queue.SimpleQueue()
+    pending = deque(range(len(jobs)))
+    finished: queue.SimpleQueue[Finished | BaseException] = queue.SimpleQueue()
 
     def work() -> None:
         slot = Slot(pool, caps)

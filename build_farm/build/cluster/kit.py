@@ -1,0 +1,144 @@
+"""All that a worker needs for a list of jobs. Only this module looks inside a site, a job or a pool."""
+
+import os
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from build_farm.build import protocol
+from build_farm.build.cluster.installed import installed_folders, library_differences, value_differences
+from build_farm.build.cluster.sources import Mirror, Sources, pack
+from build_farm.build.pool import Env, Pool, retried
+from build_farm.build.processes import EndedError, module_path
+from build_farm.build.scheduling import Attempt, Caps, Jobs, Slot
+from build_farm.model.manifest import Entry
+from build_farm.model.variants import Failed
+from build_farm.toolchains.contract import Job, Trace
+
+Task = tuple[protocol.Site, Job]
+
+
+class Kit(Struct):
+    caps: Caps
+    installations: list[tuple[Env, Any]]
+    # The entries that each site's template imports.
+    sites: list[tuple[protocol.Site, list[Entry]]]
+    # The folders on the coordinator's own module path that hold sources, as an editable install does.
+    module_path: list[str]
+    sources: Sources
+
+
+class Ran(Struct, tag=True):
+    attempt: Attempt
+    seconds: float
+
+
+class Declined(Struct, tag=True):
+    """The worker may have seen other sources than the coordinator, so its result says nothing about the kernel."""
+
+    why: str
+
+
+def kit_for(pool: Pool, caps: Caps, jobs: Jobs) -> Kit:
+    by_site: dict[protocol.Site, list[Job]] = {}
+    for site, job in jobs:
+        by_site.setdefault(site, []).append(job)
+    used = pool.threads.map(lambda site: _inputs(pool, site, by_site[site], caps.seconds), by_site)
+    sites = [(site, pool.loaded[site]) for site in by_site]
+    installed = installed_folders()
+    own = [path for path in module_path() if os.path.isdir(path) and not f"{path}/".startswith(installed)]
+    roots = {*own, *(root for site, entries in sites for root in _roots(site, entries))}
+    sources = pack(set().union(*used), roots, (path for _, job in jobs for path in job.files.values()))
+    installations = [(env, pool.installation(env)) for env in {site.env for site in by_site}]
+    holding = [path for path in dict.fromkeys(own) if any(file.startswith(f"{path}/") for file in sources.files)]
+    return Kit(caps, installations, sites, holding, sources)
+
+
+def _roots(site: protocol.Site, entries: list[Entry]) -> Iterator[str]:
+    yield from (site.folder, *site.python_path)
+    yield from (os.path.dirname(os.path.normpath(entry.kernel)) for entry in entries if os.path.isabs(entry.kernel))
+
+
+def _inputs(pool: Pool, site: protocol.Site, jobs: list[Job], seconds: float) -> list[str]:
+    """What the site's imports used, and what the host functions use that these jobs will call."""
+    calls = {(job.replay[0].at, job.replay[0].name, job.replay[1]): job.replay for job in jobs if job.replay}
+
+    def rehearse() -> list[str]:
+        worker = pool.worker(site)
+        for entry, point in calls.values():
+            worker.ask(protocol.TraceCalls(entry, point, point + 1, with_inputs=False), Trace, seconds)
+        inputs = worker.ask(protocol.Used(), list[str], seconds)
+        worker.end()
+        return inputs
+
+    try:
+        return retried(rehearse)
+    except EndedError:
+        return []  # Workers will decline this site's jobs, which then fail here as in a local build.
+
+
+class Bench:
+    """A kit, set up on a worker. Its methods may be called from several threads."""
+
+    def __init__(self, kit: Kit, folder: str) -> None:
+        self._mirror = Mirror(kit.sources, folder)
+        self._kit = replace(kit, sources=Sources(libraries=kit.sources.libraries))
+        self._idle: list[Slot] = []
+        self._pool = Pool(1)
+        self._pool.watching = True
+        for site, entries in kit.sites:
+            self._pool.loaded[self._site(site)] = list(map(self._entry, entries))
+
+    def close(self) -> None:
+        """Ends every process. A thread that is in `run` gets an exception."""
+        self._pool.__exit__()
+
+    def objection(self) -> str:
+        """Why this machine might not give the coordinator's bytes. Empty if it will."""
+        for env, expected in self._kit.installations:
+            if differences := value_differences(self._pool.installation(env), expected):
+                return f"it has another toolchain: {differences}"
+        if differences := library_differences(self._kit.sources.libraries):
+            return f"it has other versions of libraries that the kernels import: {differences}"
+        return ""
+
+    def run(self, site: protocol.Site, job: Job) -> Ran | Declined:
+        site = self._site(site)
+        self._pool.template(site)  # An import that kills its process here is this machine's fault, not the job's.
+        try:
+            slot = self._idle.pop()
+        except IndexError:
+            slot = Slot(self._pool, self._kit.caps, watching=True)
+        started = time.monotonic()
+        attempt = slot.run(site, self._job(job))
+        if unsent := self._mirror.unsent(slot.used):
+            slot.retire()
+        self._idle.append(slot)
+        outcome = attempt.outcome
+        if unsent:
+            return Declined(f"the compile used {unsent}, which no import or host function had used")
+        if isinstance(outcome, Failed) and (outcome.kind == "source" or not outcome.lasting):
+            return Declined(self._mirror.original(outcome.cause))
+        if isinstance(outcome, Failed):
+            text = self._mirror.original(msgspec.json.encode(attempt).decode())
+            attempt = msgspec.json.decode(text, type=Attempt)
+        return Ran(attempt, time.monotonic() - started)
+
+    def _site(self, site: protocol.Site) -> protocol.Site:
+        python_path = tuple(map(self._mirror.path, (*site.python_path, *self._kit.module_path)))
+        return replace(site, folder=self._mirror.path(site.folder), python_path=python_path)
+
+    def _job(self, job: Job) -> Job:
+        files = {digest: self._mirror.path(path) for digest, path in job.files.items()}
+        replay = job.replay and (self._entry(job.replay[0]), job.replay[1])
+        return replace(job, kernel=self._name(job.kernel), files=files, replay=replay)
+
+    def _entry(self, entry: Entry) -> Entry:
+        return replace(entry, kernel=self._name(entry.kernel))
+
+    def _name(self, kernel: str) -> str:
+        return self._mirror.path(kernel) if os.path.isabs(kernel) else kernel
