@@ -113,6 +113,7 @@ def test_a_worker_that_cannot_reach_the_sources_joins_late_and_gives_the_local_r
     project.write("../src/editable/__init__.py", "FACTOR = 3")
     project.kernels(SCALE.replace("* 2", "* 4"), "by-file/near.py")
     far = project.kernels(SCALE.replace("* 2", "* 5"), "../elsewhere/far.py")
+    setup = project.write("../elsewhere/prepare.py", "import os; os.environ['AMDGCN_USE_BUFFER_OPS'] = '0'")
     project.write("mine.bc", "a library")
     project.write("signing.key", "a secret")
     project.manifest(
@@ -122,7 +123,7 @@ def test_a_worker_that_cannot_reach_the_sources_joins_late_and_gives_the_local_r
         + SCALE_ENTRY.replace("name: scale", "name: far").replace("ops:", f"{far}:")
         + '- {name: traced, call: "host:scaled", args: {x: "fp32[N]"}, shapes: {N: 1..3}}'
     )
-    project.edit("demo.yaml", "python_path: [.]", "python_path: [../lib]")
+    project.edit("demo.yaml", "python_path: [.]", f"python_path: [../lib]\nsetup: [{setup}]")
     env = {"PYTHONPATH": os.pathsep.join([str(tmp_path / "src"), os.environ.get("PYTHONPATH", "")])}
     local = project.build("-j", 1, env=env)
 
@@ -208,10 +209,13 @@ def test_workers_that_could_give_other_bytes_are_refused_by_name(project, schedu
             "PYTHONPATH": os.pathsep.join([*(str(tmp_path / f) for f in folders), os.environ.get("PYTHONPATH", "")])
         }
 
-    project.kernels("import tuning\n" + SCALE)
+    project.kernels("import tuning\ntry:\n    import optional\nexcept ImportError:\n    pass\n" + SCALE)
     project.manifest(SCALE_ENTRY)
     project.write("../ours/site-packages/tuning.py", "")
-    project.write("../theirs/site-packages/tuning.py", "import os; os.environ['TRITON_DEFAULT_FP_FUSION'] = '0'")
+    # This changes the code, and no kernel's identity.
+    meddling = "import os; os.environ['TRITON_DEFAULT_FP_FUSION'] = '0'"
+    project.write("../theirs/site-packages/tuning.py", meddling)
+    optional = project.write("../more/site-packages/optional.py", meddling)
     first = Path(triton.__file__)
     patched = project.write("../patched/triton/__init__.py", first.read_text() + "__version__ += '.1'\n")
     for item in set(first.parent.iterdir()) - {first, first.with_name("__pycache__")}:
@@ -222,6 +226,7 @@ def test_workers_that_could_give_other_bytes_are_refused_by_name(project, schedu
             env=path_with("ours/site-packages", "patched")
         ),
         "`tuning` (tuning.py differs)": hire(env=path_with("theirs/site-packages")),
+        f"it imports {optional.resolve()}": hire(env=path_with("ours/site-packages", "more/site-packages")),
         "does not match its digest": hire("--preload", project.write("../liar.py", LIAR), env=ours),
     }
     for worker in workers.values():

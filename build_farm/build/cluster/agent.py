@@ -15,8 +15,6 @@ from distributed import get_worker
 
 from build_farm.build.cluster.installed import own_code
 from build_farm.build.cluster.kit import Bench, Kit, Task
-from build_farm.build.diagnosis import ending
-from build_farm.build.processes import EndedError
 from build_farm.model.errors import BuildFarmError
 
 _WATCH_SECONDS = 0.1
@@ -48,13 +46,10 @@ def _run(lease: str, task: bytes) -> bytes | None:
     bench = _benches.get(lease)
     try:
         reply = bench.run(*msgspec.json.decode(task, type=Task)) if bench else None
-    except Exception as error:
-        if lease not in _benches:
-            return None
-        if isinstance(error, EndedError):
-            how = "timed out" if error.code is None else ending(error.code)
-            raise RuntimeError(f"the process that imports the kernels {how}") from None
-        raise
+    except Exception:
+        if lease in _benches:
+            raise
+        return None
     return msgspec.json.encode(reply) if lease in _benches else None
 
 

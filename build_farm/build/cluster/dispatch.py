@@ -144,7 +144,7 @@ class Dispatch:
         if self._losses[index] < TRIES:
             self._waiting.put_nowait(index)
         else:
-            self.returned[index] = f"{TRIES} workers were lost while they held the job"
+            self.returned[index] = f"{TRIES} workers were lost or refused while they held the job"
         self._waiting.task_done()
 
     async def _call(self, address: str, function: Any, *arguments: object) -> Any:
@@ -155,6 +155,8 @@ class Dispatch:
             raise _LostError from None
         except ImportError as error:
             raise _RefusedError(f"it lacks build-farm, or has another version: {error}") from None
+        except UsageError as error:
+            raise _RefusedError(error) from None
         except Exception as error:
             raise _RefusedError(f"it failed: {type(error).__name__}: {error}") from None
         finally:

@@ -10,11 +10,20 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from build_farm.build import protocol
-from build_farm.build.cluster.installed import installed_folders, library_differences, value_differences
-from build_farm.build.cluster.sources import Mirror, Sources, pack
+from build_farm.build.cluster.installed import (
+    Libraries,
+    foreign_module,
+    installed_folders,
+    libraries_among,
+    library_differences,
+    value_differences,
+)
+from build_farm.build.cluster.sources import Mirror, Sources, pack, split
+from build_farm.build.diagnosis import ending
 from build_farm.build.pool import Env, Pool, retried
 from build_farm.build.processes import EndedError, module_path
 from build_farm.build.scheduling import Attempt, Caps, Jobs, Slot
+from build_farm.model.errors import UsageError
 from build_farm.model.manifest import Entry
 from build_farm.model.variants import Failed
 from build_farm.toolchains.contract import Job, Trace
@@ -24,12 +33,13 @@ Task = tuple[protocol.Site, Job]
 
 class Kit(Struct):
     caps: Caps
-    installations: list[tuple[Env, Any]]
+    installations: list[tuple[Env, str, Any]]
     # The entries that each site's template imports.
     sites: list[tuple[protocol.Site, list[Entry]]]
     # The folders on the coordinator's own module path that hold sources, as an editable install does.
     module_path: list[str]
     sources: Sources
+    libraries: Libraries
 
 
 class Ran(Struct, tag=True):
@@ -52,15 +62,19 @@ def kit_for(pool: Pool, caps: Caps, jobs: Jobs) -> Kit:
     installed = installed_folders()
     own = [path for path in module_path() if os.path.isdir(path) and not f"{path}/".startswith(installed)]
     roots = {*own, *(root for site, entries in sites for root in _roots(site, entries))}
-    sources = pack(set().union(*used), roots, (path for _, job in jobs for path in job.files.values()))
-    installations = [(env, pool.installation(env)) for env in {site.env for site in by_site}]
+    inputs = set(map(split, set().union(*used)))
+    sources = pack(inputs, roots, (path for _, job in jobs for path in job.files.values()))
+    installations = [(*pair, pool.installation(*pair)) for pair in {(site.env, job.toolchain) for site, job in jobs}]
     holding = [path for path in dict.fromkeys(own) if any(file.startswith(f"{path}/") for file in sources.files)]
-    return Kit(caps, installations, sites, holding, sources)
+    return Kit(
+        caps, installations, sites, holding, sources, libraries_among(path for how, path in inputs if how == "read")
+    )
 
 
 def _roots(site: protocol.Site, entries: list[Entry]) -> Iterator[str]:
     yield from (site.folder, *site.python_path)
-    yield from (os.path.dirname(os.path.normpath(entry.kernel)) for entry in entries if os.path.isabs(entry.kernel))
+    names = (*site.setup, *(entry.kernel for entry in entries))
+    yield from (os.path.dirname(os.path.normpath(name)) for name in names if os.path.isabs(name))
 
 
 def _inputs(pool: Pool, site: protocol.Site, jobs: list[Job], seconds: float) -> list[str]:
@@ -86,7 +100,8 @@ class Bench:
 
     def __init__(self, kit: Kit, folder: str) -> None:
         self._mirror = Mirror(kit.sources, folder)
-        self._kit = replace(kit, sources=Sources(libraries=kit.sources.libraries))
+        self._kit = replace(kit, sources=Sources())
+        self._prepared: set[protocol.Site] = set()
         self._idle: list[Slot] = []
         self._pool = Pool(1)
         self._pool.watching = True
@@ -99,16 +114,16 @@ class Bench:
 
     def objection(self) -> str:
         """Why this machine might not give the coordinator's bytes. Empty if it will."""
-        for env, expected in self._kit.installations:
-            if differences := value_differences(self._pool.installation(env), expected):
+        for env, toolchain, expected in self._kit.installations:
+            if differences := value_differences(self._pool.installation(env, toolchain), expected):
                 return f"it has another toolchain: {differences}"
-        if differences := library_differences(self._kit.sources.libraries):
+        if differences := library_differences(self._kit.libraries):
             return f"it has other versions of libraries that the kernels import: {differences}"
         return ""
 
     def run(self, site: protocol.Site, job: Job) -> Ran | Declined:
         site = self._site(site)
-        self._pool.template(site)  # An import that kills its process here is this machine's fault, not the job's.
+        self._prepare(site)
         try:
             slot = self._idle.pop()
         except IndexError:
@@ -128,6 +143,19 @@ class Bench:
             attempt = msgspec.json.decode(text, type=Attempt)
         return Ran(attempt, time.monotonic() - started)
 
+    def _prepare(self, site: protocol.Site) -> None:
+        """Raises UsageError: what goes wrong with an import is this machine's fault, not the job's."""
+        if site in self._prepared:
+            return
+        try:
+            inputs = self._pool.template(site).ask(protocol.Used(), list[str], self._kit.caps.seconds)
+        except EndedError as ended:
+            how = "timed out" if ended.code is None else ending(ended.code)
+            raise UsageError(f"its process {how} while it imported the kernels") from None
+        if module := foreign_module(self._mirror.read_outside(inputs), self._kit.libraries):
+            raise UsageError(f"it imports {module} for the kernels, and this machine does not")
+        self._prepared.add(site)
+
     def _site(self, site: protocol.Site) -> protocol.Site:
         python_path = tuple(map(self._mirror.path, (*site.python_path, *self._kit.module_path)))
         return replace(site, folder=self._mirror.path(site.folder), python_path=python_path)
@@ -138,7 +166,8 @@ class Bench:
         return replace(job, kernel=self._name(job.kernel), files=files, replay=replay)
 
     def _entry(self, entry: Entry) -> Entry:
-        return replace(entry, kernel=self._name(entry.kernel))
+        setup = tuple(replace(module, value=self._name(module.value)) for module in entry.setup)
+        return replace(entry, kernel=self._name(entry.kernel), setup=setup)
 
-    def _name(self, kernel: str) -> str:
-        return self._mirror.path(kernel) if os.path.isabs(kernel) else kernel
+    def _name(self, name: str) -> str:
+        return self._mirror.path(name) if os.path.isabs(name) else name

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from build_farm.build.cluster.installed import installed_folders, library_files
+from build_farm.build.cluster.installed import installed_folders
 
 _MAX_FILE_BYTES = 64 * 2**20
 
@@ -23,13 +23,12 @@ class Sources(Struct):
     listings: dict[str, list[bytes]] = {}
     folders: set[str] = set()
     absent: set[str] = set()
-    libraries: dict[str, str] = {}
 
 
-def pack(inputs: Iterable[str], roots: Collection[str], named: Iterable[str]) -> Sources:
-    """`inputs` are as `trace.inputs` gives them. `roots` are where modules are, and jobs name the files of `named`."""
-    used = {_split(item) for item in inputs} | {("list", root) for root in roots}
-    sources = Sources(libraries=library_files(path for how, path in used if how == "read"))
+def pack(inputs: Iterable[tuple[str, str]], roots: Collection[str], named: Iterable[str]) -> Sources:
+    """`roots` are the folders where modules are found, and `named` the files that jobs name."""
+    used = {*inputs, *(("list", root) for root in roots)}
+    sources = Sources()
     # Any other file was reached by an absolute path, which on a worker leads to the worker's own.
     near = tuple({os.path.join(*Path(root).parts[:2], "") for root in roots})
     installed = installed_folders()
@@ -53,7 +52,8 @@ def _add(sources: Sources, how: str, path: str) -> None:
         sources.files[path] = Path(path).read_bytes()
 
 
-def _split(item: str) -> tuple[str, str]:
+def split(item: str) -> tuple[str, str]:
+    """How an input of `trace.inputs` was used, and its path."""
     how, _, path = item.partition(":")
     return how, os.path.normpath(path)
 
@@ -84,9 +84,12 @@ class Mirror:
         """`text` with the coordinator's paths in place of ours."""
         return text.replace(self._root, "")
 
+    def read_outside(self, inputs: Iterable[str]) -> list[str]:
+        return [path for how, path in map(split, inputs) if how == "read" and not path.startswith(f"{self._root}/")]
+
     def unsent(self, inputs: Iterable[str]) -> str | None:
         """One of these inputs for which the mirror may have answered otherwise than the coordinator's disk."""
-        for how, path in (_split(self.original(item)) for item in inputs if f":{self._root}/" in item):
+        for how, path in (split(self.original(item)) for item in inputs if f":{self._root}/" in item):
             if not (path in (self._listings if how == "list" else self._known) or self._is_absent(path)):
                 return path
         return None
