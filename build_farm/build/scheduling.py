@@ -10,6 +10,7 @@ from functools import partial
 from msgspec import Struct
 
 from build_farm.build import diagnosis, protocol
+from build_farm.build.planning import MIN_IMPORT_SECONDS
 from build_farm.build.pool import Pool, retried
 from build_farm.build.processes import EndedError, Process
 from build_farm.model.errors import UsageError
@@ -66,7 +67,7 @@ class Slot:
         failed = isinstance(done.outcome, Failed)
         log = "".join(self._worker.logs()) if failed else ""
         if self._watching:
-            self.used = self._worker.ask(protocol.Used(), list[str], self._caps.seconds)
+            self.used = self._worker.ask(protocol.Used(), list[str], MIN_IMPORT_SECONDS)
         # MLIR recovers from a failed assertion by a long jump, so trust no process that has seen a failure.
         if failed or done.worn:
             self.retire()

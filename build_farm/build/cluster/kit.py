@@ -1,8 +1,10 @@
 """All that a worker needs for a list of jobs. Only this module looks inside a site, a job or a pool."""
 
+import contextlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -20,6 +22,7 @@ from build_farm.build.cluster.installed import (
 )
 from build_farm.build.cluster.sources import Mirror, Sources, pack, split
 from build_farm.build.diagnosis import ending
+from build_farm.build.planning import MIN_IMPORT_SECONDS
 from build_farm.build.pool import Env, Pool, retried
 from build_farm.build.processes import EndedError, module_path
 from build_farm.build.scheduling import Attempt, Caps, Jobs, Slot
@@ -57,7 +60,8 @@ def kit_for(pool: Pool, caps: Caps, jobs: Jobs) -> Kit:
     by_site: dict[protocol.Site, list[Job]] = {}
     for site, job in jobs:
         by_site.setdefault(site, []).append(job)
-    used = pool.threads.map(lambda site: _inputs(pool, site, by_site[site], caps.seconds), by_site)
+    seconds = max(caps.seconds, MIN_IMPORT_SECONDS)
+    used = pool.threads.map(lambda site: _inputs(pool, site, by_site[site], seconds), by_site)
     sites = [(site, pool.loaded[site]) for site in by_site]
     installed = installed_folders()
     own = [path for path in module_path() if os.path.isdir(path) and not f"{path}/".startswith(installed)]
@@ -81,18 +85,19 @@ def _inputs(pool: Pool, site: protocol.Site, jobs: list[Job], seconds: float) ->
     """What the site's imports used, and what the host functions use that these jobs will call."""
     calls = {(job.replay[0].at, job.replay[0].name, job.replay[1]): job.replay for job in jobs if job.replay}
 
-    def rehearse() -> list[str]:
+    def rehearse(calls: Iterable[tuple[Entry, int]]) -> list[str]:
         worker = pool.worker(site)
-        for entry, point in calls.values():
+        for entry, point in calls:
             worker.ask(protocol.TraceCalls(entry, point, point + 1, with_inputs=False), Trace, seconds)
         inputs = worker.ask(protocol.Used(), list[str], seconds)
         worker.end()
         return inputs
 
-    try:
-        return retried(rehearse)
-    except EndedError:
-        return []  # Workers will decline this site's jobs, which then fail here as in a local build.
+    # A host function that kills its process must fail its own job, as in a local build, and not the whole build.
+    for rehearsed in (list(calls.values()), []):
+        with contextlib.suppress(EndedError):
+            return retried(partial(rehearse, rehearsed))
+    return []
 
 
 class Bench:
@@ -148,7 +153,7 @@ class Bench:
         if site in self._prepared:
             return
         try:
-            inputs = self._pool.template(site).ask(protocol.Used(), list[str], self._kit.caps.seconds)
+            inputs = self._pool.template(site).ask(protocol.Used(), list[str], MIN_IMPORT_SECONDS)
         except EndedError as ended:
             how = "timed out" if ended.code is None else ending(ended.code)
             raise UsageError(f"its process {how} while it imported the kernels") from None
