@@ -32,7 +32,7 @@ class Site(Struct, frozen=True):
 
 def site_for(manifest: Manifest, entry: Entry, target: Target) -> Site:
     entries = manifest.entries if any(other.call for other in manifest.entries) else ()
-    modules = tuple(sorted({other.kernel.rpartition(":")[0] for other in entries}))
+    modules = tuple(sorted({other.kernel.rpartition(":")[0] for other in entries if not other.objects}))
     env = tuple(sorted((name, filled(text, target)) for name, text in entry.env.items()))
     setup = tuple(setting.value for setting in entry.setup)
     return Site(env, manifest.folder, manifest.python_path, target, modules, setup)
@@ -56,6 +56,12 @@ class Reap(Struct, tag=True):
 
 class Enter(Struct, tag=True):
     site: Site
+    # Note the files that are used from here on, even where nothing is traced.
+    watching: bool = False
+
+
+class Used(Struct, tag=True):
+    """Answered with each input so far, by a process that is watching."""
 
 
 class Load(Struct, tag=True):
@@ -70,6 +76,7 @@ class TraceCalls(Struct, tag=True):
     entry: Entry
     start: int
     stop: int
+    with_inputs: bool = True
 
 
 class Compile(Struct, tag=True):
@@ -77,7 +84,7 @@ class Compile(Struct, tag=True):
     memory_bytes: int
 
 
-Request: TypeAlias = Describe | Fork | Reap | Enter | Load | Bind | TraceCalls | Compile
+Request: TypeAlias = Describe | Fork | Reap | Enter | Used | Load | Bind | TraceCalls | Compile
 
 
 class Loaded(Struct):

@@ -11,6 +11,7 @@ from build_farm.store.trust import Keys
 
 if TYPE_CHECKING:
     from build_farm.runtime.ops import Op
+    from build_farm.runtime.prebuilt import PrebuiltKernel
 
 
 class Release:
@@ -18,7 +19,7 @@ class Release:
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._kernels: dict[object, Kernel] = {}
+        self._kernels: dict[object, Kernel | PrebuiltKernel] = {}
         self._entries: dict[tuple[int, str], EntryOnDevice] = {}
         self._ops: dict[str, Op] = {}
         self.name = catalog.root.name
@@ -29,7 +30,7 @@ class Release:
     def __repr__(self) -> str:
         return f"<Release {self.name} {self.digest}>"
 
-    def kernel(self, entry: str, /, **config: Any) -> Kernel:
+    def kernel(self, entry: str, /, **config: Any) -> "Kernel | PrebuiltKernel":
         """The manifest entry's kernel, in the one config that has these constexprs and options.
 
         For an entry that has several kernels, write `ENTRY:FUNCTION`.
@@ -37,8 +38,15 @@ class Release:
         key = (entry, repr(config))
         if key not in self._kernels:
             self._check_name("entry", entry.partition(":")[0])
-            self._kernels[key] = Kernel(self._catalog, entry, config, self._entries)
+            self._kernels[key] = self._prebuilt(entry, config) or Kernel(self._catalog, entry, config, self._entries)
         return self._kernels[key]
+
+    def _prebuilt(self, entry: str, config: dict[str, Any]) -> "PrebuiltKernel | None":
+        if all(toolchain.name == "triton" for toolchain in self._catalog.root.toolchains):
+            return None  # Such a release is spared the import.
+        from build_farm.runtime.prebuilt import prebuilt_kernel
+
+        return prebuilt_kernel(self._catalog, entry, config)
 
     def op(self, name: str) -> "Op":
         """One of the manifest's `ops`, to be called with tensors. Getting it needs no GPU."""
