@@ -27,8 +27,6 @@ _FLOATS = {2: "<e", 4: "<f", 8: "<d"}
 
 def prebuilt_kernel(catalog: Catalog, name: str, config: Mapping[str, Any]) -> "PrebuiltKernel | None":
     """None for an entry of Triton's kernels."""
-    if all(toolchain.name == "triton" for toolchain in catalog.root.toolchains):
-        return None
     entry, _, function = name.partition(":")
     refs = _refs(catalog, catalog.context.device(), entry)
     toolchains = (catalog.shard(ref).kernel.toolchain for ref in [r for r in refs if r.name == function] or refs)

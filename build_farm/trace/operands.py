@@ -9,18 +9,18 @@ import torch
 from build_farm.model.arguments import SMALL_BYTES
 from build_farm.model.calls import TORCH_DTYPES, AnyOperand, Collection, TensorOperand
 from build_farm.model.expressions import parse_formula
+from build_farm.model.ops import element_on
 from build_farm.model.targets import Target
 from build_farm.trace.choices import TraceError
 
 Maker = Callable[[Mapping[str, Any]], Any]
 _META = torch.device("meta")
 # These have AMD's own 8-bit float, which has no negative zero. Every other target has the OCP one.
-_FNUZ_TARGETS = ("gfx90a", "gfx940", "gfx941", "gfx942")
 
 
 class Operands:
     def __init__(self, target: Target, backward: bool, resolve: Callable[[str], Any]) -> None:
-        fp8 = "float8_e4m3fnuz" if target.name in _FNUZ_TARGETS else "float8_e4m3fn"
+        fp8 = TORCH_DTYPES[element_on("fp8", target.name)]
         found = {short: getattr(torch, fp8 if name == "fp8" else name, None) for short, name in TORCH_DTYPES.items()}
         self._dtypes = found | {f"torch.{name}": dtype for name, dtype in found.items()}
         self._backward = backward
