@@ -109,3 +109,13 @@ def test_both_forms_are_captured_and_replayed(torch, release, registered):
     graph.replay()
     examples.assert_right(made, dtype, -expected)
     assert torch.equal(out, made)
+
+
+def test_the_loaders_shortcut_launches_an_ops_variant_as_the_op_does(torch, release):
+    name, inputs, dtype, expected = examples.example("a16w16-bf16", 37, "cuda")
+    (M, N), K = expected.shape, inputs["x"].shape[1]
+    kernel = release.kernel(name, BLOCK_M=16)
+    # The third launch of a class is the first to take the shortcut.
+    for out in torch.zeros(4, M, N, dtype=dtype, device="cuda"):
+        kernel[(-(-M // 16) * -(-N // 64),)](inputs["x"], inputs["w"], None, out, M, N, K, K)
+        assert torch.equal(out, release.op(name)(**inputs))

@@ -44,6 +44,12 @@ def test_a_row_that_serves_less_than_the_contract_accepts_is_named(project, row,
     assert not entries
 
 
+@pytest.mark.parametrize("value", ["128", 128.0, None])
+def test_a_row_whose_value_an_expression_cannot_use_is_named(project, value):
+    write_sample(project, TABLE | {"any": {"BLOCK": value}})
+    assert read(project)[1][0].startswith(f"tables/DEFAULT.json:5  `BLOCK` is {value!r} in this row")
+
+
 def test_a_tuned_shape_needs_a_row_for_each_dtype(project):
     write_sample(project)
     rows = "gfx,M,N,outdtype,BLOCK\ngfx950,2,64,torch.bfloat16,32\ngfx942,7,256,torch.bfloat16,256\n"

@@ -131,6 +131,7 @@ class Coverage:
         try:
             return how(region, text, fixed)
         except _FAULTS as error:
+            _blame_row(rule, text)
             cause = f"`{text}` cannot be worked out at {show_region(region)}: {error}"
             raise _UnmetError(setting.at, cause, "change it, or narrow `shapes`") from None
 
@@ -165,6 +166,7 @@ class Coverage:
         for setting, most in zip(self._op.grid, _GRID_LIMITS, strict=False):
             interval = self._evaluated(_interval, setting, rule, region, fixed)
             if interval.factor is None:
+                _blame_row(rule, setting.value)
                 raise _UnmetError(setting.at, f"`{setting.value}` may be no whole number", "divide with // or cdiv")
             if interval.least < 0 or interval.greatest > most:
                 under = f" under the row ({rule.name})" if rule.name else ""
@@ -195,6 +197,16 @@ def _all_choices(contract: Contract) -> Iterator[Choices]:
         variables = {name: dtypes for name, dtypes in contract.dtypes.items() if name in used}
         for dtypes in itertools.product(*variables.values()):
             yield dict(zip(variables, dtypes, strict=True)) | given
+
+
+def _blame_row(rule: Rule, text: str) -> None:
+    """An expression has failed. If it reads a value of the row that is no whole number, that is the likely cause."""
+    for name in sorted(parse_formula(text)[1] & rule.values.keys()):
+        if not isinstance(rule.values[name], int):
+            cause = (
+                f"`{name}` is {show_value(rule.values[name])} in this row ({rule.name}), and `{text}` cannot use that"
+            )
+            raise _UnmetError(rule.row.at, cause, "write a whole number, with no quotes and no point")
 
 
 def _interval(region: Region, text: str, fixed: Config) -> Interval:
