@@ -1,6 +1,7 @@
 """The baseline: a pool of warm processes that call `triton.compile`, with no isolation, checks or store.
 
-It imports Triton and hashes it once, before it forks, as a careful author would.
+It imports Triton and hashes it once, before it forks, as a careful author would. It is handed the list of
+variants, and prints the digests of their code objects. A single variant is compiled with no pool.
 """
 
 import hashlib
@@ -9,29 +10,40 @@ import json
 import multiprocessing
 import os
 import sys
+from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.cache import triton_key
 
 
-def compile_one(config: dict[str, int]) -> str:
-    constexprs = {name: value for name, value in config.items() if name in KERNEL.arg_names}
-    signature = {name: SIGNATURE.get(name, "constexpr").partition(":")[0] for name in KERNEL.arg_names}
+def kernel_at(place: str) -> Any:
+    kernel = getattr(importlib.import_module(place.partition(":")[0]), place.partition(":")[2])
+    while not isinstance(kernel, triton.JITFunction):
+        kernel = kernel.fn
+    return kernel
+
+
+def compile_one(job: dict[str, Any]) -> str:
+    kernel, types = kernel_at(job["kernel"]), job["types"]
+    signature = {name: types.get(name, "constexpr").partition(":")[0] for name in kernel.arg_names}
     hints = {
-        (KERNEL.arg_names.index(name),): [["tt.divisibility", 16]] + [["tt.pointer_range", 32]] * ("small" in kind)
-        for name, kind in SIGNATURE.items()
-        if ":16" in kind
+        (kernel.arg_names.index(name),): [["tt.divisibility", 16]] * (":16" in kind)
+        + [["tt.pointer_range", 32]] * (":small" in kind)
+        for name, kind in types.items()
     }
-    options = {name: value for name, value in config.items() if name not in constexprs}
-    compiled = triton.compile(triton.compiler.ASTSource(KERNEL, signature, constexprs, hints), TARGET, options)
+    source = triton.compiler.ASTSource(kernel, signature, job["constants"], hints)
+    compiled = triton.compile(source, GPUTarget("hip", job["target"], 64), job["options"])
     return "sha256:" + hashlib.sha256(compiled.kernel).hexdigest()
 
 
 if __name__ == "__main__":
-    place, SIGNATURE, configs, arch = json.load(sys.stdin)
-    KERNEL = getattr(importlib.import_module(place.partition(":")[0]), place.partition(":")[2])
-    TARGET = GPUTarget("hip", arch, 64)
+    sys.path[:0], jobs = json.load(sys.stdin)
+    for place in {job["kernel"] for job in jobs}:
+        kernel_at(place)
     triton_key()
-    with multiprocessing.get_context("fork").Pool(len(os.sched_getaffinity(0))) as pool:
-        print(json.dumps(pool.map(compile_one, configs, chunksize=1)))
+    if len(jobs) == 1:
+        print(json.dumps([compile_one(jobs[0])]))
+    else:
+        with multiprocessing.get_context("fork").Pool(len(os.sched_getaffinity(0))) as pool:
+            print(json.dumps(pool.map(compile_one, jobs, chunksize=1)))

@@ -23,7 +23,6 @@ def plan(manifests: Manifests, *, targets: Sequence[str] = (), warnings_as_error
     """The variants that the manifests name. It compiles nothing, and raises ManifestError."""
     with _full_install():
         from build_farm.build import planning
-        from build_farm.build.memory import Memory
         from build_farm.build.pool import Pool, usable_cores
 
     with Pool(usable_cores()) as pool:
@@ -36,7 +35,7 @@ def plan(manifests: Manifests, *, targets: Sequence[str] = (), warnings_as_error
             warnings_as_errors=warnings_as_errors,
         )
     variants = tuple(variant for family in planned.families for variant in family.variants)
-    return Plan(variants, planned.warnings, explain(variants, Memory().seconds()), pool.jobs, planned.traced)
+    return Plan(variants, planned.warnings, explain(variants, pool.memory.seconds()), pool.jobs, planned.traced)
 
 
 def build(

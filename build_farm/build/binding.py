@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from build_farm.build import protocol, tracing
 from build_farm.build.diagnosis import ending
-from build_farm.build.memory import Memory
 from build_farm.build.pool import Pool, retried
 from build_farm.build.processes import EndedError
 from build_farm.model.errors import Problem
@@ -21,7 +20,7 @@ class Survey:
         self.traced = 0
         self._pool = pool
         self._seconds = seconds
-        self._memory = Memory()
+        self._memory = pool.memory
 
     def bind(self, work: Work) -> list[Sequence[Binding]]:
         """For each item, a binding for each of its kernels."""
@@ -46,16 +45,23 @@ class Survey:
         return bindings
 
     def _prepare(self, site: protocol.Site, entries: Sequence[Entry]) -> list[list[Binding] | Trace | None]:
-        """Each entry's bindings, or its cached trace, or None where it has yet to be traced."""
+        """Each entry's bindings, or its remembered trace, or None where it has yet to be traced."""
         installation = self._pool.installation(site.env)
-        cached = [self._memory.trace(site, entry, installation) if entry.call else None for entry in entries]
+        cached = [
+            self._memory.trace(site, entry, installation) if entry.call else self._memory.bindings(site, entry, entries)
+            for entry in entries
+        ]
         if all(cached):  # Nothing needs importing unless something needs compiling.
             self._pool.loaded[site] = list(entries)
-            return list(cached)
+            return cached
         failures = [self._load(site, entry) for entry in entries]
         return [
-            [Binding(problems=(failure,))] if failure else trace if entry.call else self._bind(site, entry)
-            for entry, failure, trace in zip(entries, failures, cached, strict=True)
+            [Binding(problems=(failure,))]
+            if failure
+            else known
+            if known or entry.call
+            else self._bind(site, entry, entries)
+            for entry, failure, known in zip(entries, failures, cached, strict=True)
         ]
 
     def _load(self, site: protocol.Site, entry: Entry) -> Problem | None:
@@ -68,11 +74,13 @@ class Survey:
             pool.loaded[site].append(entry)
         return problem
 
-    def _bind(self, site: protocol.Site, entry: Entry) -> list[Binding]:
+    def _bind(self, site: protocol.Site, entry: Entry, beside: Sequence[Entry]) -> list[Binding]:
         try:
-            return retried(lambda: self._pool.template(site).ask(protocol.Bind(entry), list[Binding], self._seconds))
+            bound = retried(lambda: self._pool.template(site).ask(protocol.Bind(entry), protocol.Bound, self._seconds))
         except EndedError as ended:
             return [Binding(problems=(self._ended(entry, "reading", ended),))]
+        self._memory.keep_bindings(site, entry, beside, bound)
+        return list(bound.bindings)
 
     def _ended(self, entry: Entry, doing: str, ended: EndedError) -> Problem:
         if ended.code is None:

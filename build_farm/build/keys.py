@@ -14,6 +14,12 @@ def group_key(family: Family, installation: Installation) -> str:
     return fingerprint(RECIPE, installation, family.kernel.source, family.binding.symbols, site.target.name, site.env)
 
 
+def lineage_key(family: Family, installation: Installation) -> str:
+    """A group's key, less the kernel's source: it stays the same across edits."""
+    site = family.site
+    return fingerprint(RECIPE, installation, str(family.kernel), family.binding.symbols, site.target.name, site.env)
+
+
 def job_key(specialization: Specialization) -> str:
     """Unique within a group, for which half a SHA-256 is ample."""
     return hex_of(fingerprint(specialization.key))[:32]

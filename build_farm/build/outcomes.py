@@ -9,8 +9,8 @@ from msgspec import Struct
 from build_farm.build import keys
 from build_farm.build.diagnosis import split_log
 from build_farm.build.dropping import is_final
+from build_farm.build.hindsight import Hindsight
 from build_farm.build.instructions import with_what_is_lacking
-from build_farm.build.memory import Memory
 from build_farm.build.planning import Family
 from build_farm.build.pool import Pool
 from build_farm.build.scheduling import Attempt, Runner
@@ -20,7 +20,7 @@ from build_farm.model.results import PlannedVariant, Progress
 from build_farm.model.values import show_config
 from build_farm.model.variants import Built, Failed
 from build_farm.store.cache import Cache, Key, Results, by_group
-from build_farm.toolchains.contract import Job
+from build_farm.toolchains.contract import Earlier, Job
 
 
 class Wanted(Struct, frozen=True):
@@ -71,7 +71,8 @@ class Outcomes:
         if self._progress and (missing or not self._asked):
             self._progress.planned(self._asked + len(wanted), len(self._ran) + len(missing))
         self._asked += len(wanted)
-        self._run(list(missing.items()))
+        if missing:
+            self._run(list(missing.items()))
         known = self._workplace.results
         for group, results in by_group({key: known[key] for key in keyed if key in known}).items():
             self._cache.merge(group, results)
@@ -91,28 +92,32 @@ class Outcomes:
         def keep(index: int, attempt: Attempt) -> Built | Failed:
             (group, job), item = missing[index]
             outcome = attempt.outcome
-            if isinstance(outcome, Built):
-                self._objects.stage(attempt.code)
-            else:
+            attempts[index] = attempt.ir, attempt.ran_back_end
+            if isinstance(outcome, Failed):
                 outcome = with_what_is_lacking(outcome, attempt.log, item.variant.target.name)
+            elif attempt.code:
+                self._objects.stage(attempt.code)
             if kept := _cached(outcome, item):
                 self._cache.add(group, {job: kept})
                 self._workplace.results[group, job] = kept
             return outcome if isinstance(outcome, Built) else self._logged(item.variant, outcome, attempt.log)
 
-        times: dict[str, list[float]] = {}
-        jobs = [(item.family.site, _job(item)) for _, item in missing]
+        attempts: dict[int, tuple[str, bool]] = {}
+        hindsight = Hindsight(self._pool, self._objects, [(job, i.family, i.variant) for (_, job), i in missing])
+        missing = [missing[index] for index in hindsight.longest_first()]
+        jobs = [(item.family.site, _job(item, hindsight.earlier(job, item.family))) for (_, job), item in missing]
         for index, outcome, seconds in self._run_jobs(jobs, keep):
             key, item = missing[index]
+            ir, ran_back_end = attempts.pop(index)
             self._ran[key], self._seconds[key] = outcome, seconds
             # A kernel that the front end rejects never reaches a back end, and a prebuilt one needs none.
-            reached = isinstance(outcome, Built) or outcome.kind != "source"
+            reached = ran_back_end if isinstance(outcome, Built) else outcome.kind != "source"
             self.compiled += reached and item.family.kernel.toolchain != "prebuilt"
-            times.setdefault(item.variant.timing_key, []).append(seconds)
+            hindsight.note(key[1], item.family, item.variant, outcome, ir, seconds)
             if self._progress:
                 misfit = _misfit(item.family, outcome) if isinstance(outcome, Built) else None
                 self._progress.finished(item.variant, misfit or outcome, seconds)
-        Memory().keep_seconds({key: sum(own) / len(own) for key, own in times.items()})
+        hindsight.keep()
 
     def _judged(self, item: Wanted, outcome: Built | Failed, fresh: bool, seconds: float) -> Outcome:
         if isinstance(outcome, Failed):
@@ -142,11 +147,13 @@ def _cached(outcome: Built | Failed, item: Wanted) -> Built | Failed | None:
     return msgspec.structs.replace(outcome, log="", ir=()) if lasting else None
 
 
-def _job(item: Wanted) -> Job:
+def _job(item: Wanted, earlier: Earlier | None) -> Job:
     family = item.family
     replay = None if item.witness is None else (family.entry, item.witness)
     kernel, specialization = family.kernel, item.variant.specialization
-    return Job(family.entry.kernel, kernel.source, specialization, family.binding.files, replay, kernel.toolchain)
+    return Job(
+        family.entry.kernel, kernel.source, specialization, family.binding.files, replay, kernel.toolchain, earlier
+    )
 
 
 def _misfit(family: Family, built: Built) -> Failed | None:

@@ -4,20 +4,21 @@ import math
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self, TypeVar
 
 from build_farm.build import protocol
 from build_farm.build.diagnosis import ending
+from build_farm.build.memory import Memory
 from build_farm.build.processes import EndedError, Process, Zygote
+from build_farm.build.protocol import Env
 from build_farm.model.errors import UsageError
 from build_farm.model.manifest import Entry
 from build_farm.toolchains.contract import Installation
 
 T = TypeVar("T")
-Env = tuple[tuple[str, str], ...]
 
 TRIES = 3
 _START_SECONDS = 300
@@ -57,13 +58,12 @@ class Pool:
         self.threads = ThreadPoolExecutor(jobs, "build-farm")
         # What a template imports when it starts, since it was known to be importable before.
         self.loaded: defaultdict[protocol.Site, list[Entry]] = defaultdict(list)
-        # Whether the templates that start from now on can answer `Used`.
-        self.watching = False
+        self.memory = Memory()
         self._closed = False
         self._lock = threading.Lock()
-        self._starting: defaultdict[Env | protocol.Site, threading.Lock] = defaultdict(threading.Lock)
+        self._starting: defaultdict[Hashable, threading.Lock] = defaultdict(threading.Lock)
         self._started: list[Zygote] = []
-        self._zygotes: dict[Env, tuple[Zygote, Installation]] = {}
+        self._zygotes: dict[Env, Zygote] = {}
         self._installations: dict[tuple[Env, str], Installation] = {}
         self._templates: dict[protocol.Site, Process] = {}
 
@@ -80,23 +80,18 @@ class Pool:
             template.forget()
 
     def installation(self, env: Env, toolchain: str = "triton") -> Installation:
-        """Any toolchain but Triton is looked at only when it is asked for."""
-        if toolchain == "triton":
-            return retried(lambda: self._zygote(env))[1]
-        if (env, toolchain) not in self._installations:
-            request = protocol.Describe(toolchain)
-            try:
-                found = retried(lambda: self._zygote(env)[0].ask(request, Installation, _START_SECONDS))
-            except EndedError as ended:
-                raise _cannot_start(ended) from None
-            self._installations[env, toolchain] = found
-        return self._installations[env, toolchain]
+        with self._lock_for((env, toolchain)):
+            if (env, toolchain) not in self._installations:
+                self._installations[env, toolchain] = self.memory.installation(env, toolchain) or self._described(
+                    env, toolchain
+                )
+            return self._installations[env, toolchain]
 
     def template(self, site: protocol.Site) -> Process:
         with self._lock_for(site):
             if site not in self._templates or not self._templates[site].alive:
-                self._templates[site] = retried(lambda: self._zygote(site.env)[0].fork())
-                self._templates[site].ask(protocol.Enter(site, self.watching), type(None), _START_SECONDS)
+                self._templates[site] = retried(lambda: self._zygote(site.env).fork())
+                self._templates[site].ask(protocol.Enter(site), type(None), _START_SECONDS)
                 for entry in self.loaded[site]:
                     self._templates[site].ask(protocol.Load(entry), protocol.Loaded, _START_SECONDS)
             return self._templates[site]
@@ -104,23 +99,33 @@ class Pool:
     def worker(self, site: protocol.Site) -> Process:
         return retried(lambda: self.template(site).fork())
 
-    def _lock_for(self, key: Env | protocol.Site) -> threading.Lock:
+    def _lock_for(self, key: Hashable) -> threading.Lock:
         with self._lock:
             if self._closed:
                 raise ClosedError
             return self._starting[key]
 
-    def _zygote(self, env: Env) -> tuple[Zygote, Installation]:
+    def _described(self, env: Env, toolchain: str) -> Installation:
+        request = protocol.Describe(toolchain)
+        try:
+            found = retried(lambda: self._zygote(env, describing=True).ask(request, Installation, _START_SECONDS))
+        except EndedError as ended:
+            raise _cannot_start(ended) from None
+        self.memory.keep_installation(env, toolchain, found)
+        return found
+
+    def _zygote(self, env: Env, *, describing: bool = False) -> Zygote:
         with self._lock_for(env):
-            if env not in self._zygotes or not self._zygotes[env][0].alive:
+            if env not in self._zygotes or not self._zygotes[env].alive:
                 with self._lock:
                     if self._closed:
                         raise ClosedError
-                    self._started.append(zygote := Zygote(dict(env)))
+                    self._started.append(zygote := Zygote(dict(env), describing))
                 try:
-                    self._zygotes[env] = zygote, zygote.ask(protocol.Describe(), Installation, _START_SECONDS)
+                    zygote.ask(protocol.Ready(), type(None), _START_SECONDS)
                 except EndedError as ended:
                     raise ended if ended.from_outside else _cannot_start(ended) from None
+                self._zygotes[env] = zygote
             return self._zygotes[env]
 
 

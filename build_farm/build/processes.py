@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import TypeVar
 
 import msgspec
-import psutil
 
 from build_farm.build import protocol
 from build_farm.build.diagnosis import read_log
@@ -25,7 +24,7 @@ T = TypeVar("T")
 
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop());"
-    "from build_farm.build.worker import main; main(int(sys.argv.pop()), sys.argv.pop())"
+    "from build_farm.build.worker import main; main(int(sys.argv.pop()), sys.argv.pop(), bool(sys.argv.pop()))"
 )
 _HOUSEKEEPING_SECONDS = 120
 
@@ -83,10 +82,8 @@ class Process:
     def end(self, *, thoroughly: bool = False) -> int:
         """Kill it with its process group, and return its exit code. `thoroughly` hunts down other children too."""
         self.alive = False
-        with contextlib.suppress(psutil.Error):
-            for child in psutil.Process(self.pid).children(recursive=True) if thoroughly else ():
-                with contextlib.suppress(psutil.Error):
-                    child.kill()
+        if thoroughly:
+            _kill_descendants(self.pid)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)
         self._channel.close()
@@ -112,12 +109,13 @@ class Process:
 class Zygote(Process):
     """The root of a family of processes. It is in a session of its own, so Ctrl-C reaches us alone."""
 
-    def __init__(self, env: Mapping[str, str]) -> None:
+    def __init__(self, env: Mapping[str, str], describing: bool) -> None:
         scratch = tempfile.mkdtemp(prefix="build-farm-")
         ours, theirs = socket.socketpair()
         with theirs, open(f"{scratch}/start", "wb") as log:
+            arguments = ["describing" * describing, scratch, str(theirs.fileno()), json.dumps(module_path())]
             self._popen = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, scratch, str(theirs.fileno()), json.dumps(module_path())],
+                [sys.executable, "-P", "-c", _START, *arguments],
                 env=_clean_environment(scratch) | dict(env),
                 cwd=scratch,
                 stdin=subprocess.DEVNULL,
@@ -152,6 +150,15 @@ class Zygote(Process):
 
     def _reap(self) -> int:
         return self._popen.wait()
+
+
+def _kill_descendants(pid: int) -> None:
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        for child in psutil.Process(pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                child.kill()
 
 
 def module_path() -> list[str]:

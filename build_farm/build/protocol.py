@@ -13,7 +13,9 @@ from build_farm.model.errors import Problem
 from build_farm.model.manifest import Entry, Manifest
 from build_farm.model.targets import Target, filled
 from build_farm.model.variants import Built, Failed
-from build_farm.toolchains.contract import Job
+from build_farm.toolchains.contract import Binding, Job
+
+Env: TypeAlias = tuple[tuple[str, str], ...]
 
 _LENGTH = struct.Struct("<Q")
 
@@ -21,7 +23,7 @@ _LENGTH = struct.Struct("<Q")
 class Site(Struct, frozen=True):
     """What a process is set up for. Libraries remember the architecture at import, so it has one target."""
 
-    env: tuple[tuple[str, str], ...]
+    env: Env
     folder: str
     python_path: tuple[str, ...]
     target: Target
@@ -36,6 +38,10 @@ def site_for(manifest: Manifest, entry: Entry, target: Target) -> Site:
     env = tuple(sorted((name, filled(text, target)) for name, text in entry.env.items()))
     setup = tuple(setting.value for setting in entry.setup)
     return Site(env, manifest.folder, manifest.python_path, target, modules, setup)
+
+
+class Ready(Struct, tag=True):
+    """Answered, with None, once the process has started."""
 
 
 class Describe(Struct, tag=True):
@@ -56,12 +62,10 @@ class Reap(Struct, tag=True):
 
 class Enter(Struct, tag=True):
     site: Site
-    # Note the files that are used from here on, even where nothing is traced.
-    watching: bool = False
 
 
 class Used(Struct, tag=True):
-    """Answered with each input so far, by a process that is watching."""
+    """Answered with each input so far."""
 
 
 class Load(Struct, tag=True):
@@ -84,16 +88,25 @@ class Compile(Struct, tag=True):
     memory_bytes: int
 
 
-Request: TypeAlias = Describe | Fork | Reap | Enter | Used | Load | Bind | TraceCalls | Compile
+Request: TypeAlias = Ready | Describe | Fork | Reap | Enter | Used | Load | Bind | TraceCalls | Compile
 
 
 class Loaded(Struct):
     problem: Problem | None
 
 
+class Bound(Struct):
+    bindings: Sequence[Binding]
+    # As a trace's.
+    inputs: dict[str, str] | None
+
+
 class Done(Struct):
     outcome: Built | Failed
+    # Empty where the outcome is the job's earlier one.
     code: bytes = b""
+    ir: str = ""
+    ran_back_end: bool = True
     # The worker has grown, and a fresh one should take its place.
     worn: bool = False
 

@@ -28,6 +28,8 @@ class Attempt(Struct, frozen=True):
     code: bytes = b""
     # All that a failed job printed.
     log: str = ""
+    ir: str = ""
+    ran_back_end: bool = True
 
 
 class Slot:
@@ -71,7 +73,7 @@ class Slot:
         # MLIR recovers from a failed assertion by a long jump, so trust no process that has seen a failure.
         if failed or done.worn:
             self.retire()
-        return Attempt(done.outcome, done.code, log)
+        return Attempt(done.outcome, done.code, log, done.ir, done.ran_back_end)
 
 
 Jobs = Sequence[tuple[protocol.Site, Job]]

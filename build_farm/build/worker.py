@@ -16,8 +16,9 @@ import signal
 import socket
 import sys
 import traceback
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
@@ -26,7 +27,7 @@ from build_farm.build import protocol
 from build_farm.build.checks import check_object
 from build_farm.build.diagnosis import explain, keep_ir, out_of_memory, read_log, unreported_error
 from build_farm.model.variants import Failed
-from build_farm.toolchains.contract import Installation
+from build_farm.toolchains.contract import Installation, Unchanged
 from build_farm.toolchains.importing import use_sources
 from build_farm.toolchains.installations import describe
 from build_farm.toolchains.triton.native import native_digest, native_files
@@ -40,19 +41,22 @@ _STACK_BYTES = 8 * 2**20
 _WORN_BYTES = 256 * 2**20
 
 
-def main(descriptor: int, scratch: str) -> NoReturn:
+def main(descriptor: int, scratch: str, describing: bool) -> NoReturn:
+    """`describing` says that `Describe` will be asked, so that hashing the compiler can run beside its import."""
     _capture_output(scratch)
     # Whether deep recursion in LLVM overflows must not depend on the shell's ulimit.
     _set_limit(resource.RLIMIT_STACK, _STACK_BYTES)
     _set_limit(resource.RLIMIT_CORE, 0)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     faulthandler.enable(1)
+    native = cache(lambda: native_digest(native_files()))
     with ThreadPoolExecutor(1) as beside:
-        native = beside.submit(native_digest, native_files())
+        if describing:
+            beside.submit(native)
         import build_farm.toolchains.workbench  # noqa: F401
         from build_farm.toolchains.triton.installation import installation
 
-    _Server(descriptor, scratch, installation(native.result())).serve()
+    _Server(descriptor, scratch, cache(lambda: installation(native()))).serve()
     # The coordinator has gone, perhaps by SIGKILL, so cleaning up falls to us.
     _end_descendants()
     shutil.rmtree(scratch, ignore_errors=True)
@@ -60,7 +64,7 @@ def main(descriptor: int, scratch: str) -> NoReturn:
 
 
 class _Server:
-    def __init__(self, descriptor: int, scratch: str, installation: Installation) -> None:
+    def __init__(self, descriptor: int, scratch: str, installation: Callable[[], Installation]) -> None:
         self._scratch = scratch
         self._installation = installation
         self._bench: Workbench | None = None
@@ -89,28 +93,30 @@ class _Server:
         from build_farm.toolchains.workbench import Workbench
 
         match request:
+            case protocol.Ready():
+                return None
             case protocol.Describe(toolchain):
-                return describe(toolchain, self._installation)
-            case protocol.Used():
-                return self._inputs.used() if self._inputs else None
+                return describe(toolchain, self._installation())
             case protocol.Fork():
                 return self._fork(descriptors[0])
             case protocol.Reap(pid):
                 return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-            case protocol.Enter(site, watching):
-                self._inputs = Inputs(self._scratch) if site.traced_modules or watching else None
+            case protocol.Enter(site):
+                self._inputs = Inputs(self._scratch)
                 use_sources(site.folder, site.python_path)
                 self._bench = Workbench(site.target)
                 return None
-        assert self._bench is not None
+        assert self._bench and self._inputs
         match request:
+            case protocol.Used():
+                return self._inputs.used()
             case protocol.Load(entry):
                 return protocol.Loaded(self._bench.load(entry))
             case protocol.Bind(entry):
-                return self._bench.bind(entry)
+                return protocol.Bound(self._bench.bind(entry), self._inputs.seen())
             case protocol.TraceCalls(entry, start, stop):
                 trace = self._bench.trace(entry, range(start, stop))
-                trace.inputs = self._inputs.seen() if self._inputs and request.with_inputs else None
+                trace.inputs = self._inputs.seen() if request.with_inputs else None
                 return trace
             case protocol.Compile():
                 return self._compile(self._bench, request)
@@ -146,10 +152,16 @@ class _Server:
         native = read_log(protocol.log_paths(self._scratch, os.getpid())[0])
         if isinstance(result, Failed):
             return protocol.Done(explain(result, native, request.memory_bytes))
-        outcome = unreported_error(native) or check_object(result, request.job.specialization, bench.target)
+        if error := unreported_error(native):
+            return protocol.Done(error)
+        worn = _memory()[1] - self._resident > _WORN_BYTES
+        if isinstance(result, Unchanged):
+            assert request.job.earlier is not None
+            return protocol.Done(request.job.earlier.built, b"", request.job.earlier.ir, False, worn)
+        outcome = check_object(result, request.job.specialization, bench.target)
         if isinstance(outcome, Failed):
             return protocol.Done(outcome)
-        return protocol.Done(outcome, result.code, worn=_memory()[1] - self._resident > _WORN_BYTES)
+        return protocol.Done(outcome, result.code, result.ir, result.ran_back_end, worn)
 
 
 def _capture_output(scratch: str) -> None:

@@ -8,7 +8,7 @@ from msgspec import Struct
 from build_farm.model.errors import Position, Problem
 from build_farm.model.manifest import Entry
 from build_farm.model.shapes import Box
-from build_farm.model.variants import Failed, Kernel, Launch, Origin, Specialization, Toolchain, Winner
+from build_farm.model.variants import Built, Failed, Kernel, Launch, Origin, Specialization, Toolchain, Winner
 
 
 class Installation(Struct, frozen=True):
@@ -76,6 +76,14 @@ class Binding(Struct, frozen=True):
     warnings: tuple[Problem, ...] = ()
 
 
+class Earlier(Struct, frozen=True):
+    """What a job came to before its kernel was edited."""
+
+    ir: str
+    built: Built
+    seconds: float
+
+
 class Job(Struct, frozen=True):
     """One compile. `kernel` is as the manifest names it, and `source` is the identity it must still have."""
 
@@ -86,6 +94,7 @@ class Job(Struct, frozen=True):
     # For a traced variant: the entry and the point whose call yields the kernel, which may have no name to import.
     replay: tuple[Entry, int] | None = None
     toolchain: str = "triton"
+    earlier: Earlier | None = None
 
 
 class Compiled(Struct, frozen=True):
@@ -96,6 +105,13 @@ class Compiled(Struct, frozen=True):
     tensor_memory_columns: int
     # Set where arguments are not passed as `model.abi` says: each launch to check. A size that is not fixed is 0.
     launches: tuple[Launch, ...] | None = None
+    # A digest of the IR from which the rest followed, where the toolchain can tell.
+    ir: str = ""
+    ran_back_end: bool = True
+
+
+class Unchanged(Struct, frozen=True):
+    """The job's IR is that of `job.earlier`, so its result is too."""
 
 
 # Takes a file suffix and the IR that goes into the next stage. It is on disk at once, so it outlives a crash.
@@ -111,5 +127,5 @@ class Compiler(Protocol):
     def bind(self, entry: Entry) -> Sequence[Binding]:
         """List the variants of each of the entry's kernels, reporting all that is wrong."""
 
-    def compile(self, job: Job, keep: Keep) -> Compiled | Failed:
-        """Compile without any cache. It may also kill the process, or print an error and go on."""
+    def compile(self, job: Job, keep: Keep) -> Compiled | Unchanged | Failed:
+        """Compile without the compiler's own cache. It may also kill the process, or print an error and go on."""

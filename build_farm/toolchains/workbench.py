@@ -13,7 +13,7 @@ from build_farm.model.errors import Problem
 from build_farm.model.manifest import Entry
 from build_farm.model.targets import Target
 from build_farm.model.variants import Failed
-from build_farm.toolchains.contract import Binding, Compiled, Compiler, Job, Keep, Trace
+from build_farm.toolchains.contract import Binding, Compiled, Compiler, Job, Keep, Trace, Unchanged
 from build_farm.toolchains.importing import NotImportableError, import_module, import_object
 from build_farm.toolchains.prebuilt.compiler import PrebuiltCompiler
 from build_farm.toolchains.tracing import Tracer
@@ -82,7 +82,7 @@ class Workbench:
             caught.symbols += tuple(self._set_up.values())
         return trace
 
-    def compile(self, job: Job, keep: Keep) -> Compiled | Failed:
+    def compile(self, job: Job, keep: Keep) -> Compiled | Unchanged | Failed:
         if job.toolchain == "flydsl":
             return self._with_flydsl().compile(job, keep)
         return (self._prebuilt if job.toolchain == "prebuilt" else self._triton).compile(job, keep)

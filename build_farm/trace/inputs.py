@@ -1,30 +1,34 @@
-"""The files on which a trace depends: those it read, those it looked for, and the folders that it listed."""
+"""The files on which a trace or a binding depends: those it read or looked for, and the folders that it listed."""
 
 import hashlib
 import os
 import stat
 import sys
 from collections.abc import Callable
+from importlib.machinery import FileFinder
 from typing import Any
 
-_UNSEEN = frozenset({"subprocess.Popen", "os.system", "os.posix_spawn", "os.exec", "socket.connect"})
+_UNSEEN = frozenset({"subprocess.Popen", "os.system", "os.posix_spawn", "os.exec", "socket.connect", "sqlite3.connect"})
 _HASHED_BYTES = 16 * 2**20
+_STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "")
 _stat = os.stat
 
 
 class Inputs:
-    """Watches this process from now on. An input is `read:PATH`, `list:PATH` or `stat:PATH`."""
+    """Watches this process from now on. An input is `read:PATH`, `list:PATH`, `stat:PATH` or `find:FOLDER/MODULE`."""
 
     def __init__(self, scratch: str) -> None:
         self._ignored = (f"{scratch}/", "/proc/", "/sys/", "/dev/")
         self._states: dict[str, str] = {}
         self._complete = True
         self._looking = False
+        self._searching = ""
         self._before = {f"read:{file}" for file in _module_files()}
         sys.addaudithook(self._audit)
         # Python has no audit event for these.
         for name in ("stat", "lstat", "access"):
             setattr(os, name, self._watched(getattr(os, name)))
+        FileFinder.find_spec = self._watched_finder(FileFinder.find_spec)  # type: ignore[method-assign]
 
     def seen(self) -> dict[str, str] | None:
         """Each input's state when it was first used. None if the process asked another program or a server."""
@@ -35,13 +39,17 @@ class Inputs:
     def used(self) -> list[str]:
         """Each input, less the modules that were imported before the watch began."""
         self.seen()
-        return [item for item in self._states if item not in self._before]
+        items = (f"list:{os.path.dirname(item[5:])}" if item.startswith("find:") else item for item in self._states)
+        return [item for item in dict.fromkeys(items) if item not in self._before]
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open":
             self._note("read", arguments[0])
         elif event in ("os.listdir", "os.scandir"):
-            self._note("list", arguments[0] or ".")
+            if arguments[0] != self._searching:
+                self._note("list", arguments[0] or ".")
+        elif event in ("subprocess.Popen", "os.posix_spawn") and _asks_for_version(arguments[1]):
+            self._note("read", arguments[1][0])
         elif event in _UNSEEN and not _in_library_import():
             self._complete = False
 
@@ -54,6 +62,20 @@ class Inputs:
             if function in supported:
                 supported.add(watched)
         return watched
+
+    def _watched_finder(self, find: Callable[..., Any]) -> Callable[..., Any]:
+        """An import lists a folder, but depends only on one name in it. A build's own output may lie there too."""
+
+        def find_spec(finder: FileFinder, name: str, target: Any = None) -> Any:
+            if not _is_installed(f"{finder.path}/"):
+                self._note("find", f"{finder.path}/{name.rpartition('.')[2]}")
+                self._searching = finder.path
+            try:
+                return find(finder, name, target)
+            finally:
+                self._searching = ""
+
+        return find_spec
 
     def _note(self, how: str, path: Any) -> None:
         if self._looking or not isinstance(path, str | bytes | os.PathLike):
@@ -76,14 +98,26 @@ def _module_files() -> list[str]:
     return [file for file in files if isinstance(file, str)]
 
 
+def _asks_for_version(command: Any) -> bool:
+    """Triton asks its ptxas. The answer depends on that file alone."""
+    return isinstance(command, list | tuple) and list(command[1:]) == ["--version"] and os.path.isabs(command[0])
+
+
 def _in_library_import() -> bool:
     """torch asks `ldconfig` and `uname` about the machine while it is imported."""
     return bool(getattr(getattr(sys.modules.get("torch"), "__spec__", None), "_initializing", False))
 
 
+def _is_installed(path: str) -> bool:
+    return "-packages/" in path or path.startswith(_STANDARD_LIBRARY)
+
+
 def state_of(item: str) -> str:
     how, _, path = item.partition(":")
     try:
+        if how == "find":
+            folder, module = os.path.split(os.fsencode(path))
+            return repr(sorted(name for name in os.listdir(folder) if name.partition(b".")[0] == module))
         if how == "list":
             names = sorted(set(os.listdir(os.fsencode(path))) - {b"__pycache__"})
             return hashlib.sha256(b"/".join(names)).hexdigest()[:24]
@@ -92,7 +126,7 @@ def state_of(item: str) -> str:
             return "present"
         if how == "stat":
             return str(found.st_size)
-        if found.st_size > _HASHED_BYTES or "-packages/" in path:
+        if found.st_size > _HASHED_BYTES or _is_installed(path):
             # The change time cannot be set back, and an installed file is not edited twice within a tick.
             return f"{found.st_size} {found.st_ctime_ns} {found.st_ino}"
         with open(path, "rb") as file:

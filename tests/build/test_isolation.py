@@ -106,8 +106,9 @@ def test_a_job_runs_again_when_its_process_is_killed_from_outside(moody, generat
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_stopped_build_leaves_no_process_and_keeps_finished_work(moody, stop, tmp_path):
     (tmp_path / "scratch").mkdir()
-    build = moody.start("build", "demo.yaml", "-j", "1", env={"TMPDIR": str(tmp_path / "scratch")})
+    build = moody.start("build", "demo.yaml", "-j", "2", env={"TMPDIR": str(tmp_path / "scratch")})
     hanging(moody)
+    wait_for(lambda: len(list(moody.store.glob("cache/*/*"))) == 2)
     family = psutil.Process(build.pid).children(recursive=True)
     build.send_signal(stop)
     _, said = build.communicate()

@@ -26,6 +26,7 @@ from build_farm.build.scheduling import Jobs
 from build_farm.model.encoding import digest_of
 from build_farm.model.errors import UsageError
 from build_farm.model.variants import Built
+from build_farm.toolchains.contract import Earlier
 
 _POLL_SECONDS = 0.5
 
@@ -126,7 +127,8 @@ class Dispatch:
         while True:
             index = await self._waiting.get()
             try:
-                reply = _checked(await self._call(address, serve, lease, None, msgspec.json.encode(self._jobs[index])))
+                data = await self._call(address, serve, lease, None, msgspec.json.encode(self._jobs[index]))
+                reply = _checked(data, self._jobs[index][1].earlier)
             except BaseException:
                 self._again(index)
                 raise
@@ -166,7 +168,7 @@ class Dispatch:
         return self._client.submit(*call, key=key, workers=[address], allow_other_workers=False)
 
 
-def _checked(data: bytes | None) -> Ran | Declined:
+def _checked(data: bytes | None, earlier: Earlier | None) -> Ran | Declined:
     if data is None:
         raise _LostError
     try:
@@ -175,6 +177,7 @@ def _checked(data: bytes | None) -> Ran | Declined:
         raise _RefusedError(f"its reply cannot be read: {error}") from None
     if isinstance(reply, Ran) and isinstance(built := reply.attempt.outcome, Built):
         code = reply.attempt.code
-        if (built.digest, built.size) != (digest_of(code), len(code)):
+        is_earlier = earlier and not code and built == earlier.built
+        if not is_earlier and (built.digest, built.size) != (digest_of(code), len(code)):
             raise _RefusedError(f"it sent a code object that does not match its digest {built.digest}")
     return reply

@@ -23,7 +23,7 @@ from build_farm.build.cluster.installed import (
 from build_farm.build.cluster.sources import Mirror, Sources, pack, split
 from build_farm.build.diagnosis import ending
 from build_farm.build.planning import MIN_IMPORT_SECONDS
-from build_farm.build.pool import Env, Pool, retried
+from build_farm.build.pool import Pool, retried
 from build_farm.build.processes import EndedError, module_path
 from build_farm.build.scheduling import Attempt, Caps, Jobs, Slot
 from build_farm.model.errors import UsageError
@@ -36,7 +36,7 @@ Task = tuple[protocol.Site, Job]
 
 class Kit(Struct):
     caps: Caps
-    installations: list[tuple[Env, str, Any]]
+    installations: list[tuple[protocol.Env, str, Any]]
     # The entries that each site's template imports.
     sites: list[tuple[protocol.Site, list[Entry]]]
     # The folders on the coordinator's own module path that hold sources, as an editable install does.
@@ -109,7 +109,6 @@ class Bench:
         self._prepared: set[protocol.Site] = set()
         self._idle: list[Slot] = []
         self._pool = Pool(1)
-        self._pool.watching = True
         for site, entries in kit.sites:
             self._pool.loaded[self._site(site)] = list(map(self._entry, entries))
 

@@ -24,7 +24,6 @@ _WAIT_SECONDS = "60"
 def cluster_runner(pool: Pool, caps: Caps, address: str) -> Iterator[Runner]:
     """Enter it before planning, so that the pool notes the files that the kernels use."""
     patience, warn_once = _patience(), cache(_warn)
-    pool.watching = True
     with connected(address) as (client, loop):
 
         def run(jobs: Jobs, keep: Keep) -> Iterator[Finished]:

@@ -1,9 +1,13 @@
 """Triton behind the toolchain contract."""
 
+import os
+import tempfile
 import traceback
 from collections import namedtuple
 from typing import Any
 
+from msgspec.structs import replace
+from triton import knobs
 from triton._C.libtriton import ir
 from triton.compiler.compiler import ASTSource
 from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
@@ -12,8 +16,9 @@ from triton.runtime.errors import PTXASError
 
 from build_farm.model.arguments import Argument, Constant, Group, leaves, parse_type
 from build_farm.model.manifest import Entry
+from build_farm.model.values import value_key
 from build_farm.model.variants import Failed, FailureKind, Launch
-from build_farm.toolchains.contract import SOURCE_CHANGED, Binding, Compiled, Job, Keep
+from build_farm.toolchains.contract import SOURCE_CHANGED, Binding, Compiled, Job, Keep, Unchanged
 from build_farm.toolchains.importing import NotImportableError, import_object
 from build_farm.toolchains.tracing import Tracer
 from build_farm.toolchains.triton import compat, constants
@@ -21,6 +26,7 @@ from build_farm.toolchains.triton.binding import Binder
 from build_farm.toolchains.triton.identity import Identity, identify
 from build_farm.toolchains.triton.kernels import Decorated, backend_for, describe, undecorate
 from build_farm.toolchains.triton.posing import pose_as
+from build_farm.toolchains.triton.stages import Lowering
 from build_farm.toolchains.triton.tracing import Catcher, Seen
 
 
@@ -30,6 +36,7 @@ class TritonCompiler:
         self.catcher = Catcher(tracer)
         self._tracer = tracer
         self._kernels: dict[str, tuple[Decorated, Identity]] = {}
+        self._stages = tempfile.mkdtemp(prefix="stages-")  # In the zygote's scratch folder, which goes with it.
         pose_as(self.target)
         self.catcher.install()
 
@@ -45,7 +52,7 @@ class TritonCompiler:
             self._kernels[name] = decorated, identify(decorated.jit)
         return self._kernels[name]
 
-    def compile(self, job: Job, keep: Keep) -> Compiled | Failed:
+    def compile(self, job: Job, keep: Keep) -> Compiled | Unchanged | Failed:
         # These are the steps of `triton.compile`, less its cache: that would keep a binary that came with an
         # error, and it prints each stage's IR to disk.
         backend = backend_for(self.target)
@@ -64,13 +71,16 @@ class TritonCompiler:
             in_front_end = False
             stages: dict[str, Any] = {}
             backend.add_stages(stages, options, source.language)
-            metadata = {"target": backend.target, **vars(options)}
             keep("mlir", module.str_nodebug())
-            for name, stage in stages.items():
-                module = stage(module, metadata)
-                if name == "llir":
-                    keep("ll", module)
-            return self._compiled(job, module, metadata)
+            # A hook may have swapped in stages that read anything.
+            hooked = getattr(knobs.runtime, "add_stages_inspection_hook", None) and os.urandom(16).hex()
+            settings = value_key((seen.kernel.options, job.specialization.options, hooked))
+            lowering = Lowering(self._stages, stages, {"target": backend.target, **vars(options)}, settings)
+            digest = lowering.simplify(module)
+            if job.earlier and job.earlier.ir == digest:
+                return Unchanged()
+            compiled = self._compiled(job, lowering.finish(keep), lowering.metadata)
+            return replace(compiled, ir=digest, ran_back_end=lowering.ran_back_end)
         except MemoryError:
             raise
         except Exception as error:
