@@ -20,8 +20,10 @@ lint: $(VENV)/.lint
 	$(VENV)/bin/lint-imports
 
 bench: $(VENV)/.test
-	$(VENV)/bin/python -m benchmarks.build
-	$(VENV)/bin/python -m benchmarks.trace
+	set -e; for name in build footprint trace scale fetch; do $(VENV)/bin/python -m benchmarks.$$name; done
+	if nvidia-smi -L 2>/dev/null; then \
+	  $(VENV)/bin/build-farm build benchmarks && $(VENV)/bin/python -m benchmarks.launch; \
+	else echo "launch: skipped, since it needs an sm_90 GPU"; fi
 
 $(VENV)/.build: pyproject.toml
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)

@@ -32,7 +32,7 @@ class Builders:
 
     @cached_property
     def jobs(self) -> list[dict[str, Any]]:
-        """What a baseline is handed for free, where we must plan and trace."""
+        """What a baseline is handed for free, where we must plan and trace. Read it before a clock runs."""
         jobs = []
         for variant in api.plan(self.manifest).variants:
             names = (parameter.name for parameter in variant.kernel.parameters)

@@ -1,8 +1,7 @@
-"""What the benchmarks compile, as a manifest and as a plain list."""
+"""What the benchmarks compile."""
 
-import itertools
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -15,12 +14,11 @@ class Workload:
     signature: dict[str, str]
     matrix: dict[str, list[int]]
     target: str = "gfx942"
-
-    def configs(self) -> list[dict[str, int]]:
-        return [dict(zip(self.matrix, point, strict=True)) for point in itertools.product(*self.matrix.values())]
+    tables: tuple[str, ...] = ()
 
     def write_manifest(self, path: Path) -> Path:
         entry = {"name": "kernel", "kernel": self.kernel, "signature": self.signature, "matrix": self.matrix}
+        entry |= {"tables": self.tables} if self.tables else {}
         top = {"version": 1, "name": "bench", "targets": [self.target], "python_path": PYTHON_PATH}
         path.write_text(json.dumps(top | {"kernels": [entry]}))
         return path
@@ -29,6 +27,12 @@ class Workload:
 def small(count: int) -> Workload:
     signature = {"x": "*fp32:16:small", "y": "*fp32:16:small", "n": "i32"}
     return Workload("benchmarks.kernels:axpy", signature, {"A": list(range(2, count + 2)), "BLOCK": [1024]})
+
+
+def write_table(folder: Path, values: list[int]) -> Path:
+    """The small kernel, with a row of a tuned table for each value. Returns the manifest."""
+    (folder / "tuned.csv").write_text("M,A\n" + "".join(f"{row},{value}\n" for row, value in enumerate(values, 1)))
+    return replace(small(0), matrix={"BLOCK": [1024]}, tables=("tuned.csv",)).write_manifest(folder / "bench.yaml")
 
 
 # No two of these share a loop, which is the worst case for compression.

@@ -1,5 +1,6 @@
 """The `build-farm` command: parse, call one function of the API, render."""
 
+import gc
 import signal
 import sys
 from typing import NoReturn
@@ -21,6 +22,8 @@ def main() -> NoReturn:
     arguments = sys.argv[1:]
     # A CI job is cancelled with SIGTERM.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A build makes millions of values and almost no cycles, and the default would scan them again and again.
+    gc.set_threshold(100_000, 50, 100)
     try:
         sys.exit(commands.main(arguments, prog_name="build-farm", standalone_mode=False))
     except click.ClickException as usage:
