@@ -1,9 +1,10 @@
-# `make test VENV=.venv-3.6 TRITON=3.6.0` tests another Triton.
+# `make test VENV=.venv-3.6 TRITON=3.6.0 FLYDSL=0.3.1` tests other releases of the compilers.
 PYTHON ?= python3
 VENV ?= .venv
 TRITON ?=
+FLYDSL ?=
 PYTEST_ARGS ?=
-PIP = $(VENV)/bin/python -m pip install --quiet $(if $(TRITON),triton==$(TRITON))
+PIP = $(VENV)/bin/python -m pip install --quiet $(if $(TRITON),triton==$(TRITON)) $(if $(FLYDSL),flydsl==$(FLYDSL))
 
 .PHONY: build test lint bench
 

@@ -37,7 +37,7 @@ def behave(mood):
     return 1 // len(mood)
 
 @triton.jit
-def moody(x, MOOD: tl.constexpr):
+def moody(x, MOOD: tl.constexpr, TILE: tl.constexpr):
     tl.store(x, behave(MOOD))
 """
 HOST = """
@@ -76,8 +76,10 @@ class Moods:
         self._diary = project.folder.parent / "diary"
         self._diary.touch()
         project.kernels(MOODY)
-        entry = '- {name: m%s, kernel: "ops:moody", signature: {x: "*i32:small"}, configs: {MOOD: "%s"}}\n'
-        project.manifest("".join(entry % (mood, mood) for mood in moods), top=f"env: {{DIARY: {self._diary}}}\n")
+        entry = '- {name: m%s, kernel: "ops:moody", signature: {x: "*i32:small"}, configs: {MOOD: "%s", TILE: %d}}\n'
+        # The largest tile starts first, so they start in this order.
+        entries = (entry % (mood, mood, 512 >> place) for place, mood in enumerate(moods))
+        project.manifest("".join(entries), top=f"env: {{DIARY: {self._diary}}}\n")
 
     def started(self):
         return [line.split(" ") for line in self._diary.read_text().splitlines()]
@@ -157,8 +159,8 @@ def test_jobs_fail_as_they_do_locally_and_one_that_needs_an_unsent_file_comes_ba
     assert "left 1 of 6 compiles to this machine" in said and f"used {project.folder}/late.txt" in said
 
 
-def test_jobs_start_in_order_a_few_at_a_time_and_outlive_their_worker(project, scheduler, hire):
-    order = ["z", "hang", *"yxcab"]
+def test_jobs_start_longest_first_a_few_at_a_time_and_outlive_their_worker(project, scheduler, hire):
+    order = ["z", "hang", *"xcab"]
     moods = Moods(project, *order)
     doomed = hire()
     build = start_build(project, scheduler)
