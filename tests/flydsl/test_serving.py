@@ -43,7 +43,8 @@ def linker(tmp_path):
 def test_the_driver_gets_what_flydsls_own_jit_gives_it_with_no_linker_and_no_pickle(farm, rocm, linker, tmp_path):
     served = farm.served(NO_PICKLE + PROGRAM + COUNTS)
     ours = rocm.launches()
-    assert "hits=10, inexact_hits=0, misses=1," in served.stdout
+    # Two of the calls launch two kernels each.
+    assert f"hits={len(ours) - 2}, inexact_hits=0, misses=1," in served.stdout
     assert "FAILED: fly:tuned on gfx950 failed when the release `demo` was built (resources)" in served.stdout
     assert not (tmp_path / "flydsl-cache").exists()
 

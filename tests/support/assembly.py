@@ -1,7 +1,6 @@
 """Code objects assembled from source of our own, with metadata as people write it by hand."""
 
-import subprocess
-import sys
+from types import SimpleNamespace
 
 SOURCE = """
 .text
@@ -44,19 +43,12 @@ amdhsa.kernels:
 ...
 .end_amdgpu_metadata
 """
-_ASSEMBLE = """
-import sys
-from triton._C.libtriton import amd, llvm
-
-llvm.init_targets()
-target, output = sys.argv[1:]
-with open(output + ".o", "wb") as file:
-    file.write(amd.assemble_amdgcn(sys.stdin.read(), target, ""))
-amd.link_hsaco(output + ".o", output)
-"""
 
 
 def assemble(path, target, name, lds=0):
+    from triton._C.libtriton import llvm
+    from triton.backends.amd.compiler import HIPBackend
+
+    llvm.init_targets()
     path.parent.mkdir(parents=True, exist_ok=True)
-    source = SOURCE.format(name=name, lds=lds)
-    subprocess.run([sys.executable, "-c", _ASSEMBLE, target, path], input=source, text=True, check=True)
+    path.write_bytes(HIPBackend.make_hsaco(SOURCE.format(name=name, lds=lds), {}, SimpleNamespace(arch=target)))
