@@ -142,6 +142,8 @@ def _explain(place: str, error: BaseException) -> NotImportableError:
         cause += f" (at {frames[-1].filename}:{frames[-1].lineno})"
     if not (isinstance(error, ModuleNotFoundError) and error.name):
         return NotImportableError(cause, "mend the module; workers see no GPU, and only the variables in `env`")
+    if error.name == "flydsl":
+        return NotImportableError(cause, "install build-farm[flydsl]")
     parent = error.name.rpartition(".")[0]
     search = getattr(sys.modules.get(parent), "__path__", []) if parent else None
     nearby = (module.name for module in pkgutil.iter_modules(search, f"{parent}." if parent else ""))

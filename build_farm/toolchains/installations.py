@@ -1,9 +1,9 @@
 """Which release of each toolchain is installed. No compiler is imported to find out."""
 
 import hashlib
-import importlib.metadata
 import importlib.util
 import os
+import re
 from pathlib import Path
 
 from build_farm.model.encoding import fingerprint
@@ -25,7 +25,10 @@ def describe(name: str, triton: Installation) -> Installation:
 
 
 def flydsl_toolchain() -> Toolchain:
-    return Toolchain("flydsl", importlib.metadata.version("flydsl"), sources_digest(folder_of("flydsl")))
+    # As the package says it, which is what serving compares. A build from source may have no metadata.
+    root = folder_of("flydsl")
+    version = re.search(r"""^__version__ = ["'](.+)["']""", (root / "__init__.py").read_text(), re.M)
+    return Toolchain("flydsl", version[1] if version else "unknown", sources_digest(root))
 
 
 def folder_of(package: str) -> Path:

@@ -1,6 +1,7 @@
 """Every toolchain, set up for one target. Triton is always there; another costs nothing until an entry uses it."""
 
 import importlib
+import importlib.util
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -98,7 +99,14 @@ class Workbench:
         import_module(entry.kernel.rpartition(":")[0])
         if self._flydsl and self._flydsl.owns(entry.kernel):
             return self._flydsl
-        self._triton.load(entry.kernel)
+        try:
+            self._triton.load(entry.kernel)
+        except NotImportableError:
+            # A factory may import FlyDSL only when it is called.
+            inner = "." in entry.kernel.rpartition(":")[2]
+            if not (inner and importlib.util.find_spec("flydsl") and self._with_flydsl().owns(entry.kernel)):
+                raise
+            return self._with_flydsl()
         return self._triton
 
 

@@ -7,7 +7,7 @@ PREPARE = """
 import os, sys, types
 sys.modules["native"] = types.SimpleNamespace(said=os.environ["GPU"] + os.environ["OTHER"])
 """
-REPORT = "import native\nopen(native.said.replace('/', '-'), 'w').close()\n"
+REPORT = "import native, sys\nassert 'flydsl' not in sys.modules\nopen(native.said.replace('/', '-'), 'w').close()\n"
 
 
 def test_a_set_up_module_runs_first_in_each_targets_env_and_keys_the_cache(project):

@@ -11,7 +11,7 @@ from build_farm.model.targets import Target
 from build_farm.model.variants import Kernel, Origin
 from build_farm.toolchains.contract import Binding, Bound
 from build_farm.toolchains.flydsl.requests import BadSettingError, Request, function_at, request_for
-from build_farm.toolchains.flydsl.tracing import Seen
+from build_farm.toolchains.flydsl.tracing import Seen, can_fall_back
 from build_farm.toolchains.tables import TableChecks
 
 Settings = dict[str, Setting]
@@ -35,7 +35,14 @@ def bind(entry: Entry, target: Target, see: Callable[[Request], Seen]) -> list[B
 
     for settings, row in _combinations(entry, target):
         if own := bound(settings, row.at):
-            others = filter(None, (bound(settings | other.settings, other.at) for other in entry.fallbacks))
+            others = filter(
+                None,
+                (
+                    bound(settings | other.settings, other.at)
+                    for other in entry.fallbacks
+                    if can_fall_back(own[1].specialization)
+                ),
+            )
             fallbacks = tuple(replace(b, origin=replace(b.origin, fallback=True)) for k, b in others if k == own[0])
             kernel, variant = own[0], replace(own[1], fallbacks=fallbacks)
             if kernel.source not in found:
@@ -55,7 +62,8 @@ def bind(entry: Entry, target: Target, see: Callable[[Request], Seen]) -> list[B
 
 def _combinations(entry: Entry, target: Target) -> Iterator[tuple[Settings, Row]]:
     configs = [row for row in entry.configs if row.serves(target)]
-    for signature, config, *chosen in itertools.product(entry.signatures, configs, *entry.matrix.values()):
+    matrix = itertools.product(*entry.matrix.values())
+    for signature, config, chosen in itertools.product(entry.signatures, configs, matrix):
         settings = signature.settings | config.settings | dict(zip(entry.matrix, chosen, strict=True))
         values = {name: setting.value for name, setting in settings.items()} | {"target": target.name}
         if not any(rule.matches(values) for rule in entry.excludes):

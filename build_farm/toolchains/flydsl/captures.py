@@ -40,7 +40,8 @@ def _state(value: Any, met: dict[int, tuple[int, object]], names: frozenset[str]
     if parts is None:
         return "at", id(_alive.setdefault(id(value), value))
     code = value.__code__ if kind is FunctionType else None
-    return kind, code, tuple(_state(part, met, _names(code) if code else names) for part in parts)
+    state: tuple[Any, ...] = kind, code, tuple(_state(part, met, _names(code) if code else names) for part in parts)
+    return state
 
 
 def _parts(value: Any) -> list[Any] | None:
@@ -52,6 +53,8 @@ def _parts(value: Any) -> list[Any] | None:
         return [*value, *value.values()] if isinstance(value, dict) else list(value)
     if isinstance(value, partial):
         return [value.func, value.args, value.keywords]
+    if isinstance(value, property):
+        return [value.fget]
     if isinstance(value, MethodType):
         return [value.__func__, value.__self__]
     module = str(getattr(value if isinstance(value, type | FunctionType) else type(value), "__module__", ""))

@@ -51,7 +51,7 @@ def explain(request: Request, program: Program, line: Line, shards: Sequence[tup
             why = f"{catalog} was built with FlyDSL {version}, and this is {compat.VERSION}"
             return StaleKernelError(f"{what} is stale: {why}. Build with this FlyDSL, or install that one.")
     for catalog, shard in shards:
-        built = (item.specialization for item in (*shard.variants, *shard.dropped))
+        built = [item.specialization for item in shard.variants] + [item.specialization for item in shard.dropped]
         if any(replace(item, program="").key == wanted.key for item in built):
             why = f"its source, a helper or a value that it reads has changed since {catalog} was built"
             return StaleKernelError(f"{what} is stale: {why}. Build again.")

@@ -12,7 +12,7 @@ from flydsl.compiler.protocol import cache_signature
 from flydsl.utils import env
 
 from build_farm.model.values import value_key
-from build_farm.model.variants import Failed
+from build_farm.model.variants import Failed, Specialization
 from build_farm.toolchains.flydsl import compat, factories, programs
 from build_farm.toolchains.flydsl.captures import state_of
 from build_farm.toolchains.flydsl.requests import BadSettingError, Request, request_of
@@ -42,6 +42,11 @@ def see(request: Request) -> Seen:
     return Seen(request.kernel, request.specialization(program.digest), program)
 
 
+def can_fall_back(specialization: Specialization) -> bool:
+    """A program runs the front end too. What that rejects never gets as far as asking for a variant."""
+    return bool(specialization.program)
+
+
 class Catcher:
     def __init__(self, tracer: Tracer) -> None:
         self.seen: dict[tuple[str, str], Seen] = {}
@@ -67,7 +72,9 @@ class Catcher:
         state = self._state(request)
         if state not in self._by_state:
             seen = self._keep(see(request))
-            others = (self._keep(see(other)) for other in self._fallbacks(request))
+            others = (
+                self._keep(see(other)) for other in self._fallbacks(request) if can_fall_back(seen.specialization)
+            )
             seen.fallbacks = tuple(other.specialization for other in others if other.kernel == seen.kernel)
             self._by_state[state] = seen
         self._note(self._by_state[state])

@@ -26,7 +26,8 @@ class PrebuiltCompiler:
 
     def bind(self, entry: Entry) -> list[Binding]:
         assert entry.objects is not None
-        bindings, problems, counts = [], [], Counter[str]()
+        bindings: list[Binding] = []
+        problems, counts = [], Counter[str]()
         for file in entry.objects.files:
             try:
                 data = Path(file).read_bytes()
