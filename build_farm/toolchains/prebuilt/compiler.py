@@ -1,6 +1,7 @@
 """Existing code objects behind the toolchain contract. To compile one is to read it."""
 
 import math
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -58,7 +59,7 @@ class PrebuiltCompiler:
     def compile(self, job: Job, keep: Keep) -> Compiled | Failed:
         options = job.specialization.options
         try:
-            data = Path(options["file"]).read_bytes()
+            data = Path(job.files[job.source]).read_bytes()
         except OSError:
             return SOURCE_CHANGED
         if digest_of(data) != job.source:
@@ -90,7 +91,9 @@ def _bindings(entry: Entry, file: str, data: bytes) -> Iterator[Binding]:
         types = tuple({"P": "pointer", "f": "fp32"}.get(_code(slot), f"bytes<{slot.size}>") for slot in slots)
         specialization = Specialization(types, named | {name: value for name, value in given.items() if value})
         bound = Bound(specialization, Origin(entry.name, named), entry.at)
-        yield Binding(kernel, (bound,), warnings=tuple(_doubts(entry, file, found)))
+        yield Binding(
+            kernel, (bound,), files={kernel.source: os.path.abspath(file)}, warnings=tuple(_doubts(entry, file, found))
+        )
 
 
 def _parameters(slots: list[Slot]) -> tuple[Parameter, ...]:
