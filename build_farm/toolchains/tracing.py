@@ -42,6 +42,7 @@ class Tracer:
         # The variant that a replay looks for. Its toolchain stops the host function at that launch.
         self.until: tuple[str, str] | None = None
         # Those of the entry that is being traced.
+        self.function: object = None
         self.fallbacks: tuple[Row, ...] = ()
         # The current point's launches. An autotuned one is a group of alternatives.
         self.groups: list[tuple[Launched, ...]] = []
@@ -65,7 +66,7 @@ class Tracer:
         self.groups, self.until, self.fallbacks = [], until, entry.fallbacks
         CHOICES.reset()
         try:
-            function = import_object(entry.kernel)
+            self.function = function = import_object(entry.kernel)
             for number, row, point, errors in call_over(
                 function, entry.call, self.target, numbers, self, import_object
             ):

@@ -82,8 +82,8 @@ def failures(tmp_path_factory):
     if ABORT.exists():
         project.write("abort.py", ABORT.read_text())
         project.write("silent.py", ABORT.read_text().replace("fx.rocdl.s_waitcnt(0)", ""))
-        signature = "signature: {src: '*fp32', dst: '*fp32'}"
-        entries += [f"- {{name: {name}, kernel: '{name}:launch', {signature}}}" for name in ("abort", "silent")]
+        args = "args: {src: 'fp32[64]', dst: '*fp32'}"
+        entries += [f"- {{name: {name}, call: '{name}:launch', {args}}}" for name in ("abort", "silent")]
     project.manifest("\n".join(entries), targets="gfx950, gfx1250")
     report = api.build(project.folder / "demo.yaml", store=project.store)
     assert report.releases == {}

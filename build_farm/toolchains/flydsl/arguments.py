@@ -35,6 +35,13 @@ def resolved(value: Any, annotation: Any) -> Any:
     return wrap(value)
 
 
+def from_manifest(value: Any, annotation: Any) -> Any:
+    """With no host code to wrap them, a tensor stands for a pointer to it, and a type for a value of it."""
+    if isinstance(value, torch.Tensor) and annotation is fx.Pointer:
+        value = f"*{element_of(value.dtype) or value.dtype}"
+    return stand_in(value) if isinstance(value, str) else value
+
+
 def spelled(argument: Any) -> str:
     if isinstance(argument, MemRefJitArg):
         return _spelled_tensor(argument)

@@ -50,4 +50,4 @@ def parsed(source: Any) -> Any:
 
 
 def as_source(text: str) -> Any:
-    return ir.Module.parse(text) if _ENTRY == "__call__" else text
+    return text if hasattr(jit_function.MlirCompiler, "prepare") else ir.Module.parse(text)

@@ -61,6 +61,12 @@ class Request:
             constant = _is_constant(parameter := self.call.signature.parameters[name])
             yield constant, value if constant else arguments.resolved(value, parameter.annotation)
 
+    def take_manifest_arguments(self) -> None:
+        """Raises BadTypeError."""
+        for name, parameter in self.call.signature.parameters.items():
+            if not _is_constant(parameter):
+                self.call.arguments[name] = arguments.from_manifest(self.call.arguments[name], parameter.annotation)
+
     def specialization(self, program: str) -> Specialization:
         found = tuple(Constant(encode(v)) if constant else arguments.spelled(v) for constant, v in self.resolved())
         options = {}

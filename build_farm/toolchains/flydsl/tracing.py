@@ -11,6 +11,7 @@ from flydsl.compiler.jit_argument import DLTensorJitArg, TorchTensorJitArg
 from flydsl.compiler.protocol import cache_signature
 from flydsl.utils import env
 
+from build_farm.model.arguments import BadTypeError
 from build_farm.model.values import value_key
 from build_farm.model.variants import Failed, Specialization
 from build_farm.toolchains.flydsl import compat, factories, programs
@@ -69,6 +70,11 @@ class Catcher:
         if self._tracer.target.backend != "hip":
             CHOICES.refuse("launches a FlyDSL kernel, and FlyDSL builds only for AMD", "give the entry other `targets`")
         request = request_of(jit, args, kwargs)
+        if jit is getattr(self._tracer.function, "fn", self._tracer.function):
+            try:
+                request.take_manifest_arguments()
+            except BadTypeError as error:
+                raise TraceError(str(error), error.remedy) from None
         state = self._state(request)
         if state not in self._by_state:
             seen = self._keep(see(request))
