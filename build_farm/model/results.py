@@ -4,13 +4,22 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
+from build_farm.model.arguments import show_argument
+from build_farm.model.encoding import fingerprint, hex_of
 from build_farm.model.errors import Position, Problem
 from build_farm.model.release import Root, Shard
 from build_farm.model.targets import Target
-from build_farm.model.values import Config
+from build_farm.model.values import Config, show_config
 from build_farm.model.variants import Built, DropRule, Failed, Kernel, Origin, Specialization
 
 Status = Literal["built", "cached", "failed", "dropped"]
+
+
+def variant_id(release: str, entry: str, target: str, which: list[str], specialization: Specialization) -> str:
+    """`which` tells an entry's kernels apart, where it has several."""
+    # Shown values name a function by where it is, so the id outlives an edit to it.
+    arguments = [show_argument(argument) for argument in specialization.arguments]
+    return hex_of(fingerprint(release, entry, target, which, arguments, show_config(specialization.options)))[:12]
 
 
 class PlannedVariant(Struct, frozen=True):

@@ -1,6 +1,7 @@
 """The points of a `shapes` key, and a summary of any set of them that does not grow with the set."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -76,16 +77,44 @@ class Box(Struct):
         low, high, own = self.ranges.get(name) or (least, greatest, step)
         self.ranges[name] = [min(low, least), max(high, greatest), math.gcd(own, step, low - least)]
 
-    def shown(self) -> Config:
+    def shown(self, within: Product | None = None) -> Config:
+        """Cut to the product that the points came from, the boxes of a trace add up to exactly its points."""
         found: Config = {}
         for name in sorted({*self.ranges, *self.others}):
             parts: list[Any] = sorted(self.others.get(name, ()))
             if name in self.ranges:
                 low, high, step = self.ranges[name]
-                ends = f"{low}, {high}" if high - low == step else f"{low}..{high}{f' step {step}' * (step > 1)}"
-                parts.insert(0, ends if step else low)
+                whole = range(low, high + 1, step or 1)
+                parts[:0] = map(show_range, _cut(whole, within[name]) if within and name in within else [whole])
             found[name] = parts[0] if len(parts) == 1 else ", ".join(map(str, parts))
         return found
+
+
+def _cut(whole: range, parts: Sequence[Span | Single]) -> list[range]:
+    pieces = []
+    for part in parts:
+        if isinstance(part, Single):
+            pieces += [range(part.value, part.value + 1)] if type(part.value) is int and part.value in whole else []
+            continue
+        own = range(part.start, min(part.start + part.count * part.step, whole.stop), part.step)
+        own = own[bisect_left(own, whole.start) :]
+        first = next((number for number in own[: whole.step] if number in whole), own.stop)
+        pieces.append(range(first, own.stop, math.lcm(own.step, whole.step)))
+    joined: list[range] = []
+    for piece in sorted(filter(None, pieces), key=lambda piece: (piece.start, piece.step, piece.stop)):
+        last = joined[-1] if joined else range(0)
+        dense = all(len(one) == 1 or one.step == whole.step for one in (last, piece))
+        if last and dense and piece.start <= last[-1] + whole.step:
+            joined[-1] = range(last.start, max(last[-1], piece[-1]) + 1, whole.step)
+        else:
+            joined.append(piece)
+    return joined
+
+
+def show_range(numbers: range) -> int | str:
+    if len(numbers) <= 2:
+        return numbers[0] if len(numbers) == 1 else f"{numbers[0]}, {numbers[1]}"
+    return f"{numbers[0]}..{numbers[-1]}{f' step {numbers.step}' * (numbers.step > 1)}"
 
 
 def show_shapes(shapes: Sequence[Config]) -> str:
