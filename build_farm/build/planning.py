@@ -9,13 +9,10 @@ from build_farm.build import protocol
 from build_farm.build.binding import Survey
 from build_farm.build.pool import Pool
 from build_farm.manifest import read_manifests
-from build_farm.model.arguments import show_argument
-from build_farm.model.encoding import fingerprint, hex_of
 from build_farm.model.errors import ManifestError, Position, Problem, UsageError, did_you_mean, listing
 from build_farm.model.manifest import Entry, Manifest
-from build_farm.model.results import PlannedVariant
+from build_farm.model.results import PlannedVariant, variant_id
 from build_farm.model.targets import TARGETS, Target, target_name
-from build_farm.model.values import show_config
 from build_farm.model.variants import Kernel
 from build_farm.toolchains.contract import Binding, Bound
 
@@ -132,12 +129,9 @@ def _family(manifest: Manifest, entry: Entry, site: protocol.Site, binding: Bind
 
 
 def planned(manifest: Manifest, entry: Entry, target: Target, kernel: Kernel, bound: Bound) -> PlannedVariant:
-    # Shown values name a function by where it is, so the id outlives an edit to it.
-    arguments = [show_argument(argument) for argument in bound.specialization.arguments]
-    options = show_config(bound.specialization.options)
     # A traced entry may launch several closures of one function, which only their source tells apart.
     which = [str(kernel), kernel.source if entry.call else ""] if entry.call or entry.recorded else []
-    id_ = hex_of(fingerprint(manifest.name, entry.name, target.name, which, arguments, options))[:12]
+    id_ = variant_id(manifest.name, entry.name, target.name, which, bound.specialization)
     return PlannedVariant(
         id_, manifest.name, bound.at, target, kernel, bound.specialization, bound.origin, manifest.at.file
     )

@@ -61,6 +61,12 @@ class Bind(Struct, tag=True):
     entry: Entry
 
 
+class Discover(Struct, tag=True):
+    """Answered with the kernels of this module, package or file."""
+
+    place: str
+
+
 class TraceCalls(Struct, tag=True):
     entry: Entry
     start: int
@@ -72,7 +78,7 @@ class Compile(Struct, tag=True):
     memory_bytes: int
 
 
-Request: TypeAlias = Describe | Fork | Reap | Enter | Load | Bind | TraceCalls | Compile
+Request: TypeAlias = Describe | Fork | Reap | Enter | Load | Bind | Discover | TraceCalls | Compile
 
 
 class Loaded(Struct):

@@ -89,6 +89,7 @@ def _merge_boxes(into: dict[int, Box], boxes: dict[int, Box]) -> None:
 
 def bindings_of(trace: Trace, entry: Entry, target: str) -> Sequence[Binding]:
     """One for each kernel that the entry launches."""
+    assert entry.call is not None
     problems = [_problem(trouble, entry, target) for trouble in trace.troubles]
     if len(trace.caught) > MAX_VARIANTS:
         problems.append(Problem(entry.at, f"the entry yields over {MAX_VARIANTS:,} variants", "narrow `shapes`"))
@@ -101,7 +102,7 @@ def bindings_of(trace: Trace, entry: Entry, target: str) -> Sequence[Binding]:
     by_kernel: dict[tuple[str, str], list[tuple[Caught, Bound]]] = {}
     for at, item in enumerate(trace.caught):
         kernel, groups = item.kernel, member_of[at]
-        shapes = tuple(filter(None, (item.boxes[row].shown() for row in sorted(item.boxes))))
+        shapes = tuple(filter(None, (item.boxes[row].shown(entry.call.shapes[row]) for row in sorted(item.boxes))))
         origin = Origin(entry.name, item.specialization.chosen(kernel), pre_hook=item.pre_hook, shapes=shapes)
         optional = all(len(trace.groups[number]) > 1 for number in groups)
         bound = Bound(item.specialization, origin, entry.at, tuple(groups), optional, witness=item.witness)

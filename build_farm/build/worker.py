@@ -101,6 +101,10 @@ class _Server:
                 return protocol.Loaded(self._compiler.load(entry))
             case protocol.Bind(entry):
                 return self._compiler.bind(entry)
+            case protocol.Discover(place):
+                from build_farm.toolchains.triton.discovery import discover
+
+                return discover(place)
             case protocol.TraceCalls(entry, start, stop):
                 trace = self._compiler.trace(entry, range(start, stop))
                 trace.inputs = self._inputs.seen() if self._inputs else None
