@@ -5,19 +5,26 @@ from build_farm._lazy import TYPE_CHECKING, lazy_attributes
 if TYPE_CHECKING:
     from build_farm.api.building import build, plan
     from build_farm.api.checking import preflight
-    from build_farm.api.inspecting import export, show, verify
+    from build_farm.api.comparing import diff
+    from build_farm.api.inspecting import export, refs, show, show_variant, verify
     from build_farm.api.recording import record
+    from build_farm.api.reporting import report
     from build_farm.api.serving import environment
+    from build_farm.api.starting import init, schema
 else:
     __getattr__ = lazy_attributes(
         globals(),
         {
             "build_farm.api.building": ("build", "plan"),
             "build_farm.api.checking": ("preflight",),
-            "build_farm.api.inspecting": ("export", "show", "verify"),
+            "build_farm.api.comparing": ("diff",),
+            "build_farm.api.inspecting": ("export", "refs", "show", "show_variant", "verify"),
             "build_farm.api.recording": ("record",),
+            "build_farm.api.reporting": ("report",),
             "build_farm.api.serving": ("environment",),
+            "build_farm.api.starting": ("init", "schema"),
         },
     )
 
 __all__ = ["build", "environment", "export", "plan", "preflight", "record", "show", "verify"]
+__all__ += ["diff", "init", "refs", "report", "schema", "show_variant"]

@@ -5,6 +5,9 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from msgspec.structs import replace
+
+from build_farm.api.timing import Stopwatch
 from build_farm.model.errors import UsageError
 from build_farm.model.explanation import explain
 from build_farm.model.release import NAME_RULE, is_name
@@ -17,10 +20,22 @@ DEFAULT_MEMORY_GIB = 4.0
 Manifests = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
-def plan(manifests: Manifests, *, targets: Sequence[str] = (), warnings_as_errors: bool = False) -> Plan:
-    """The variants that the manifests name. It compiles nothing, and raises ManifestError."""
-    with _full_install():
+def plan(
+    manifests: Manifests,
+    *,
+    store: Location = None,
+    against: str | None = None,
+    targets: Sequence[str] = (),
+    warnings_as_errors: bool = False,
+) -> Plan:
+    """The variants that the manifests name. It compiles nothing, and raises ManifestError.
+
+    Where there is a store, `forecast` says which a build would compile, and in which input each differs from the
+    release `against`: by default, the one that has its manifest's name.
+    """
+    with full_install():
         from build_farm.build import planning
+        from build_farm.build.forecasting import forecast_for
         from build_farm.build.memory import Memory
         from build_farm.build.pool import Pool, usable_cores
 
@@ -33,8 +48,10 @@ def plan(manifests: Manifests, *, targets: Sequence[str] = (), warnings_as_error
             timeout=DEFAULT_TIMEOUT,
             warnings_as_errors=warnings_as_errors,
         )
+        forecast = forecast_for(planned.families, pool, store, against)
     variants = tuple(variant for family in planned.families for variant in family.variants)
-    return Plan(variants, planned.warnings, explain(variants, Memory().seconds()), pool.jobs, planned.traced)
+    shares = explain(variants, Memory().seconds())
+    return Plan(variants, planned.warnings, shares, pool.jobs, planned.traced, forecast)
 
 
 def build(
@@ -52,7 +69,7 @@ def build(
     progress: Progress | None = None,
 ) -> BuildResult:
     """Build, check and publish. A variant that fails is a value in the result, not an exception."""
-    with _full_install():
+    with full_install():
         from build_farm.build.pipeline import Order, run_build
         from build_farm.build.pool import usable_cores
         from build_farm.build.scheduling import Caps
@@ -79,7 +96,8 @@ def build(
         warnings_as_errors=warnings_as_errors,
         scheduler=scheduler,
     )
-    return run_build(order, progress)
+    stopwatch = Stopwatch(progress)
+    return replace(run_build(order, stopwatch), phases=stopwatch.phases())
 
 
 def _paths(manifests: Manifests) -> list[str | os.PathLike[str]]:
@@ -94,7 +112,7 @@ def _names(targets: Sequence[str]) -> list[str]:
 
 
 @contextmanager
-def _full_install() -> Iterator[None]:
+def full_install() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:

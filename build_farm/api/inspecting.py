@@ -5,8 +5,10 @@ from pathlib import Path
 
 import msgspec
 
+from build_farm.api.disassembling import NoAssemblyError, disassemble
 from build_farm.model.encoding import hex_of
 from build_farm.model.errors import UsageError
+from build_farm.model.inspection import Inspection, select
 from build_farm.model.results import Contents, Verification
 from build_farm.report.documents import contents_document
 from build_farm.store import verification
@@ -14,8 +16,24 @@ from build_farm.store.releases import StoredRelease
 from build_farm.store.store import Location, open_store
 
 
+def refs(*, store: Location = None) -> list[str]:
+    return sorted(map(str, open_store(store).refs()))
+
+
 def show(ref: str, *, store: Location = None) -> Contents:
     return _contents(open_store(store).release(ref))
+
+
+def show_variant(ref: str, variant: str, *, store: Location = None, target: str | None = None) -> Inspection:
+    """One code object, named by its entry, its variant's id, or the start of its digest."""
+    release = open_store(store).release(ref)
+    members = select(_contents(release), variant, target)
+    built, name = members[0].built, members[0].target.name
+    assert built is not None
+    try:
+        return Inspection(release.digest, tuple(members), disassemble(release.blob(built.digest, name), name), "")
+    except NoAssemblyError as error:
+        return Inspection(release.digest, tuple(members), "", str(error))
 
 
 def verify(ref: str | None = None, *, store: Location = None) -> Verification:

@@ -7,10 +7,16 @@ from typing import NoReturn
 import click
 
 from build_farm.cli.commands import commands
+from build_farm.cli.completion import complete_values
+from build_farm.cli.examples import add_examples
 from build_farm.cli.output import emit
 from build_farm.model.errors import BuildFarmError, ManifestError, UsageError
 from build_farm.report.documents import error_document
 from build_farm.report.text import as_text, counted
+
+for _name, _command in {"build-farm": commands, **commands.commands}.items():
+    add_examples(_name, _command)
+    complete_values(_command)
 
 
 class _InterruptedError(BuildFarmError):

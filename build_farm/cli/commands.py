@@ -1,12 +1,16 @@
 """The commands. Each returns its exit code."""
 
+from collections.abc import Callable
+
 import click
 
 from build_farm import api
 from build_farm.api.building import DEFAULT_MEMORY_GIB, DEFAULT_TIMEOUT
-from build_farm.cli import serving
+from build_farm.cli import completion, reviewing, serving
 from build_farm.cli.output import emit, json_option, store_option
+from build_farm.cli.reports import html_option, junit_option, reported
 from build_farm.model.errors import StoreError
+from build_farm.model.results import BuildResult, Plan
 from build_farm.report import documents, text
 from build_farm.report.progress import shown_progress
 
@@ -20,11 +24,13 @@ _strict = click.option("--warnings-as-errors", is_flag=True, help="Exit with 2 o
 def commands() -> None:
     """Compile GPU kernels ahead of time, and keep them in a store.
 
-    Exit codes: 0 success; 1 a variant failed; 2 bad usage or manifest; 3 a store is damaged or out of reach.
+    Exit codes: 0 success; 1 a variant or a check failed; 2 bad usage or manifest; 3 a store is damaged or out of reach.
     """
 
 
 for command in (serving.run, serving.record, serving.preflight):
+    commands.add_command(command)
+for command in (reviewing.diff, reviewing.show, reviewing.init, reviewing.schema, completion.completion):
     commands.add_command(command)
 
 
@@ -39,8 +45,12 @@ for command in (serving.run, serving.record, serving.preflight):
 @click.option("--memory", default=DEFAULT_MEMORY_GIB, metavar="GIB", show_default=True, help="For each compile.")
 @click.option("--scheduler", metavar="ADDRESS", help="Compile on the Dask cluster of this scheduler.")
 @_strict
+@junit_option
+@html_option
 @json_option
+@reported
 def build(
+    report: Callable[[BuildResult], None],
     manifests: tuple[str, ...],
     store: str | None,
     targets: tuple[str, ...],
@@ -74,29 +84,34 @@ def build(
     if as_json:
         click.echo(text.as_text("\n".join(text.build_lines(result))), err=True)
     emit(as_json, lambda: documents.build_document(result), lambda: text.build_lines(result))
+    report(result)
     return 1 if result.failures else 0
 
 
 @commands.command()
 @_manifests
+@store_option
+@click.option("--against", metavar="REF", help="The release to compare with. Default: the manifest's NAME.")
 @_targets
 @_strict
 @json_option
-def plan(manifests: tuple[str, ...], targets: tuple[str, ...], warnings_as_errors: bool, as_json: bool) -> int:
-    """List the variants, and compile nothing."""
-    planned = api.plan(manifests, targets=targets, warnings_as_errors=warnings_as_errors)
+@reported
+def plan(
+    report: Callable[[Plan], None],
+    manifests: tuple[str, ...],
+    store: str | None,
+    against: str | None,
+    targets: tuple[str, ...],
+    warnings_as_errors: bool,
+    as_json: bool,
+) -> int:
+    """List the variants, and compile nothing.
+
+    Where there is a store, also say which a build would compile, and which of their inputs changed.
+    """
+    planned = api.plan(manifests, store=store, against=against, targets=targets, warnings_as_errors=warnings_as_errors)
     emit(as_json, lambda: documents.plan_document(planned), lambda: text.plan_lines(planned))
-    return 0
-
-
-@commands.command()
-@click.argument("ref")
-@store_option
-@json_option
-def show(ref: str, store: str | None, as_json: bool) -> int:
-    """List a release's variants and their resources."""
-    contents = api.show(ref, store=store)
-    emit(as_json, lambda: documents.contents_document(contents), lambda: text.contents_lines(contents))
+    report(planned)
     return 0
 
 

@@ -63,6 +63,26 @@ class Share(Struct, frozen=True):
     measured: bool
 
 
+class Cause(Struct, frozen=True):
+    """An input in which a variant differs from the one that was in its place."""
+
+    kind: Literal[
+        "source", "config", "table row", "signature", "shapes", "env", "toolchain", "entry", "target", "cache"
+    ]
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.detail}"
+
+
+class Forecast(Struct, frozen=True):
+    store: str
+    # For each manifest's name, the digest of the release that it was compared with, if there is one.
+    against: dict[str, str | None]
+    # By its id, each variant that the build cache lacks.
+    causes: dict[str, tuple[Cause, ...]]
+
+
 class Plan(Struct, frozen=True):
     variants: tuple[PlannedVariant, ...]
     warnings: tuple[Problem, ...]
@@ -70,6 +90,8 @@ class Plan(Struct, frozen=True):
     cores: int
     # The points at which host code was called. It is 0 where every trace came from the cache.
     traced: int
+    # None where there is no store to look in.
+    forecast: Forecast | None = None
 
     @property
     def estimated_seconds(self) -> float:
@@ -97,6 +119,8 @@ class BuildResult(Struct, frozen=True):
     compiled: int
     variants: tuple[VariantResult, ...]
     warnings: tuple[Problem, ...]
+    # The seconds that planning, compiling and publishing took, by the clock.
+    phases: dict[str, float] = {}
 
     @property
     def failures(self) -> list[VariantResult]:

@@ -8,13 +8,20 @@ import msgspec
 from build_farm.model.errors import BuildFarmError, ManifestError, Problem
 from build_farm.model.release import FORMAT
 from build_farm.model.results import BuildResult, Contents, Finding, Plan, PlannedVariant, VariantResult, Verification
+from build_farm.model.starter import Starter
+from build_farm.model.variants import Built, Kernel, Origin, Specialization
 
 Document = dict[str, Any]
 
 
 def plan_document(plan: Plan) -> Document:
+    variants, forecast = [_planned(variant) for variant in plan.variants], plan.forecast
+    for variant in variants if forecast else ():
+        causes = forecast.causes.get(variant["id"], ()) if forecast else ()
+        variant.update(cached=not causes, causes=msgspec.to_builtins(causes))
     return {
-        "variants": [_planned(variant) for variant in plan.variants],
+        "variants": variants,
+        "against": forecast and forecast.against,
         "warnings": _problems(plan.warnings),
         "entries": msgspec.to_builtins(plan.shares),
         "estimated_seconds": plan.estimated_seconds,
@@ -31,21 +38,27 @@ def build_document(result: BuildResult) -> Document:
     }
 
 
+def variant_document(
+    target: str, kernel: Kernel, specialization: Specialization, origin: Origin, built: Built
+) -> Document:
+    return {
+        "name": origin.entry,
+        "target": target,
+        "config": origin.config,
+        "rows": origin.rows,
+        "shapes": origin.shapes,
+        "kernel": str(kernel),
+        "signature": specialization.signature(kernel),
+        "digest": built.digest,
+        "size": built.size,
+        "resources": msgspec.to_builtins(built.resources),
+        "launch": msgspec.to_builtins(msgspec.structs.asdict(built.launch)),
+    }
+
+
 def contents_document(contents: Contents) -> Document:
     variants = [
-        {
-            "name": origin.entry,
-            "target": shard.target,
-            "config": origin.config,
-            "rows": origin.rows,
-            "shapes": origin.shapes,
-            "kernel": str(shard.kernel),
-            "signature": variant.specialization.signature(shard.kernel),
-            "digest": variant.built.digest,
-            "size": variant.built.size,
-            "resources": msgspec.to_builtins(variant.built.resources),
-            "launch": msgspec.to_builtins(msgspec.structs.asdict(variant.built.launch)),
-        }
+        variant_document(shard.target, shard.kernel, variant.specialization, origin, variant.built)
         for shard in contents.shards
         for variant in shard.variants
         for origin in variant.origins
@@ -74,6 +87,10 @@ def contents_document(contents: Contents) -> Document:
 
 def verification_document(verification: Verification) -> Document:
     return msgspec.structs.asdict(verification)
+
+
+def starter_document(starter: Starter) -> Document:
+    return msgspec.structs.asdict(starter)
 
 
 def error_document(error: BuildFarmError) -> Document:

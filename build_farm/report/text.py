@@ -2,13 +2,15 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from shlex import quote
 
 from build_farm.model.arguments import leaves, parse_type
 from build_farm.model.encoding import hex_of
 from build_farm.model.errors import Problem, listing
 from build_farm.model.results import BuildResult, Contents, Finding, Plan, Recorded, VariantResult, Verification
 from build_farm.model.shapes import show_shapes
+from build_farm.model.starter import Starter
 from build_farm.model.values import show_config
 from build_farm.model.variants import Origin, Specialization
 
@@ -33,11 +35,15 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def config_line(origin: Origin, specialization: Specialization) -> str:
+def size_classes(specialization: Specialization) -> str:
     types = (parse_type(leaf) for _, leaf in leaves(specialization.arguments) if isinstance(leaf, str))
-    sizes = "+".join(sorted({type_.size for type_ in types if type_.size}))
-    rows = f"  ({listing(origin.rows, 2, '; ')})" if origin.rows else ""
-    return f"{show_config(origin.config) or '(no config)'}{f'  ({sizes} tensors)' if sizes else ''}{rows}"
+    return "+".join(sorted({type_.size for type_ in types if type_.size}))
+
+
+def config_line(origin: Origin, specialization: Specialization, *, rows: bool = True) -> str:
+    sizes = size_classes(specialization)
+    source = f"  ({listing(origin.rows, 2, '; ')})" if rows and origin.rows else ""
+    return f"{show_config(origin.config) or '(no config)'}{f'  ({sizes} tensors)' if sizes else ''}{source}"
 
 
 def _warning_lines(warnings: Iterable[Problem]) -> Iterator[str]:
@@ -51,7 +57,7 @@ def plan_lines(plan: Plan) -> Iterator[str]:
         (v.id, v.release, v.name, v.target.name, f"{config_line(v.origin, v.specialization)}  {_shapes(v.origin)}")
         for v in variants
     ]
-    yield from _table(("id", "release", "entry", "target", "config"), rows)
+    yield from table(("id", "release", "entry", "target", "config"), rows)
     yield ""
     for share in plan.shares:
         yield f"{share.name} on {share.target}, {share.kernel}: {counted(share.variants, 'variant')}"
@@ -62,6 +68,27 @@ def plan_lines(plan: Plan) -> Iterator[str]:
     basis = "from earlier builds here" if all(share.measured for share in plan.shares) else "at 1 s for a new kernel"
     duration = f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:,.0f} min"
     yield f"A cold build takes about {duration} on {counted(plan.cores, 'core')}, {basis}."
+    if forecast := plan.forecast:
+        yield ""
+        for name, digest in forecast.against.items():
+            yield f"Against {forecast.store}, where {name} {f'is {digest}' if digest else 'has no release'}:"
+        for count, entry, target, why in rebuild_rows(plan):
+            yield f"  {count:,} of {entry} on {target}: {why}"
+        yield f"{forecast_summary(plan)}."
+
+
+def rebuild_rows(plan: Plan) -> list[tuple[int, str, str, str]]:
+    """For each entry and reason: how many variants would compile, the entry, their targets, and the reason."""
+    causes = plan.forecast.causes if plan.forecast else {}
+    targets: dict[tuple[str, str], list[str]] = {}
+    for variant in (variant for variant in plan.variants if variant.id in causes):
+        targets.setdefault((variant.name, "; ".join(map(str, causes[variant.id]))), []).append(variant.target.name)
+    return [(len(own), entry, listing(own), why) for (entry, why), own in targets.items()]
+
+
+def forecast_summary(plan: Plan) -> str:
+    missing = sum(count for count, *_ in rebuild_rows(plan))
+    return f"{counted(missing, 'variant')} to compile, {len(plan.variants) - missing:,} cached"
 
 
 def _shapes(origin: Origin) -> str:
@@ -90,12 +117,9 @@ def build_lines(result: BuildResult) -> Iterator[str]:
     for (kind, cause), members in groups.items():
         yield f"== {counted(len(members), 'failure')}, {kind}: {cause}"
         for member in members:
-            yield from _failure(member)
+            yield from failure_lines(member)
         yield ""
-    counts = Counter(variant.status for variant in result.variants)
-    summary = ", ".join(f"{counts[status]:,} {status}" for status in ("built", "cached", "failed"))
-    summary += f", {counts['dropped']:,} dropped" if counts["dropped"] else ""
-    yield f"{counted(len(result.variants), 'variant')}: {summary}"
+    yield build_summary(result)
     for name, digest in result.releases.items():
         refs = [ref for ref in result.moved if ref.partition(":")[0] == name]
         yield f"{', '.join(refs)} -> {digest}" if refs else f"a part of {name} is {digest}; no ref was moved"
@@ -103,31 +127,57 @@ def build_lines(result: BuildResult) -> Iterator[str]:
         yield "No release was written. What did build is cached for the next run."
 
 
-def _failure(result: VariantResult) -> Iterator[str]:
+def build_summary(result: BuildResult) -> str:
+    counts = Counter(variant.status for variant in result.variants)
+    summary = ", ".join(f"{counts[status]:,} {status}" for status in ("built", "cached", "failed"))
+    summary += f", {counts['dropped']:,} dropped" if counts["dropped"] else ""
+    return f"{counted(len(result.variants), 'variant')}: {summary}"
+
+
+def headline(result: VariantResult) -> str:
+    assert result.failure is not None
+    dropped = f", and is dropped by `{result.dropped_by}`" if result.dropped_by else ""
+    return f"{result.variant.name} on {result.variant.target.name} {_VERBS[result.failure.kind]}{dropped}"
+
+
+def failure_lines(result: VariantResult) -> Iterator[str]:
     variant, failure = result.variant, result.failure
     assert failure is not None
-    yield f"{variant.at}  {variant.name} on {variant.target.name} {_VERBS[failure.kind]}"
-    fields = {
-        "config": config_line(variant.origin, variant.specialization),
-        "kernel": str(variant.kernel) if variant.origin.shapes else "",
-        "shapes": show_shapes(variant.origin.shapes),
-        "error": failure.message,
-        "fits" if failure.kind == "resources" else "builds": ", ".join(result.builds_on),
-        "try": failure.remedy,
-        "log": failure.log,
-        "rebuild": result.rebuild,
-    }
+    yield f"{variant.at}  {headline(result)}"
+    yield from labelled(
+        {
+            "config": config_line(variant.origin, variant.specialization),
+            "kernel": str(variant.kernel) if variant.origin.shapes else "",
+            "shapes": show_shapes(variant.origin.shapes),
+            "error": failure.message,
+            "instead": show_config(result.substitute.config) if result.substitute else "",
+            "fits" if failure.kind == "resources" else "builds": ", ".join(result.builds_on),
+            "try": failure.remedy,
+            "log": failure.log,
+            "rebuild": result.rebuild,
+        }
+    )
+
+
+def labelled(fields: Mapping[str, str]) -> Iterator[str]:
     for label, text in fields.items():
         for number, line in enumerate(text.splitlines()):
             yield f"  {'' if number else label:<8}{line}"
 
 
+def _spilled(result: VariantResult) -> int:
+    return result.built.resources.spills if result.built and not result.failure else 0
+
+
+def spill_line(result: VariantResult) -> str:
+    variant = result.variant
+    config = config_line(variant.origin, variant.specialization)
+    return f"{variant.name} on {variant.target.name} spills {counted(_spilled(result), 'register')}  {config}"
+
+
 def _spills(results: Iterable[VariantResult]) -> Iterator[str]:
-    spilling = [(r.built.resources.spills, r.variant) for r in results if r.built and not r.failure]
-    spilling = sorted((pair for pair in spilling if pair[0]), key=lambda pair: -pair[0])
-    for spills, variant in spilling[:_WARNINGS_SHOWN]:
-        where = f"{variant.at}  warning: {variant.name} on {variant.target.name}"
-        yield f"{where} spills {counted(spills, 'register')}  {config_line(variant.origin, variant.specialization)}"
+    spilling = sorted(filter(_spilled, results), key=_spilled, reverse=True)
+    yield from (f"{result.variant.at}  warning: {spill_line(result)}" for result in spilling[:_WARNINGS_SHOWN])
     if len(spilling) > _WARNINGS_SHOWN:
         yield f"warning: {len(spilling) - _WARNINGS_SHOWN:,} more spill; `limits: {{spills: 0}}` makes each an error"
 
@@ -153,7 +203,7 @@ def contents_lines(contents: Contents) -> Iterator[str]:
         for origin in variant.origins
     ]
     rows.sort(key=lambda row: row[:2])
-    yield from _table(("entry", "target", "object", "LDS", "registers", "spills", "config"), rows)
+    yield from table(("entry", "target", "object", "LDS", "registers", "spills", "config"), rows)
     for shard, item in [(own, item) for own in contents.shards for item in own.dropped]:
         instead = f"; instead {show_config(item.substitute.chosen(shard.kernel))}" if item.substitute else ""
         what = f"{item.origin.entry} on {shard.target}  {config_line(item.origin, item.specialization)}"
@@ -167,7 +217,7 @@ def verification_lines(verification: Verification) -> Iterator[str]:
 
 
 def preflight_lines(findings: Sequence[Finding]) -> Iterator[str]:
-    yield from _table(("status", "subject", ""), [(item.status, item.subject, item.detail) for item in findings])
+    yield from table(("status", "subject", ""), [(item.status, item.subject, item.detail) for item in findings])
     mismatches = sum(item.status == "mismatch" for item in findings)
     yield f"Not ready: {mismatches:,} of these do not match." if mismatches else "Ready."
 
@@ -179,7 +229,16 @@ def recorded_lines(recorded: Recorded, file: str) -> Iterator[str]:
         yield from (f"  {kernel}: {why}" for kernel, why in recorded.unservable.items())
 
 
-def _table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
+def starter_lines(starter: Starter) -> Iterator[str]:
+    yield from (f"left as a comment: {name}: {why}" for name, why in starter.left_out.items())
+    yield f"Wrote {starter.file} with {counted(len(starter.entries), 'kernel')}, and {starter.schema} for editors."
+    if starter.entries:
+        yield f"Check its types and constexprs, which are guesses, and run: build-farm build {quote(starter.file)}"
+    else:
+        yield "No guess compiles, so it does not build yet. Mend an entry, and take its comment marks away."
+
+
+def table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
     widths = [max(len(row[column]) for row in (heading, *rows)) for column in range(len(heading))]
     for row in (heading, *rows):
         yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()

@@ -1,0 +1,118 @@
+"""The commands for writing a manifest and reviewing an edit. Their reports are imported on use, for a quick start."""
+
+import json
+
+import click
+
+from build_farm import api
+from build_farm.api.starting import DEFAULT_TARGETS
+from build_farm.cli.output import emit, json_option, store_option
+from build_farm.cli.reports import html_option
+from build_farm.report import documents, text
+from build_farm.report.progress import shown_progress
+
+
+@click.command()
+@click.argument("old")
+@click.argument("new")
+@store_option
+@click.option("--old-store", metavar="STORE", help="The store of OLD. Default: that of --store.")
+@click.option("--new-store", metavar="STORE", help="The store of NEW. Default: that of --store.")
+@click.option("--fail-on-spills", is_flag=True, help="Exit with 1 if a variant spills more than the one in its place.")
+@click.option("--fail-on-lost-coverage", is_flag=True, help="Exit with 1 if some shape is no longer served.")
+@click.option(
+    "--fail-outside", metavar="ENTRY", multiple=True, help="Exit with 1 if another entry changed. A glob; repeatable."
+)
+@click.option("--markdown", is_flag=True, help="Print Markdown, for a comment on a pull request.")
+@json_option
+def diff(
+    old: str,
+    new: str,
+    store: str | None,
+    old_store: str | None,
+    new_store: str | None,
+    fail_on_spills: bool,
+    fail_on_lost_coverage: bool,
+    fail_outside: tuple[str, ...],
+    markdown: bool,
+    as_json: bool,
+) -> int:
+    """Compare two releases: what changed, why, and what got worse."""
+    from build_farm.report import changes
+
+    if markdown and as_json:
+        raise click.UsageError("Give only one of --markdown and --json.")
+    found = api.diff(
+        old,
+        new,
+        store=store,
+        old_store=old_store,
+        new_store=new_store,
+        fail_on_spills=fail_on_spills,
+        fail_on_lost_coverage=fail_on_lost_coverage,
+        fail_outside=fail_outside,
+    )
+    lines = changes.diff_markdown if markdown else changes.diff_lines
+    emit(as_json, lambda: changes.diff_document(found), lambda: lines(found))
+    for violation in found.violations if markdown or as_json else ():
+        click.echo(text.as_text(f"failed: {violation}"), err=True)
+    return int(bool(found.violations))
+
+
+@click.command()
+@click.argument("ref")
+@click.argument("variant", required=False)
+@store_option
+@click.option("--target", metavar="TARGET", help="The target of VARIANT.")
+@html_option
+@json_option
+def show(ref: str, variant: str | None, store: str | None, target: str | None, html: str | None, as_json: bool) -> int:
+    """List a release's variants, or give one's launch data and assembly.
+
+    VARIANT is an entry's name, an id from `plan`, or the start of a code object's digest.
+    """
+    if (html and variant) or (target and not variant):
+        raise click.UsageError("--html goes with a whole release, and --target with a VARIANT.")
+    if variant:
+        from build_farm.report.variant import inspection_document, inspection_lines
+
+        found = api.show_variant(ref, variant, store=store, target=target)
+        emit(as_json, lambda: inspection_document(found), lambda: inspection_lines(found))
+        return 0
+    contents = api.show(ref, store=store)
+    if html:
+        api.report(contents, html=html)
+    emit(as_json, lambda: documents.contents_document(contents), lambda: text.contents_lines(contents))
+    return 0
+
+
+@click.command()
+@click.argument("module")
+@click.option("--to", metavar="FILE", help="The manifest to write. Default: the module's name, with .yaml.")
+@click.option(
+    "--target",
+    "targets",
+    metavar="TARGET",
+    multiple=True,
+    default=DEFAULT_TARGETS,
+    show_default=True,
+    help="Repeatable.",
+)
+@click.option("--python-path", metavar="DIR", multiple=True, help="Also look here for modules. Repeatable.")
+@json_option
+def init(module: str, to: str | None, targets: tuple[str, ...], python_path: tuple[str, ...], as_json: bool) -> int:
+    """Write a starter manifest for the kernels of a module, package or file.
+
+    Types and constexprs are guessed from each kernel's source, and the guess is compiled to see that it builds.
+    """
+    with shown_progress() as progress:
+        starter = api.init(module, to=to, targets=targets, python_path=python_path, progress=progress)
+    emit(as_json, lambda: documents.starter_document(starter), lambda: text.starter_lines(starter))
+    return int(not starter.entries)
+
+
+@click.command()
+def schema() -> int:
+    """Print the JSON Schema of manifests, for an editor."""
+    click.echo(json.dumps(api.schema(), indent=2))
+    return 0

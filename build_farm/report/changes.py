@@ -1,0 +1,187 @@
+"""A diff as text, Markdown and JSON, and why a plan would compile."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import msgspec
+
+from build_farm.model.causes import toolchain_change
+from build_farm.model.diff import Change, Diff, Loss
+from build_farm.model.encoding import hex_of
+from build_farm.model.errors import listing
+from build_farm.model.occupancy import occupancy
+from build_farm.model.pairing import Member
+from build_farm.model.shapes import show_shapes
+from build_farm.model.values import show_config
+from build_farm.report import markdown
+from build_farm.report.documents import Document
+from build_farm.report.text import config_line, counted, labelled, table
+
+_FIGURES = ("LDS", "registers", "spills", "occupancy", "size")
+_REGRESSIONS = {"spills": "new spills", "dropped": "now dropped", "occupancy": "lower occupancy"}
+_TALLY = ("entry", "target", "changed", "added", "removed", "regressions")
+
+
+def diff_lines(diff: Diff) -> Iterator[str]:
+    for side, contents in (("old", diff.old), ("new", diff.new)):
+        yield f"{side}  {contents.root.name}  {contents.digest}"
+    worse, rest = _split(diff)
+    yield from ("", f"== {counted(len(worse) + len(diff.lost), 'regression')}") if worse or diff.lost else ()
+    for loss in diff.lost:
+        yield f"lost     {loss.entry} on {loss.target} no longer serves {_lost(loss)}"
+    yield from (line for change in worse for line in _change_lines(change))
+    yield from ("", f"== {counted(len(rest), 'other change')}") if rest else ()
+    yield from (line for change in rest for line in _change_lines(change))
+    yield ""
+    yield from table(_TALLY, _tally(diff)) if diff.changes else ()
+    yield from (f"{label}: {text}" for label, text in _notes(diff))
+    yield _summary(diff)
+    yield from (f"failed: {violation}" for violation in diff.violations)
+
+
+def diff_markdown(diff: Diff) -> Iterator[str]:
+    """It fits a pull-request comment, however many variants changed."""
+    code = markdown.code
+    old, new = (code(f"{side.root.name} {hex_of(side.digest)[:12]}") for side in (diff.old, diff.new))
+    yield from (f"### Kernels: {old} → {new}", "", _summary(diff), "")
+    yield from (f"- **Failed:** {code(violation)}" for violation in diff.violations)
+    yield from (f"- {label}: {code(text)}" for label, text in _notes(diff))
+    tally = [(code(entry), code(target), *counts) for entry, target, *counts in _tally(diff)]
+    yield from markdown.table("", _TALLY, tally, 5_000)
+    losses = [(code(loss.entry), code(loss.target), code(_lost(loss))) for loss in diff.lost]
+    yield from markdown.table("Lost coverage", ("entry", "target", "no longer serves"), losses, 8_000)
+    heading = ("", "variant", "cause", "shapes", *_FIGURES)
+    for title, changes in zip(("Regressions", "Other changes"), _split(diff), strict=True):
+        yield from markdown.table(title, heading, [_change_row(change) for change in changes], 22_000)
+
+
+def diff_document(diff: Diff) -> Document:
+    kinds = Counter(change.kind for change in diff.changes)
+    return {
+        **{
+            side: {"name": own.root.name, "digest": own.digest, "toolchains": msgspec.to_builtins(own.root.toolchains)}
+            for side, own in (("old", diff.old), ("new", diff.new))
+        },
+        "counts": {kind: kinds[kind] for kind in ("changed", "added", "removed")} | {"unchanged": diff.unchanged},
+        "changes": [
+            {
+                "kind": change.kind,
+                "name": change.member.origin.entry,
+                "target": change.member.target.name,
+                "kernel": str(change.member.kernel),
+                "regressions": change.regressions,
+                "causes": msgspec.to_builtins(change.causes),
+                "shapes": change.shapes,
+                "old": change.old and _side(change.old),
+                "new": change.new and _side(change.new),
+            }
+            for change in diff.changes
+        ],
+        "lost": [
+            {"name": loss.entry, "target": loss.target, "shapes": loss.shapes, "signatures": loss.signatures}
+            for loss in diff.lost
+        ],
+        "repinned": [{"name": entry, "target": target} for entry, target in diff.repinned],
+        "not_compared": diff.not_compared,
+        "violations": diff.violations,
+    }
+
+
+def _side(member: Member) -> Document:
+    document: Document = {"config": member.origin.config, "signature": member.signature, "rows": member.origin.rows}
+    if member.dropped:
+        return document | {"dropped_by": member.dropped.rule, "kind": member.dropped.kind}
+    assert member.built is not None
+    return document | {
+        "digest": member.built.digest,
+        "size": member.built.size,
+        "resources": msgspec.to_builtins(member.built.resources),
+        "occupancy": occupancy(member.built.resources, member.target),
+    }
+
+
+def _split(diff: Diff) -> tuple[list[Change], list[Change]]:
+    return [c for c in diff.changes if c.regressions], [c for c in diff.changes if not c.regressions]
+
+
+def _summary(diff: Diff) -> str:
+    kinds = Counter(change.kind for change in diff.changes)
+    counts = ", ".join(f"{kinds[kind]:,} {kind}" for kind in ("changed", "added", "removed"))
+    return f"{counts}, {diff.unchanged:,} unchanged; {counted(len(_split(diff)[0]) + len(diff.lost), 'regression')}"
+
+
+def _notes(diff: Diff) -> Iterator[tuple[str, str]]:
+    if diff.old.root.toolchains != diff.new.root.toolchains:
+        yield "toolchain", toolchain_change(diff.old.root.toolchains, diff.new.root.toolchains)
+    if diff.repinned:
+        yield "other autotune winners", listing(f"{entry} on {target}" for entry, target in diff.repinned)
+    if diff.not_compared:
+        yield "not compared, as a store lacks them", listing(diff.not_compared)
+
+
+def _tally(diff: Diff) -> list[Sequence[str]]:
+    counts: dict[tuple[str, str], Counter[str]] = {(x.entry, x.target): Counter(regressions=1) for x in diff.lost}
+    for change in diff.changes:
+        own = counts.setdefault((change.member.origin.entry, change.member.target.name), Counter())
+        own.update({change.kind: 1, "regressions": bool(change.regressions)})
+    return [(*key, *(f"{counts[key][name]:,}" for name in _TALLY[2:])) for key in sorted(counts)]
+
+
+def _lost(loss: Loss) -> str:
+    signatures = [f"({', '.join(f'{name}: {type_}' for name, type_ in own.items())})" for own in loss.signatures]
+    return listing([*(show_shapes([shape]) for shape in loss.shapes), *signatures], 8, "; ")
+
+
+def _figures(change: Change) -> list[str]:
+    def of(member: Member) -> list[str]:
+        if member.built is None:
+            return ["-"] * len(_FIGURES)
+        usage, waves = member.built.resources, occupancy(member.built.resources, member.target)
+        counts = [f"{number:,}" for number in (usage.lds_bytes, usage.registers, usage.spills)]
+        return [*counts, "?" if waves is None else f"{waves:g}", f"{member.built.size:,}"]
+
+    sides = [of(member) for member in (change.old, change.new) if member]
+    return [" -> ".join(dict.fromkeys(values)) for values in zip(*sides, strict=True)]
+
+
+def _remarks(change: Change) -> list[str]:
+    remarks = [_REGRESSIONS[name] for name in change.regressions]
+    same = change.old and change.new and change.new.built and change.old.built == change.new.built
+    return remarks or (["same code"] if same else [])
+
+
+def _dropping(member: Member) -> str:
+    if member.dropped is None:
+        return ""
+    other = member.dropped.substitute
+    instead = f"; instead {show_config(other.chosen(member.kernel))}" if other else ""
+    return f"by `{member.dropped.rule}` ({member.dropped.kind}){instead}"
+
+
+def _change_lines(change: Change) -> Iterator[str]:
+    member, remarks = change.member, ", ".join(_remarks(change))
+    yield f"{change.kind:<8} {member.origin.entry} on {member.target.name}{f': {remarks}' if remarks else ''}"
+    usage = "  ".join(map(" ".join, zip(_FIGURES, _figures(change), strict=True)))
+    yield from labelled(
+        {
+            "cause": "\n".join(map(str, change.causes)),
+            "config": config_line(member.origin, member.specialization, rows=False),
+            "shapes": show_shapes(change.shapes),
+            "dropped": _dropping(member),
+            "usage": usage if any(side and side.built for side in (change.old, change.new)) else "",
+        }
+    )
+
+
+def _change_row(change: Change) -> Sequence[str]:
+    member, code = change.member, markdown.code
+    remarks = [f"**{remark}**" if change.regressions else remark for remark in _remarks(change)]
+    where = f"{code(member.origin.entry)} on {code(member.target.name)}"
+    causes = [f"{cause.kind}: {code(cause.detail)}" for cause in change.causes]
+    return (
+        "<br>".join([change.kind, *remarks]),
+        f"{where}<br>{code(config_line(member.origin, member.specialization, rows=False))}",
+        "<br>".join(causes + [f"dropped {code(_dropping(member))}"] * bool(member.dropped)),
+        code(show_shapes(change.shapes)),
+        *(figure.replace(" -> ", " → ") for figure in _figures(change)),
+    )

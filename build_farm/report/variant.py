@@ -1,0 +1,70 @@
+"""One code object in full: why it exists, how it is launched, and its assembly."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from build_farm.model import abi
+from build_farm.model.inspection import Inspection
+from build_farm.model.occupancy import CORES, occupancy
+from build_farm.model.pairing import Member
+from build_farm.model.shapes import show_shapes
+from build_farm.model.values import show_config
+from build_farm.report.documents import Document, variant_document
+from build_farm.report.text import labelled, table
+
+
+def inspection_document(found: Inspection) -> Document:
+    return {
+        "release": found.release,
+        "variants": [
+            variant_document(member.target.name, member.kernel, member.specialization, member.origin, member.built)
+            | {"occupancy": occupancy(member.built.resources, member.target), "arguments": list(_arguments(member))}
+            for member in found.members
+            if member.built
+        ],
+        "assembly": found.assembly or None,
+        "no_assembly": found.no_assembly or None,
+    }
+
+
+def inspection_lines(found: Inspection) -> Iterator[str]:
+    for member in found.members:
+        yield from _member_lines(member)
+        yield ""
+    yield found.assembly.rstrip() or f"No assembly: {found.no_assembly}"
+
+
+def _member_lines(member: Member) -> Iterator[str]:
+    built, origin, target = member.built, member.origin, member.target
+    assert built is not None
+    usage, core, waves = built.resources, CORES.get(target.name), occupancy(built.resources, target)
+    launch = msgspec.to_builtins(built.launch)
+    yield f"{origin.entry} on {target.name}"
+    yield from labelled(
+        {
+            "kernel": str(member.kernel),
+            "config": show_config(member.specialization.chosen(member.kernel)),
+            "rows": "\n".join(origin.rows),
+            "shapes": show_shapes(origin.shapes),
+            "object": f"{built.digest}, {built.size:,} bytes",
+            "usage": f"LDS {usage.lds_bytes:,} of {target.lds_bytes:,} bytes\n"
+            f"registers {usage.registers:,}{f' of {core.registers_per_thread:,}' if core else ''}, "
+            f"spills {usage.spills:,}, scratch {usage.scratch_bytes:,} bytes"
+            + ("" if waves is None else f"\noccupancy {waves:g} waves for each SIMD"),
+            "launch": show_config({name: value for name, value in launch.items() if name != "offsets"}),
+        }
+    )
+    rows = [(str(item["offset"]), item["name"], item["type"]) for item in _arguments(member)]
+    yield from (f"  {line}" for line in table(("offset", "argument", "type"), rows))
+
+
+def _arguments(member: Member) -> Iterator[Document]:
+    """Where each run-time argument starts in the buffer that a launch passes."""
+    assert member.built is not None
+    launch, slot = member.built.launch, 0
+    for item in abi.passed(member.specialization.arguments, launch.descriptors):
+        if slot < len(launch.offsets):
+            name = member.kernel.parameters[item.path[0]].name + "".join(f"[{at}]" for at in item.path[1:])
+            yield {"name": name, "type": item.type, "offset": launch.offsets[slot]}
+        slot += len(item.codes)
