@@ -45,7 +45,7 @@ def _forecast(families: Sequence[Family], pool: Pool, store: Store, releases: di
     planned: dict[str, dict[Member, str]] = {name: {} for name in releases}
     cached: dict[Member, object] = {}
     for family in families:
-        installation = pool.installation(family.site.env)
+        installation = pool.installation(family.site.env, family.kernel.toolchain)
         results = cache.read(keys.group_key(family, installation))
         inputs = (family.site.target, family.kernel, fingerprint(family.site.env), (installation.toolchain,))
         for variant in family.variants:
