@@ -140,6 +140,7 @@ def _result(result: VariantResult) -> Document:
             "kind": failure.kind,
             "message": failure.message,
             "log": failure.log,
+            "ir": failure.ir,
             "rebuild": result.rebuild,
         }
     elif result.built:

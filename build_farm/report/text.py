@@ -154,6 +154,7 @@ def failure_lines(result: VariantResult) -> Iterator[str]:
             "fits" if failure.kind == "resources" else "builds": ", ".join(result.builds_on),
             "try": failure.remedy,
             "log": failure.log,
+            "IR": "\n".join(failure.ir),
             "rebuild": result.rebuild,
         }
     )

@@ -135,25 +135,26 @@ function drawRanges(shaped) {
   const place = (number) => Math.min(1, Math.log2(Math.max(1, number)) / powers);
   const text = ({ low, high }) => (low === high ? `${low}` : `${low}..${high === Infinity ? "" : high}`);
   const ticks = Array.from({ length: powers + 1 }, (_, power) => power)
-    .filter((power) => power % Math.ceil(powers / 4) === 0)
+    .filter((power) => power % Math.ceil(powers / 8) === 0)
     .map((power) => make("span.tick", count(2 ** power), { style: { left: percent(power / powers) } }));
   const bar = (run, tone) => {
     const [left, right] = [place(run.low - 1), place(run.high)];
     return make(`i.bar.${tone}`, [], { title: text(run), style: { left: percent(left), width: percent(right - left) } });
   };
-  const charts = groupBy(spans, ({ v, rest }) => `${v.entry} ${v.kernel} ${v.target} ${rest}`);
-  return [lane("", ticks, ""), ...paged(charts, 4, (own) => {
-    const [{ v, rest }] = own;
+  const charts = groupBy(spans, ({ v, rest }) => `${v.entry} ${v.kernel} ${v.target} ${rest}`).map((own) => {
     const label = configLabels([...new Set(own.map((span) => span.v))]);
-    const tone = (variant) => (variant.failure ? variant.status : "cached");
-    const configs = groupBy(own.sort((a, b) => a.low - b.low), (span) => `${tone(span.v)} ${label(span.v)}`);
+    const tone = (v) => (v.failure ? v.status : "cached");
+    const configs = groupBy(own.sort((a, b) => a.low - b.low), ({ v }) => `${tone(v)} ${label(v)}`);
+    return { ...own[0], lanes: configs.map((same) => ({ label: label(same[0].v), tone: tone(same[0].v), runs: merged(same) })) };
+  });
+  const alike = groupBy(charts, ({ v, rest, lanes }) => JSON.stringify([v.entry, v.kernel, rest, lanes]));
+  return [lane("", ticks, ""), ...paged(alike, 4, (own) => {
+    const [{ v, rest, lanes }] = own;
+    const targets = own.map((chart) => chart.v.target).join(", ");
     return make("div", [
-      make("h3", [`${v.entry} on ${v.target} `, make("small", `by ${v.variable}${rest && `, at ${rest}`}`)]),
-      ...paged(configs, 12, (same) => {
-        const runs = merged(same);
-        const note = runs.length > 2 ? `${count(runs.length)} ranges` : runs.map(text).join(", ");
-        return lane(label(same[0].v), runs.map((run) => bar(run, tone(same[0].v))), note);
-      }),
+      make("h3", [`${v.entry} on ${targets} `, make("small", `by ${v.variable}${rest && `, at ${rest}`}`)]),
+      ...paged(lanes, 12, ({ label, tone, runs }) =>
+        lane(label, runs.map((run) => bar(run, tone)), runs.length > 2 ? `${count(runs.length)} ranges` : runs.map(text).join(", "))),
     ]);
   })];
 }
@@ -161,20 +162,22 @@ function drawRanges(shaped) {
 function drawTime(variants) {
   const phases = Object.entries(data.phases);
   const timed = variants.filter((v) => v.seconds);
-  const bars = (title, rows, step) => {
+  const bars = (title, rows) => {
     rows.sort((a, b) => b[1] - a[1]);
     const draw = ([label, seconds]) =>
       lane(label, make("i.bar.built", [], { style: { width: percent(seconds / rows[0][1]) } }), duration(seconds));
-    return rows.length ? [make("h3", title), ...paged(rows, step, draw)] : [];
+    return rows.length > 0 && make("div", [make("h3", title), ...paged(rows, 6, draw)]);
   };
   const groups = groupBy(timed, (v) => `${v.entry} ${v.target}`);
   const total = (own) => sum(own, (v) => v.seconds);
   return [
     stack(phases.map(([name, seconds]) => [name, 1000 * seconds])),
     make("div", phases.map(([name, seconds]) => make(`span.toned.${name}`, `${name} ${duration(seconds)}`))),
-    ...bars(["Compiles ", make("small", `${duration(total(timed))} over all jobs`)],
-      groups.map((own) => [`${own[0].entry} on ${own[0].target} (${count(own.length)})`, total(own)]), 6),
-    ...bars("The slowest", timed.map((v) => [`${v.entry} on ${v.target} ${v.label}`, v.seconds]), 3),
+    make("div.columns", [
+      bars(["Compiles ", make("small", `${duration(total(timed))} over all jobs`)],
+        groups.map((own) => [`${own[0].entry} on ${own[0].target} (${count(own.length)})`, total(own)])),
+      bars("The slowest", timed.map((v) => [`${v.entry} on ${v.target} ${v.label}`, v.seconds])),
+    ]),
   ];
 }
 
