@@ -51,8 +51,7 @@ def init(
     if not is_file and any(Path(module.partition(".")[0] + suffix).exists() for suffix in ("", ".py")):
         python_path = list(dict.fromkeys([*python_path, "."]))
     found = _discovered(module, python_path, chosen[0])
-    guesses = _named_apart(found.kernels)
-    failures = _try(guesses, chosen, python_path, progress)
+    tried = _best(_named_apart(found.kernels), chosen, python_path, progress)
 
     def placed(place: str) -> str:
         return f"{os.path.relpath(module, path.parent)}:{place.rpartition(':')[2]}" if is_file else place
@@ -60,8 +59,7 @@ def init(
     lines = list(starter.head_lines(name, chosen, [os.path.relpath(folder, path.parent) for folder in python_path]))
     left_out = {place: cause for place, (cause, _) in found.unimportable.items()}
     lines += starter.commented(list(left_out.values()))
-    for guess in guesses:
-        failed = failures.get(guess.name, {})
+    for guess, failed in tried:
         fine = [target for target in chosen if target not in failed]
         entry = list(starter.entry_lines(replace(guess, place=placed(guess.place)), fine if failed else ()))
         reasons = {why: ", ".join(t for t in failed if failed[t] == why) for why in failed.values()}
@@ -75,7 +73,7 @@ def init(
         path.write_text("\n".join(lines) + "\n", encoding="utf-8")
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}. Name another file with --to.") from None
-    entries = tuple(guess.name for guess in guesses if guess.name not in left_out)
+    entries = tuple(guess.name for guess, _ in tried if guess.name not in left_out)
     return Starter(str(path), str(path.with_name(starter.SCHEMA_FILE)), entries, left_out)
 
 
@@ -117,6 +115,21 @@ def _named_apart(guesses: Iterable[Guess]) -> list[Guess]:
             name = f"{base}.{int(name.removeprefix(base).lstrip('.') or 1) + 1}"
         named[name] = replace(guess, name=name)
     return list(named.values())
+
+
+def _best(
+    guesses: Sequence[Guess], targets: Sequence[str], python_path: Sequence[str], progress: Progress | None
+) -> list[tuple[Guess, dict[str, str]]]:
+    """For each kernel the first attempt that fails on the fewest targets, with the reason on each of those."""
+    best: dict[str, tuple[Guess, dict[str, str]]] = {}
+    for attempts in zip(*(guess.attempts() for guess in guesses), strict=True):
+        left = [guess for guess in attempts if guess.name not in best or best[guess.name][1]]
+        failures = _try(left, targets, python_path, None if best else progress)
+        for guess in left:
+            failed = failures.get(guess.name, {})
+            if guess.name not in best or len(failed) < len(best[guess.name][1]):
+                best[guess.name] = guess, failed
+    return list(best.values())
 
 
 def _try(

@@ -105,7 +105,7 @@ def init(module: str, to: str | None, targets: tuple[str, ...], python_path: tup
 
     Types and constexprs are guessed from each kernel's source, and the guess is compiled to see that it builds.
     """
-    with shown_progress() as progress:
+    with shown_progress(failures=False) as progress:
         starter = api.init(module, to=to, targets=targets, python_path=python_path, progress=progress)
     emit(as_json, lambda: documents.starter_document(starter), lambda: text.starter_lines(starter))
     return int(not starter.entries)

@@ -36,7 +36,7 @@ def host_lines(hosts: Sequence[HostFunction]) -> Iterator[str]:
     yield from ("", _HOSTS) if hosts else ()
     for host in hosts[:_MOST_HOSTS]:
         lines = [f"  - name: {_flow(host.name)}", f"    call: {_flow(host.place)}"]
-        lines += _mapping("args", dict.fromkeys(host.parameters, "bf16[M, K]"))
+        lines += _mapping("args", host.arguments)
         yield from ("  #", *commented([*lines, "    shapes: {M: 1..4096, K: 4096}"]))
 
 

@@ -14,7 +14,8 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 class _Lines:
-    def __init__(self) -> None:
+    def __init__(self, failures: bool) -> None:
+        self._failures = failures
         self._total = self._done = 0
         self._started = self._said = time.monotonic()
 
@@ -26,7 +27,7 @@ class _Lines:
     def finished(self, variant: PlannedVariant, outcome: Built | Failed, seconds: float) -> None:
         self._done += 1
         count, now = f"[{self._done}/{self._total}]", time.monotonic()
-        if isinstance(outcome, Failed):
+        if self._failures and isinstance(outcome, Failed):
             config = config_line(variant.origin, variant.specialization)
             self._say(f"{count} failed ({outcome.kind}): {variant.name} on {variant.target.name}  {config}")
         elif self._done == self._total:
@@ -68,7 +69,8 @@ class _Bar:
 
 
 @contextmanager
-def shown_progress() -> Iterator[Progress]:
+def shown_progress(*, failures: bool = True) -> Iterator[Progress]:
+    """`failures` says whether each gets a line."""
     import importlib.util
 
     on_terminal = sys.stderr.isatty() and not os.environ.get("CI") and os.environ.get("TERM") != "dumb"
@@ -77,4 +79,4 @@ def shown_progress() -> Iterator[Progress]:
         with bar.display:
             yield bar
     else:
-        yield _Lines()
+        yield _Lines(failures)

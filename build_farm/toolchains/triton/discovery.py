@@ -84,7 +84,12 @@ def _hosts(where: str, tree: ast.Module) -> Iterator[HostFunction]:
     for node in tree.body:
         if isinstance(node, ast.FunctionDef) and _launched(node):
             required = node.args.args[: len(node.args.args) - len(node.args.defaults)]
-            yield HostFunction(node.name, f"{where}:{node.name}", tuple(argument.arg for argument in required))
+            yield HostFunction(node.name, f"{where}:{node.name}", {p.arg: _placeholder(p) for p in required})
+
+
+def _placeholder(parameter: ast.arg) -> object:
+    kind = ast.unparse(parameter.annotation).rpartition(".")[2] if parameter.annotation else parameter.arg
+    return {"int": "K", "float": 1.0, "eps": 1e-6, "bool": False, "dtype": "bf16"}.get(kind, "bf16[M, K]")
 
 
 def _guess(name: str, place: str, decorated: Decorated) -> Guess:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from build_farm.model.starter import FIRST_SIZE
 from build_farm.model.values import Value
 from build_farm.toolchains.triton.kernels import undecorate
 
@@ -13,9 +14,10 @@ _TAKES_ADDRESS = re.compile(r"load|store|atomic_\w+|make_block_ptr|make_tensor_d
 _KEEPS_VALUE = {"to", "cast", "multiple_of", "max_contiguous", "advance"}
 _INDEX_NAME = re.compile(r"(?i)(^|_)(idx|ids?|ind(ex|ices)|offsets|(seq)?lens|lengths|tables?|mapping|positions)(_|$)")
 _FLOAT_NAME = re.compile(r"(?i)(^|_)(eps(ilon)?|scale|alpha|beta\d?|gamma|p|lr|(soft)?cap|temperature)$")
-_SWITCH_NAME = re.compile(r"(?i)^(is|has|use|do|with|apply|need|even|store|save|return)_")
+_SWITCH_NAME = re.compile(r"(?i)(^|_)(is|has|use|do|with|apply|need|even|store|save|return)_")
 _DTYPE_NAME = re.compile(r"(?i)(^|_)d?type$")
 _ONE_NAME = re.compile(r"(?i)(^|_)(splits?|ksplit|stages|warps)(_|$)")
+_TEXT_KEYWORDS = {"eviction_policy": "", "cache_modifier": "", "input_precision": "ieee", "padding_option": "zero"}
 _DEEPEST = 6
 
 
@@ -60,8 +62,7 @@ class Uses:
             return self.choices[name]
         if name in self.switches or _SWITCH_NAME.search(name):
             return False
-        # 32 suits `arange`, which wants a power of two, and `dot`, which wants at least 16.
-        return 1.0 if _FLOAT_NAME.search(name) else 1 if _ONE_NAME.search(name) else 32
+        return 1.0 if _FLOAT_NAME.search(name) else 1 if _ONE_NAME.search(name) else FIRST_SIZE
 
     def _call(self, call: ast.Call, jit: Any, depth: int) -> None:
         name = _called(call)
@@ -71,7 +72,11 @@ class Uses:
             self.pointers.update(self._bases(address, set()))
         for part in [address] if address else call.args if name in ("range", "static_range") else []:
             self.indexes.update(self._loaded(part, set()))
-        dtype = named.get("dtype") or (call.args[-1] if name in ("to", "cast", "zeros") and call.args else None)
+        for keyword, given in named.items():
+            if keyword in _TEXT_KEYWORDS and isinstance(given, ast.Name):
+                self.choices[given.id] = _TEXT_KEYWORDS[keyword]
+        last = call.args[-1] if name in ("to", "cast", "zeros") and call.args else None
+        dtype = named.get("dtype") or named.get("out_dtype") or last
         if isinstance(dtype, ast.Name):
             self.dtypes.add(dtype.id)
         helper = undecorate(jit.fn.__globals__.get(name)) if isinstance(call.func, ast.Name) else None
