@@ -16,10 +16,6 @@ from build_farm.store.releases import StoredRelease
 from build_farm.store.store import Location, open_store
 
 
-def refs(*, store: Location = None) -> list[str]:
-    return sorted(map(str, open_store(store).refs()))
-
-
 def show(ref: str, *, store: Location = None) -> Contents:
     return _contents(open_store(store).release(ref))
 

@@ -1,5 +1,7 @@
 """Shell completion: of commands and flags, which click does itself, and of refs, targets and paths."""
 
+import os
+
 import click
 from click.shell_completion import CompletionItem, get_completion_class
 
@@ -21,19 +23,21 @@ class _Completed(click.types.StringParamType):
 
 # By what `--help` calls the value.
 _KINDS = {"FILE": "file", "MANIFEST": "file", "MODULE": "file", "DIR": "dir", "STORE": "dir", "REMOTE": "dir"}
-_KINDS |= {"TARGET": "target", "REF": "ref", "OLD": "ref", "NEW": "ref"}
+_KINDS |= {"TARGET": "target", "REF": "ref", "NAME[:TAG]": "ref", "OLD": "ref", "NEW": "ref"}
 
 
 def _refs(store: str | None) -> list[str]:
+    if "://" in (store or os.environ.get("BUILD_FARM_STORE", "")):
+        return []  # A key press must not wait for a network.
     try:
-        return api.refs(store=store)
+        return [str(tag.ref) for tag in api.tags(store=store)]
     except (BuildFarmError, OSError):
         return []
 
 
 def complete_values(command: click.Command) -> None:
     for parameter in command.params:
-        kind = _KINDS.get((parameter.metavar or parameter.name or "").upper().strip("[.]"))
+        kind = _KINDS.get((parameter.metavar or parameter.name or "").upper().rstrip("."))
         if kind and parameter.type is click.STRING:
             parameter.type = _Completed(kind)
 

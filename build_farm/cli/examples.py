@@ -1,4 +1,4 @@
-"""The examples at the end of each command's `--help`."""
+"""The examples at the end of `--help`, for each command that does not bring its own."""
 
 import click
 

@@ -6,6 +6,7 @@ import click
 
 from build_farm import api
 from build_farm.api.starting import DEFAULT_TARGETS
+from build_farm.cli.completion import completion
 from build_farm.cli.output import emit, json_option, store_option
 from build_farm.cli.reports import html_option
 from build_farm.report import documents, text
@@ -116,3 +117,6 @@ def schema() -> int:
     """Print the JSON Schema of manifests, for an editor."""
     click.echo(json.dumps(api.schema(), indent=2))
     return 0
+
+
+COMMANDS = (diff, show, init, schema, completion)

@@ -34,7 +34,7 @@ def annotations(outcome: Outcome, workspace: str) -> Iterator[str]:
         messages = list(dict.fromkeys(message for _, message in own))
         if len(messages) > _MOST_ON_A_LINE:
             messages[_MOST_ON_A_LINE:] = [f"and {len(messages) - _MOST_ON_A_LINE:,} more"]
-        file = at.file and os.path.relpath(os.path.realpath(at.file), os.path.realpath(workspace))
+        file = os.path.relpath(os.path.realpath(at.file), os.path.realpath(workspace)) if at.line else ""
         properties = {"file": file, "line": str(at.line or ""), "title": own[0][0]}
         listed = ",".join(f"{name}={_escaped(value, ':,')}" for name, value in properties.items() if value)
         yield f"::{level} {listed}::" + _escaped("\n".join(messages))
@@ -60,7 +60,8 @@ def _notes(outcome: Outcome) -> Iterator[tuple[str, Position, str, str]]:
 
 
 def _said(problem: Problem) -> str:
-    return f"{problem.cause}\n  try     {problem.remedy}"
+    """One that has no line may lie in no file of the repository, such as a store, so it says where it is."""
+    return f"{problem.cause}\n  try     {problem.remedy}" if problem.at.line else str(problem)
 
 
 def summary_lines(outcome: Outcome) -> Iterator[str]:

@@ -68,13 +68,17 @@ class _Bar:
         self.display.update(self._task, advance=1, description=description)
 
 
+def has_terminal() -> bool:
+    import importlib.util
+
+    is_live = sys.stderr.isatty() and not os.environ.get("CI") and os.environ.get("TERM") != "dumb"
+    return is_live and importlib.util.find_spec("rich") is not None
+
+
 @contextmanager
 def shown_progress(*, failures: bool = True) -> Iterator[Progress]:
     """`failures` says whether each gets a line."""
-    import importlib.util
-
-    on_terminal = sys.stderr.isatty() and not os.environ.get("CI") and os.environ.get("TERM") != "dumb"
-    if on_terminal and importlib.util.find_spec("rich"):
+    if has_terminal():
         bar = _Bar()
         with bar.display:
             yield bar

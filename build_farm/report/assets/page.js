@@ -243,8 +243,9 @@ function start() {
   const counts = tally(data.variants, [...STATUSES, "spills"]);
   document.title = `${data.title} · build-farm`;
   byId("title").append(data.title);
-  byId("verdict").append(releases.length ? "released" : "failed");
-  byId("verdict").className = releases.length ? "built" : "failed";
+  const failed = data.variants.some((v) => v.status === "failed") || data.problems.some(({ level }) => level === "error");
+  byId("verdict").append(failed ? "failed" : releases.length ? "released" : "passed");
+  byId("verdict").className = failed ? "failed" : "built";
   byId("releases").append(releases.map((pair) => pair.join("  ")).join("\n") || "No release was written.");
   const total = (spec, name, value) => make(spec, [make("dt", name), make("dd", value)]);
   const seconds = sum(Object.values(data.phases), (own) => own);
