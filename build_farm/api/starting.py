@@ -120,15 +120,14 @@ def _named_apart(guesses: Iterable[Guess]) -> list[Guess]:
 def _best(
     guesses: Sequence[Guess], targets: Sequence[str], python_path: Sequence[str], progress: Progress | None
 ) -> list[tuple[Guess, dict[str, str]]]:
-    """For each kernel the first attempt that fails on the fewest targets, with the reason on each of those."""
-    best: dict[str, tuple[Guess, dict[str, str]]] = {}
-    for attempts in zip(*(guess.attempts() for guess in guesses), strict=True):
-        left = [guess for guess in attempts if guess.name not in best or best[guess.name][1]]
-        failures = _try(left, targets, python_path, None if best else progress)
-        for guess in left:
-            failed = failures.get(guess.name, {})
-            if guess.name not in best or len(failed) < len(best[guess.name][1]):
-                best[guess.name] = guess, failed
+    """For each kernel the first guess that fails on the fewest targets, with the reason on each of those."""
+    failures = _try(guesses, targets, python_path, progress)
+    others = [other for guess in guesses if guess.name in failures for other in guess.alternatives()]
+    again = _try([replace(other, name=f"k{at}") for at, other in enumerate(others)], targets, python_path, None)
+    best = {guess.name: (guess, failures.get(guess.name, {})) for guess in guesses}
+    for at, other in enumerate(others):
+        if len(failed := again.get(f"k{at}", {})) < len(best[other.name][1]):
+            best[other.name] = other, failed
     return list(best.values())
 
 

@@ -23,9 +23,8 @@ class Guess(Struct, frozen=True):
     # What the first config of its `@autotune` gives to its parameters.
     tuned: Config
 
-    def attempts(self) -> Iterator["Guess"]:
-        """This guess, and then those that mend its usual faults: tiles too large or too small, and other elements."""
-        yield self
+    def alternatives(self) -> Iterator["Guess"]:
+        """Guesses that mend this one's usual faults: tiles too large or too small, and other elements."""
         for size, floats, integers in ((16, "*fp32", "*i64"), (128, "*bf16", "*i32"), (FIRST_SIZE, "*i8", "*i32")):
             types = {"*fp32:16": f"{floats}:16", "*i32:16": f"{integers}:16"}
             signature = {n: t if "scale" in n.lower() else types.get(t, t) for n, t in self.signature.items()}
