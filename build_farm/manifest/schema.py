@@ -108,9 +108,11 @@ _INHERITED = {
     "env": _about("Variables that the workers see. An entry's are merged over the manifest's.", _values(_SCALAR)),
     "limits": _about("Resource limits that are tighter than the hardware's.", _LIMITS),
 }
+_SETUP = _about("Modules or files that a worker imports before any kernel.", _several(_TEXT))
 _COMMON = {
     "name": _name("The entry's name, which is unique in the manifest"),
     **_INHERITED,
+    "setup": _SETUP,
     "known_failures": _about("Rules. A variant that matches one is dropped if it fails.", _RULES),
 }
 _TABLES = _about("Tuned tables, in JSON or CSV.", _several({"if": _MAPPING, "then": _TABLE, "else": _TEXT}))
@@ -142,17 +144,39 @@ _ENTRIES = {
         "shapes": _SHAPES,
         "backward": _about("Also follow autograd from the outputs.", {"type": "boolean"}),
         "data": _about("The values to try where host code reads a tensor's data.", {}),
+        "fallbacks": _FALLBACKS,
+    },
+    "objects": {
+        "objects": _about("Prebuilt .co, .hsaco or .cubin files: paths, folders or globs.", _several(_TEXT)),
+        "block": _about("The work-group's size: a number, or [x, y, z].", _several({"type": "integer", "minimum": 1})),
+        "dynamic_lds_bytes": _count("The LDS that a launch asks for, beyond the object's own."),
     },
     "recording": {"recording": _about("A file that `build-farm record` wrote.", _TEXT)},
+}
+_OP = {
+    "name": _about("What `release.op` takes.", _TEXT | {"pattern": "^[A-Za-z][A-Za-z0-9_]*$"}),
+    "kernel": _place("The kernel that computes it"),
+    "args": _about('Each argument: a tensor such as "bf16[M, K]", or `fp32`.', _values(_TEXT)),
+    "writes": _about("The arguments that it writes.", _several(_TEXT)),
+    "shapes": _SHAPES,
+    "pass": _about("What each of the kernel's parameters gets.", _several({"type": ["string", "object"]})),
+    "grid": _about("An expression, or a list of up to three.", _several({"type": ["string", "integer"]})),
+    "dtypes": _about("The dtypes that each variable may stand for.", _values(_several(_TEXT))),
+    "constants": _about("Constexprs and compiler options. Text is an expression.", _CONFIG),
+    "requires": _about("Conditions that a config must meet for a shape.", _several(_TEXT)),
+    "tables": _TABLES,
+    **_INHERITED,
 }
 
 
 def manifest_schema() -> Schema:
     kinds = {kind: _record(_COMMON | keys, "name", kind) for kind, keys in _ENTRIES.items()}
     # Until an entry has its kind, an editor offers the keys that give it one.
-    entry = _record(_COMMON | {kind: keys[kind] for kind, keys in _ENTRIES.items()}, "name", "kernel")
+    offered = _COMMON | {kind: keys[kind] for kind, keys in _ENTRIES.items()}
+    entry: Schema = {"properties": offered, "required": ["name", "kernel"]}
     for kind in reversed(kinds):
         entry = {"if": {"required": [kind]}, "then": _ref(kind), "else": entry}
+    op = _record(_OP, "name", "kernel", "args", "writes", "shapes", "pass", "grid")
     keys = {
         "version": _about("The version of the manifest's format.", {"const": VERSION}),
         "name": _name("The release's name"),
@@ -160,10 +184,13 @@ def manifest_schema() -> Schema:
         "define_targets": _about("Further targets, by the compiler's name for each.", _values(_DEFINED_TARGET)),
         "python_path": _about("Folders that are searched for modules, relative to the manifest.", _several(_TEXT)),
         "kernels": _about("The entries.", _several(_ref("entry"))),
+        "ops": _about("Kernels that are called by shape.", _several(_ref("op"))),
+        "setup": _SETUP,
     }
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "build-farm manifest",
-        **_record(keys, "version", "name", "kernels"),
-        "definitions": {"entry": entry, **kinds},
+        **_record(keys, "version", "name"),
+        "anyOf": [{"required": ["kernels"]}, {"required": ["ops"]}],
+        "definitions": {"entry": entry, **kinds, "op": op},
     }

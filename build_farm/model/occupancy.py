@@ -1,4 +1,4 @@
-"""How many waves of a kernel a SIMD can hold. docs/review.md names the sources of the figures."""
+"""How many waves of a kernel a SIMD can hold. The tests compare this with each vendor's own figure."""
 
 from msgspec import Struct
 

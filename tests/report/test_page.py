@@ -38,7 +38,11 @@ def column(page, number):
 def test_it_draws_the_grid_the_limits_the_ranges_and_the_time(opened, edited):
     page = opened(edited.folder / "report.html")
     assert page.inner_text("#verdict") == "released" and page.is_hidden("#failures")
-    assert page.locator("#grid tbody tr").first.inner_text().split() == "tuned norm 1 built1 cached1 spilling".split()
+    assert page.locator("#grid tbody tr").first.locator(".toned").all_inner_texts() == [
+        "1 built",
+        "1 cached",
+        "1 spilling",
+    ]
     ranges = [lane.split("\n") for lane in page.locator("#ranges .lane:has(.bar)").all_inner_texts()]
     assert [(lane[0].split()[-1], lane[-1]) for lane in ranges] == [("BLOCK=128", "1..64"), ("BLOCK=4096", "65..512")]
     most = max(variant["resources"]["registers"] for variant in edited.report["variants"])

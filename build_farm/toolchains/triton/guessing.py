@@ -28,7 +28,8 @@ class Uses:
         self._nodes = list(ast.walk(jit.parse()))
         self._values: defaultdict[str, list[ast.expr]] = defaultdict(list)
         self.pointers: set[str] = set()
-        # Pointers whose elements go into an address or a loop's bounds.
+        # Names that go into an address or a loop's bounds, and pointers whose elements do.
+        self.offsets: set[str] = set()
         self.indexes: set[str] = set()
         self.switches: set[str] = set()
         self.dtypes: set[str] = set()
@@ -71,7 +72,7 @@ class Uses:
         if address:
             self.pointers.update(self._bases(address, set()))
         for part in [address] if address else call.args if name in ("range", "static_range") else []:
-            self.indexes.update(self._loaded(part, set()))
+            self.indexes.update(self._loaded(part))
         for keyword, given in named.items():
             if keyword in _TEXT_KEYWORDS and isinstance(given, ast.Name):
                 self.choices[given.id] = _TEXT_KEYWORDS[keyword]
@@ -86,6 +87,7 @@ class Uses:
                 bases = set(self._bases(given, set()))
                 self.pointers |= bases if parameter in inner.pointers else set()
                 self.indexes |= bases if parameter in inner.indexes else set()
+                self.indexes.update(self._loaded(given) if parameter in inner.offsets else ())
                 if isinstance(given, ast.Name):
                     self.switches |= {given.id} if parameter in inner.switches else set()
                     self.dtypes |= {given.id} if parameter in inner.dtypes else set()
@@ -105,13 +107,13 @@ class Uses:
             case ast.Call(func=ast.Attribute(value=owner, attr=name), args=[first, *_]) if name in _KEEPS_VALUE:
                 yield from self._bases(owner if name == "to" else first, seen)
 
-    def _loaded(self, node: ast.expr, seen: set[str]) -> Iterator[str]:
-        """The pointers whose elements reach this expression."""
+    def _loaded(self, node: ast.expr) -> Iterator[str]:
+        """The pointers whose elements reach this part of an address, by names that were not followed before."""
         for part in ast.walk(node):
-            if isinstance(part, ast.Name) and part.id not in seen:
-                seen.add(part.id)
+            if isinstance(part, ast.Name) and part.id not in self.offsets:
+                self.offsets.add(part.id)
                 for value in self._values[part.id]:
-                    yield from self._loaded(value, seen)
+                    yield from self._loaded(value)
             elif isinstance(part, ast.Call) and _called(part) == "load" and (address := _address(part)):
                 yield from self._bases(address, set())
 

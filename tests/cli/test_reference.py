@@ -1,0 +1,122 @@
+"""The reference, the schema and `--help` leave out nothing that the product has, and have nothing that it lacks."""
+
+import re
+import shlex
+
+import pytest
+import yaml
+from jsonschema import Draft7Validator
+
+from build_farm import api
+from build_farm.cli import commands
+from build_farm.manifest import entries, read_manifests
+from build_farm.manifest.fields import Fields
+from build_farm.model.errors import BuildFarmError
+from tests.support.project import REPOSITORY
+
+REFERENCE = (REPOSITORY / "docs/reference.md").read_text()
+SOURCE = "\n".join(path.read_text() for path in (REPOSITORY / "build_farm").rglob("*.py"))
+HEAD = "version: 1\nname: demo\ntargets: gfx942\n"
+MANIFESTS = [path for folder in ("manifests", "benchmarks") for path in sorted((REPOSITORY / folder).rglob("*.yaml"))]
+
+
+def rows(heading):
+    section = REFERENCE.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+    return [line[2:-1].split("| ") for line in section.partition("|---")[2].splitlines() if line.startswith("| ")]
+
+
+def words(cell):
+    return set(re.findall("`(.+?)`", cell))
+
+
+def test_the_reference_has_every_command_with_just_its_flags():
+    listed = {
+        re.search(r"`(\w+)", row[0])[1]: words(row[2]) for row in rows("Commands") if len(row) == 3 and "`" in row[0]
+    }
+    assert listed == {
+        name: {flag for own in command.params for flag in (*own.opts, *own.secondary_opts) if flag.startswith("-")}
+        for name, command in commands.commands.items()
+    }
+
+
+def test_the_reference_has_every_exit_code_variable_and_function():
+    def codes(kind):
+        return {kind.exit_code}.union(*map(codes, kind.__subclasses__()))
+
+    assigned = {int(code) for line in re.findall(r"exit_code = .*", SOURCE) for code in re.findall(r"\d+", line)}
+    assert {int(row[0]) for row in rows("Exit codes")} == {0} | codes(BuildFarmError) | assigned
+    variables = set().union(*(words(row[1]) for row in rows("Variables")))
+    assert set(re.findall(r"\b(?:BUILD_FARM|GITHUB)_[A-Z_]+", SOURCE)) <= variables
+    assert {re.match(r"\w+", word)[0] for row in rows("Python API") for word in words(row[0])} == set(api.__all__)
+
+
+def records(schema):
+    if isinstance(schema, dict):
+        if schema.get("additionalProperties") is False:
+            yield schema
+        for part in schema.values():
+            yield from records(part)
+
+
+def test_the_schema_and_the_reference_have_just_the_readers_keys(project, monkeypatch):
+    asked, record = set(), Fields.record
+
+    def noting(self, node, what, known, required=()):
+        asked.add(frozenset(known))
+        return record(self, node, what, known, required)
+
+    monkeypatch.setattr(Fields, "record", noting)
+    listed = [{kind: "ops:k"} for kind in entries._KEYS] + [{"kernel": "ops:k", "tables": {}, "winners": [{}]}]
+    listed[-1]["tables"]["files"] = "none.json"
+    manifest = project.write("all.yaml", HEAD + yaml.dump({"kernels": listed, "define_targets": {"sm_89": {}}}))
+    read_manifests([manifest, *MANIFESTS])
+    described = list(records(api.schema()))
+    assert {frozenset(own["properties"]) for own in described} == asked
+    assert all("description" in key for own in described for key in own["properties"].values())
+    assert {frozenset(words(row[1])) for row in rows("Manifest keys")} == asked
+
+
+def test_the_schema_accepts_every_example():
+    Draft7Validator.check_schema(api.schema())
+    assert len(MANIFESTS) > 3
+    for path in MANIFESTS:
+        Draft7Validator(api.schema()).validate(yaml.safe_load(path.read_text()))
+
+
+@pytest.mark.parametrize(
+    ("text", "where"),
+    [
+        ("kernels: [{name: a, kernel: 'm:k', config: []}]", "kernels/0"),
+        ("kernels: [{name: a, call: 'm:f', matrix: {}}]", "kernels/0"),
+        ("kernels: [{name: a, kernel: m.k}]", "kernels/0/kernel"),
+        ("kernels: {name: a, kernel: 'm:k', limits: {spills: none}}", "kernels/limits/spills"),
+        ("kernels: [{name: a, kernel: 'm:k', targets: [mi300]}]", "kernels/0/targets/0"),
+        ("kernels: [{name: a, kernel: 'm:k', tables: [{file: t.csv}]}]", "kernels/0/tables/0"),
+        ("x-anchors: 1", ""),
+    ],
+)
+def test_the_schema_points_at_what_the_reader_refuses(project, text, where):
+    errors = Draft7Validator(api.schema()).iter_errors(yaml.safe_load(HEAD + text))
+    assert {"/".join(map(str, error.absolute_path)) for error in errors} == {where}
+    assert read_manifests([project.write("bad.yaml", HEAD + text)])[1]
+
+
+@pytest.mark.parametrize("name", sorted(commands.commands))
+def test_each_commands_help_has_examples_that_parse(name):
+    command = commands.commands[name]
+    shown = command.get_help(command.context_class(command)).partition("Examples:")[2]
+    examples = re.findall(rf"build-farm {name}\b([^>)\n]*)", shown)
+    assert examples
+    for example in examples:
+        command.make_context(name, shlex.split(example))
+
+
+@pytest.mark.parametrize("page", ["README.md", *sorted(f"docs/{path.name}" for path in REPOSITORY.glob("docs/*.md"))])
+def test_every_link_leads_somewhere(page):
+    prose = re.sub(r"```.*?```|`.*?`", "", (REPOSITORY / page).read_text(), flags=re.S)
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        path = (REPOSITORY / page).parent / file if file else REPOSITORY / page
+        assert path.exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", path.read_text())
+            assert anchor in {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}, file
