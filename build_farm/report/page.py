@@ -2,7 +2,9 @@
 
 import base64
 import hashlib
+import itertools
 import json
+import math
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from string import Template
@@ -19,6 +21,8 @@ from build_farm.model.values import Config, show_value
 from build_farm.model.variants import Built
 from build_farm.report.documents import Document
 from build_farm.report.text import as_text, failure_lines, headline, size_classes
+
+_MOST_RESTS = 16
 
 
 def page_html(outcome: BuildResult | Contents | BuildFarmError, logs: Mapping[str, str]) -> str:
@@ -130,7 +134,19 @@ def _add_ranges(rows: Sequence[Document]) -> None:
     for row in rows:
         main, ranges = variables[row["entry"]], []
         for shape in (shape for shape in row["shapes"] if main in shape):
-            rest = show_shapes([{name: value for name, value in shape.items() if name != main}])
-            parts = (part for part in parts_of(shape[main]) if isinstance(part, range) and part)
-            ranges += [(rest, part.start, None if part.stop > ENDLESS else part[-1], part.step) for part in parts]
+            parts = [part for part in parts_of(shape[main]) if isinstance(part, range) and part]
+            ends = [(part.start, None if part.stop > ENDLESS else part[-1]) for part in parts]
+            ranges += [(rest, *pair) for rest in _rests(shape, main) for pair in ends]
         row.update(shapes=show_shapes(row["shapes"]), variable=main, ranges=ranges)
+
+
+def _rests(shape: Config, main: str) -> list[str]:
+    """A variant for two values of N belongs in the chart of each. One for very many gets a chart of its own."""
+    axes = {name: parts_of(value) for name, value in shape.items() if name != main}
+    values = {
+        name: [one for part in parts for one in (part[: _MOST_RESTS + 1] if isinstance(part, range) else [part])]
+        for name, parts in axes.items()
+    }
+    if math.prod(map(len, values.values())) > _MOST_RESTS:
+        values = {name: [shape[name]] for name in axes}
+    return [show_shapes([dict(zip(values, point, strict=True))]) for point in itertools.product(*values.values())]

@@ -86,5 +86,6 @@ def test_ten_thousand_variants_filter_and_sort_with_few_elements_drawn(opened, f
     page.click("#clear")
     page.locator("#grid td button").first.click()
     assert page.inner_text("#matching") == "100 of 10,000 variants" and set(column(page, 2)) == {"gfx942"}
+    assert page.locator("#ranges h3 small").all_inner_texts() == ["by M, at N=256", "by M, at N=512"]
     page.fill("#words", "block_m=32 GRID=4")
     assert page.inner_text("#matching") == "10 of 10,000 variants"

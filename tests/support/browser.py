@@ -36,7 +36,7 @@ def large_result(count, kernel_name="gemm_kernel"):
     def result(number):
         grid, entry, target = number // 100, f"gemm{number // 4 % 25}", targets[number % 4]
         config = {"BLOCK_M": 16 << grid // 25 % 4, "BLOCK_N": 64, "BLOCK_K": 128, "GRID": grid}
-        origin = Origin(entry, config, shapes=({"M": f"{grid * 64 + 1}..{grid * 64 + 64}", "N": 256},))
+        origin = Origin(entry, config, shapes=({"M": f"{grid * 64 + 1}..{grid * 64 + 64}", "N": "256, 512"},))
         at, specialization = Position("large.yaml", 5), Specialization(("*bf16:16", Constant(grid)))
         variant = PlannedVariant(f"{number:012x}", "large", at, target, kernel, specialization, origin)
         if number % 101 == 100:
