@@ -12,6 +12,7 @@ from build_farm.runtime.policy import OnMiss, Policy, Source, checked_on_miss, f
 from build_farm.runtime.session import SESSION, Counts
 from build_farm.store.store import Location
 from build_farm.store.trust import Keys, key_sources
+from build_farm.toolchains.flydsl import activation as flydsl_activation
 from build_farm.toolchains.watching import when_imported
 
 _STARTUP = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "startup")
@@ -28,7 +29,7 @@ def activate(
     miss_log: str | os.PathLike[str] | None = None,
     trust: Keys = None,
 ) -> None:
-    """Serve every Triton launch of this process and its children from a release.
+    """Serve every Triton and FlyDSL launch of this process and its children from a release.
 
     A second call adds a release, which then comes first. The settings are the process's: one that is left out
     stays as it was, and `allow` adds to the list.
@@ -123,6 +124,7 @@ def _apply(policy: Policy) -> None:
         SESSION.policy = policy
     os.environ.update(variables(policy, os.environ))
     when_imported("triton", _install)
+    flydsl_activation.activate()
 
 
 def _install() -> None:

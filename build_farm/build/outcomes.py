@@ -9,6 +9,7 @@ from msgspec import Struct
 from build_farm.build import keys
 from build_farm.build.diagnosis import split_log
 from build_farm.build.dropping import is_final
+from build_farm.build.instructions import with_what_is_lacking
 from build_farm.build.memory import Memory
 from build_farm.build.planning import Family
 from build_farm.build.pool import Pool
@@ -92,6 +93,8 @@ class Outcomes:
             outcome = attempt.outcome
             if isinstance(outcome, Built):
                 self._objects.stage(attempt.code)
+            else:
+                outcome = with_what_is_lacking(outcome, attempt.log, item.variant.target.name)
             if kept := _cached(outcome, item):
                 self._cache.add(group, {job: kept})
                 self._workplace.results[group, job] = kept
@@ -102,8 +105,9 @@ class Outcomes:
         for index, outcome, seconds in self._run_jobs(jobs, keep):
             key, item = missing[index]
             self._ran[key], self._seconds[key] = outcome, seconds
-            # A kernel that the front end rejects never reaches a back end.
-            self.compiled += isinstance(outcome, Built) or outcome.kind != "source"
+            # A kernel that the front end rejects never reaches a back end, and a prebuilt one needs none.
+            reached = isinstance(outcome, Built) or outcome.kind != "source"
+            self.compiled += reached and item.family.kernel.toolchain != "prebuilt"
             times.setdefault(item.variant.timing_key, []).append(seconds)
             if self._progress:
                 misfit = _misfit(item.family, outcome) if isinstance(outcome, Built) else None

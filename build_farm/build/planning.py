@@ -129,8 +129,9 @@ def _family(manifest: Manifest, entry: Entry, site: protocol.Site, binding: Bind
 
 
 def planned(manifest: Manifest, entry: Entry, target: Target, kernel: Kernel, bound: Bound) -> PlannedVariant:
-    # A traced entry may launch several closures of one function, which only their source tells apart.
-    which = [str(kernel), kernel.source if entry.call else ""] if entry.call or entry.recorded else []
+    # A traced entry may launch several closures of one function, which only their source or IR tells apart.
+    source = bound.specialization.program or kernel.source
+    which = [str(kernel), source if entry.call else ""] if entry.call or entry.recorded else []
     id_ = variant_id(manifest.name, entry.name, target.name, which, bound.specialization)
     return PlannedVariant(
         id_, manifest.name, bound.at, target, kernel, bound.specialization, bound.origin, manifest.at.file

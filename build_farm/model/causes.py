@@ -14,7 +14,10 @@ def causes_of_change(pair: Pair) -> Iterator[Cause]:
     old, new = pair.old, pair.new
     assert old is not None and new is not None
     if old.kernel.source != new.kernel.source:
-        yield Cause("source", f"{new.kernel}, or a helper or constant that it reads")
+        reads = "" if new.kernel.toolchain == "prebuilt" else ", or a helper or constant that it reads"
+        yield Cause("source", f"{new.kernel}{reads}")
+    elif pair.same and old.specialization.program != new.specialization.program:
+        yield Cause("source", f"the IR that {new.kernel} makes, so a helper or a value that it reads")
     elif pair.same and old.specialization.key != new.specialization.key:
         yield Cause("source", f"a function or file that the config of {new.kernel} names")
     if edit := _edit(_with_defaults(old, new), _with_defaults(new, old)):

@@ -43,7 +43,8 @@ class Loss(Struct, frozen=True):
     entry: str
     target: str
     shapes: tuple[Config, ...] = ()
-    signatures: tuple[dict[str, str], ...] = ()
+    # Each with its kernel's name.
+    signatures: tuple[tuple[str, dict[str, str]], ...] = ()
 
 
 class Diff(Struct, frozen=True):
@@ -159,14 +160,17 @@ def _lost_shapes(space: Space, olds: Sequence[Member], news: Sequence[Member]) -
     return space.shown(space.uncovered(served(olds), served(news), tables=any(m.origin.rows for m in news)))
 
 
-def _lost_signatures(olds: Sequence[Member], news: Sequence[Member]) -> tuple[dict[str, str], ...]:
+def _lost_signatures(olds: Sequence[Member], news: Sequence[Member]) -> tuple[tuple[str, dict[str, str]], ...]:
     def distinct(members: Iterator[Member]) -> list[Member]:
         return list({(m.kernel.name, *m.signature.items()): m for m in members if not _fails(m)}.values())
 
     # A trace's types follow from its shapes. Those of a table's entry are written in the manifest.
     wanted = distinct(m for m in olds if not m.origin.shapes or (m.origin.rows and news))
-    offered = distinct(iter(news)) if wanted else []
-    return tuple(old.signature for old in wanted if not any(_admits(new, old) for new in offered))
+    offered: dict[str, list[Member]] = {}
+    for new in distinct(iter(news)) if wanted else ():
+        offered.setdefault(new.kernel.name, []).append(new)
+    lost = (old for old in wanted if not any(_admits(new, old) for new in offered.get(old.kernel.name, ())))
+    return tuple((old.kernel.name, old.signature) for old in lost)
 
 
 def _admits(new: Member, old: Member) -> bool:
@@ -176,8 +180,7 @@ def _admits(new: Member, old: Member) -> bool:
         (base, *hints), (other, *given) = wide.split(":"), narrow.split(":")
         return (base == other or (base, other) == ("i32", "1")) and set(hints) - {"large"} <= set(given)
 
-    shared = new.signature.keys() & old.signature.keys()
-    return new.kernel.name == old.kernel.name and all(fits(new.signature[n], old.signature[n]) for n in shared)
+    return all(fits(new.signature[name], old.signature[name]) for name in new.signature.keys() & old.signature.keys())
 
 
 def _repinned(old: Contents, new: Contents) -> tuple[tuple[str, str], ...]:

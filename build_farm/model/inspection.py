@@ -51,5 +51,5 @@ def select(contents: Contents, word: str, target: str | None) -> list[Member]:
 def _ids(release: str, member: Member) -> list[str]:
     """A release does not say of which kind the entry was, so this is the id under each."""
     kernel = member.kernel
-    kinds: list[list[str]] = [[], [str(kernel), ""], [str(kernel), kernel.source]]
+    kinds: list[list[str]] = [[], [str(kernel), ""], [str(kernel), member.specialization.program or kernel.source]]
     return [variant_id(release, member.origin.entry, member.target.name, own, member.specialization) for own in kinds]

@@ -83,8 +83,8 @@ class Pairing:
         self.space = Space([shape for member in (*old, *new) for shape in member.origin.shapes])
         self._shapes = {member: self.space.set_of(member.origin.shapes) for member in (*old, *new)}
         self._twins: dict[Member, Member] = {}
-        # A host function may launch several closures of one kernel, which only their source tells apart.
-        self._match(lambda member: (member.kernel.name, member.kernel.source, member.cells))
+        # A host function may launch several closures of one kernel, which only their source or IR tells apart.
+        self._match(lambda own: (own.kernel.source, own.specialization.program, own.kernel.name, own.cells))
         self._match(lambda member: (member.kernel.name, member.cells))
 
     def pairs(self) -> list[Pair]:

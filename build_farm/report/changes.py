@@ -78,7 +78,12 @@ def diff_document(diff: Diff) -> Document:
             for change in diff.changes
         ],
         "lost": [
-            {"name": loss.entry, "target": loss.target, "shapes": loss.shapes, "signatures": loss.signatures}
+            {
+                "name": loss.entry,
+                "target": loss.target,
+                "shapes": loss.shapes,
+                "signatures": [{"kernel": kernel, "signature": types} for kernel, types in loss.signatures],
+            }
             for loss in diff.lost
         ],
         "repinned": [{"name": entry, "target": target} for entry, target in diff.repinned],
@@ -128,7 +133,7 @@ def _tally(diff: Diff) -> list[Sequence[str]]:
 
 
 def _lost(loss: Loss) -> str:
-    signatures = [f"({', '.join(f'{name}: {type_}' for name, type_ in own.items())})" for own in loss.signatures]
+    signatures = [f"{kernel}({', '.join(map(': '.join, types.items()))})" for kernel, types in loss.signatures]
     return listing([*(show_shapes([shape]) for shape in loss.shapes), *signatures], 8, "; ")
 
 

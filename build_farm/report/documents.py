@@ -141,6 +141,7 @@ def _result(result: VariantResult) -> Document:
             "message": failure.message,
             "log": failure.log,
             "ir": failure.ir,
+            "lacks": failure.lacks,
             "rebuild": result.rebuild,
         }
     elif result.built:

@@ -1,6 +1,7 @@
 """One code object in full: why it exists, how it is launched, and its assembly."""
 
 from collections.abc import Iterator
+from itertools import chain, repeat
 
 import msgspec
 
@@ -12,6 +13,8 @@ from build_farm.model.shapes import show_shapes
 from build_farm.model.values import show_config
 from build_farm.report.documents import Document, variant_document
 from build_farm.report.text import labelled, table
+
+_SHOWN_APART = ("offsets", "slots", "launcher")
 
 
 def inspection_document(found: Inspection) -> Document:
@@ -52,19 +55,28 @@ def _member_lines(member: Member) -> Iterator[str]:
             f"registers {usage.registers:,}{f' of {core.registers_per_thread:,}' if core else ''}, "
             f"spills {usage.spills:,}, scratch {usage.scratch_bytes:,} bytes"
             + ("" if waves is None else f"\noccupancy {waves:g} waves for each SIMD"),
-            "launch": show_config({name: value for name, value in launch.items() if name != "offsets"}),
+            "launch": show_config({name: value for name, value in launch.items() if name not in _SHOWN_APART}),
+            "host": built.launch.launcher,
         }
     )
-    rows = [(str(item["offset"]), item["name"], item["type"]) for item in _arguments(member)]
+    rows = [
+        ("-" if item["offset"] is None else str(item["offset"]), item["name"], item["type"])
+        for item in _arguments(member)
+    ]
     yield from (f"  {line}" for line in table(("offset", "argument", "type"), rows))
 
 
 def _arguments(member: Member) -> Iterator[Document]:
-    """Where each run-time argument starts in the buffer that a launch passes."""
+    """Where each run-time argument starts in the buffer that a launch passes, unless host code lays that out."""
     assert member.built is not None
-    launch, slot = member.built.launch, 0
+    launch = member.built.launch
+    if member.kernel.toolchain != "triton":
+        offsets = [at for at, code in zip(launch.offsets, launch.slots, strict=False) if not code.endswith("x")]
+        for (name, type_), offset in zip(member.signature.items(), chain(offsets, repeat(None)), strict=False):
+            yield {"name": name, "type": type_, "offset": offset}
+        return
+    slot = 0
     for item in abi.passed(member.specialization.arguments, launch.descriptors):
-        if slot < len(launch.offsets):
-            name = member.kernel.parameters[item.path[0]].name + "".join(f"[{at}]" for at in item.path[1:])
-            yield {"name": name, "type": item.type, "offset": launch.offsets[slot]}
+        name = member.kernel.parameters[item.path[0]].name + "".join(f"[{at}]" for at in item.path[1:])
+        yield {"name": name, "type": item.type, "offset": launch.offsets[slot]}
         slot += len(item.codes)

@@ -9,6 +9,7 @@ import yaml
 from jsonschema import Draft7Validator
 
 from build_farm import UsageError, api
+from tests.support.assembly import assemble
 
 LIBRARY = """
 @triton.jit
@@ -108,6 +109,18 @@ def test_show_gives_amd_assembly_or_says_what_to_install(built, monkeypatch):
     if not has_llvm:
         pytest.skip("needs Debian's llvm-22")
     assert "buffer_store_dword" in found.assembly and "s_endpgm" in found.assembly
+
+
+def test_show_and_diff_read_prebuilt_objects_too(project):
+    project.manifest("- {name: asm, objects: copy.co}")
+    for tag, lds in (("old", 0), ("new", 40_000)):
+        assemble(project.folder / "copy.co", "gfx942", "copy", lds=lds)
+        api.build(project.folder / "demo.yaml", store=project.store, tag=tag, jobs=1)
+    (change,) = api.diff("demo:old", "demo:new", store=project.store).changes
+    assert (list(map(str, change.causes)), change.new.built.resources.lds_bytes) == (["source: copy.co:copy"], 40_000)
+    (shown,) = project.json("show", "demo", "asm")["variants"]
+    offsets = [argument["offset"] for argument in shown["arguments"]]
+    assert offsets[0] == 0 and set(offsets) < set(shown["launch"]["offsets"])
 
 
 ASKING = {

@@ -102,7 +102,7 @@ def test_entries_and_targets_that_come_and_go_are_named_as_the_cause(tmp_path):
         ("removed", "target"),
     }
     assert [(loss.entry, loss.target, loss.signatures) for loss in found.lost] == [
-        ("k0", "sm_90", ({"x": "*fp32:16"},))
+        ("k0", "sm_90", (("k0", {"x": "*fp32:16"}),))
     ]
 
 
@@ -147,7 +147,7 @@ def test_plan_and_diff_tell_source_env_and_signature_apart(edited, copy):
     found = copy.json("diff", before, "demo")
     assert {(change["name"], *kinds(change)) for change in found["changes"]} == expected
     assert [(loss["name"], loss["signatures"]) for loss in found["lost"]] == [
-        ("listed", [{"x": "*fp16:16:small", "n": "i32"}])
+        ("listed", [{"kernel": "norm", "signature": {"x": "*fp16:16:small", "n": "i32"}}])
     ]
     assert api.diff("demo", before, store=copy.store).lost == ()
 
