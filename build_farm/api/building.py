@@ -38,7 +38,6 @@ def plan(
     with full_install():
         from build_farm.build import planning
         from build_farm.build.forecasting import forecast_for
-        from build_farm.build.memory import Memory
         from build_farm.build.pool import Pool, usable_cores
 
     with Pool(usable_cores()) as pool:
@@ -52,7 +51,7 @@ def plan(
         )
         forecast = forecast_for(planned.families, pool, store, against)
     variants = tuple(variant for family in planned.families for variant in family.variants)
-    shares = explain(variants, Memory().seconds())
+    shares = explain(variants, pool.memory.seconds())
     return Plan(variants, planned.warnings, shares, pool.jobs, planned.traced, forecast)
 
 
