@@ -56,14 +56,14 @@ class _Axis:
         self.masks = {value: self._mask(value) for value in values}
 
     def _mask(self, value: str) -> int:
-        mask = 0
+        digits = bytearray(b"0" * self.all.bit_length())
         for part in parts_of(value):
             if isinstance(part, str):
-                mask |= 1 << self._bits[part]
+                digits[self._bits[part]] = ord("1")
             else:
                 for start, stop in _runs(part):
-                    mask |= (1 << self._bits[stop]) - (1 << self._bits[start])
-        return mask
+                    digits[self._bits[start] : self._bits[stop]] = b"1" * (self._bits[stop] - self._bits[start])
+        return int(digits[::-1], 2)
 
     def shown(self, mask: int) -> int | str:
         cuts, stretches = self._cuts, len(self._cuts) - 1
