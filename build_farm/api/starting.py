@@ -13,10 +13,9 @@ from msgspec.structs import replace
 from build_farm.api.building import build, full_install
 from build_farm.model.errors import ManifestError, UsageError, did_you_mean
 from build_farm.model.results import Progress
-from build_farm.model.starter import Discovery, Guess, Starter
+from build_farm.model.starter import DEFAULT_TARGETS, Discovery, Guess, Starter
 from build_farm.model.targets import TARGETS, target_name
 
-DEFAULT_TARGETS = ("gfx942", "gfx950", "gfx1250", "sm_90")
 _TRIAL_SECONDS = 120
 
 

@@ -5,10 +5,10 @@ import json
 import click
 
 from build_farm import api
-from build_farm.api.starting import DEFAULT_TARGETS
 from build_farm.cli.completion import completion
 from build_farm.cli.output import emit, json_option, store_option
 from build_farm.cli.reports import html_option
+from build_farm.model.starter import DEFAULT_TARGETS
 from build_farm.report import documents, text
 from build_farm.report.progress import shown_progress
 

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from build_farm.model.values import Config
 
+DEFAULT_TARGETS = ("gfx942", "gfx950", "gfx1250", "sm_90")
 # It suits `arange`, which wants a power of two, and `dot`, which wants at least 16.
 FIRST_SIZE = 32
 
