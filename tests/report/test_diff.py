@@ -118,6 +118,16 @@ def test_another_toolchain_is_the_cause_only_where_the_code_differs(tmp_path):
     assert "toolchain: triton 0 -> triton 1" in diff_lines(found)
 
 
+def test_a_row_that_only_moved_is_no_change(edited):
+    old = api.show("demo", store=edited.store)
+
+    def moved(variant):
+        return replace(variant, origins=tuple(replace(o, rows=tuple(f"{r}0" for r in o.rows)) for o in variant.origins))
+
+    new = replace(old, shards=tuple(replace(s, variants=tuple(map(moved, s.variants))) for s in old.shards))
+    assert new != old and compare(old, new).changes == ()
+
+
 def test_markdown_fits_a_comment_however_much_changed(tmp_path):
     for tag, edits in (("old", []), (None, [0, 1])):
         synthetic.release(tmp_path, variants=500, size=8, edits=edits, tag=tag)
