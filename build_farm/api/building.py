@@ -6,6 +6,9 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from msgspec.structs import replace
+
+from build_farm.api.timing import Stopwatch
 from build_farm.model.errors import UsageError
 from build_farm.model.explanation import explain
 from build_farm.model.release import NAME_RULE, is_name
@@ -19,10 +22,22 @@ DEFAULT_MEMORY_GIB = 4.0
 Manifests = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
-def plan(manifests: Manifests, *, targets: Sequence[str] = (), warnings_as_errors: bool = False) -> Plan:
-    """The variants that the manifests name. It compiles nothing, and raises ManifestError."""
-    with _full_install():
+def plan(
+    manifests: Manifests,
+    *,
+    store: Location = None,
+    against: str | None = None,
+    targets: Sequence[str] = (),
+    warnings_as_errors: bool = False,
+) -> Plan:
+    """The variants that the manifests name. It compiles nothing, and raises ManifestError.
+
+    Where there is a store, `forecast` says which a build would compile, and in which input each differs from the
+    release `against`: by default, the one that has its manifest's name.
+    """
+    with full_install():
         from build_farm.build import planning
+        from build_farm.build.forecasting import forecast_for
         from build_farm.build.pool import Pool, usable_cores
 
     with Pool(usable_cores()) as pool:
@@ -34,8 +49,10 @@ def plan(manifests: Manifests, *, targets: Sequence[str] = (), warnings_as_error
             timeout=DEFAULT_TIMEOUT,
             warnings_as_errors=warnings_as_errors,
         )
+        forecast = forecast_for(planned.families, pool, store, against)
     variants = tuple(variant for family in planned.families for variant in family.variants)
-    return Plan(variants, planned.warnings, explain(variants, pool.memory.seconds()), pool.jobs, planned.traced)
+    shares = explain(variants, pool.memory.seconds())
+    return Plan(variants, planned.warnings, shares, pool.jobs, planned.traced, forecast)
 
 
 def build(
@@ -56,7 +73,7 @@ def build(
     progress: Progress | None = None,
 ) -> BuildResult:
     """Build, check and publish. A variant that fails is a value in the result, not an exception."""
-    with _full_install():
+    with full_install():
         from build_farm.build.pipeline import Order, run_build
         from build_farm.build.pool import usable_cores
         from build_farm.build.scheduling import Caps
@@ -90,7 +107,8 @@ def build(
         shard=None if shard is None else _part(shard),
         scheduler=scheduler,
     )
-    return run_build(order, progress)
+    stopwatch = Stopwatch(progress)
+    return replace(run_build(order, stopwatch), phases=stopwatch.phases())
 
 
 def _part(shard: str) -> tuple[int, int]:
@@ -112,7 +130,7 @@ def _names(targets: Sequence[str]) -> list[str]:
 
 
 @contextmanager
-def _full_install() -> Iterator[None]:
+def full_install() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:

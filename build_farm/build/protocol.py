@@ -76,6 +76,12 @@ class Bind(Struct, tag=True):
     entry: Entry
 
 
+class Discover(Struct, tag=True):
+    """Answered with the kernels of this module, package or file."""
+
+    place: str
+
+
 class TraceCalls(Struct, tag=True):
     entry: Entry
     start: int
@@ -88,7 +94,7 @@ class Compile(Struct, tag=True):
     memory_bytes: int
 
 
-Request: TypeAlias = Ready | Describe | Fork | Reap | Enter | Used | Load | Bind | TraceCalls | Compile
+Request: TypeAlias = Ready | Describe | Fork | Reap | Enter | Used | Load | Bind | Discover | TraceCalls | Compile
 
 
 class Loaded(Struct):

@@ -114,6 +114,10 @@ class _Server:
                 return protocol.Loaded(self._bench.load(entry))
             case protocol.Bind(entry):
                 return protocol.Bound(self._bench.bind(entry), self._inputs.seen())
+            case protocol.Discover(place):
+                from build_farm.toolchains.triton.discovery import discover
+
+                return discover(place)
             case protocol.TraceCalls(entry, start, stop):
                 trace = self._bench.trace(entry, range(start, stop))
                 trace.inputs = self._inputs.seen() if request.with_inputs else None

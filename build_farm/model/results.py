@@ -4,13 +4,22 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
+from build_farm.model.arguments import show_argument
+from build_farm.model.encoding import fingerprint, hex_of
 from build_farm.model.errors import Position, Problem
 from build_farm.model.release import Root, Shard
 from build_farm.model.targets import Target
-from build_farm.model.values import Config
+from build_farm.model.values import Config, show_config
 from build_farm.model.variants import Built, DropRule, Failed, Kernel, Origin, Specialization
 
 Status = Literal["built", "cached", "failed", "dropped"]
+
+
+def variant_id(release: str, entry: str, target: str, which: list[str], specialization: Specialization) -> str:
+    """`which` tells an entry's kernels apart, where it has several."""
+    # Shown values name a function by where it is, so the id outlives an edit to it.
+    arguments = [show_argument(argument) for argument in specialization.arguments]
+    return hex_of(fingerprint(release, entry, target, which, arguments, show_config(specialization.options)))[:12]
 
 
 class PlannedVariant(Struct, frozen=True):
@@ -54,6 +63,26 @@ class Share(Struct, frozen=True):
     measured: bool
 
 
+class Cause(Struct, frozen=True):
+    """An input in which a variant differs from the one that was in its place."""
+
+    kind: Literal[
+        "source", "config", "table row", "signature", "shapes", "env", "toolchain", "entry", "target", "cache"
+    ]
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.detail}"
+
+
+class Forecast(Struct, frozen=True):
+    store: str
+    # For each manifest's name, the digest of the release that it was compared with, if there is one.
+    against: dict[str, str | None]
+    # By its id, each variant that the build cache lacks.
+    causes: dict[str, tuple[Cause, ...]]
+
+
 class Plan(Struct, frozen=True):
     variants: tuple[PlannedVariant, ...]
     warnings: tuple[Problem, ...]
@@ -61,6 +90,8 @@ class Plan(Struct, frozen=True):
     cores: int
     # The points at which host code was called. It is 0 where every trace came from the cache.
     traced: int
+    # None where there is no store to look in.
+    forecast: Forecast | None = None
 
     @property
     def estimated_seconds(self) -> float:
@@ -88,6 +119,8 @@ class BuildResult(Struct, frozen=True):
     compiled: int
     variants: tuple[VariantResult, ...]
     warnings: tuple[Problem, ...]
+    # The seconds that planning, compiling and publishing took, by the clock.
+    phases: dict[str, float] = {}
 
     @property
     def failures(self) -> list[VariantResult]:

@@ -14,7 +14,8 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 class _Lines:
-    def __init__(self) -> None:
+    def __init__(self, failures: bool) -> None:
+        self._failures = failures
         self._total = self._done = 0
         self._started = self._said = time.monotonic()
 
@@ -26,7 +27,7 @@ class _Lines:
     def finished(self, variant: PlannedVariant, outcome: Built | Failed, seconds: float) -> None:
         self._done += 1
         count, now = f"[{self._done}/{self._total}]", time.monotonic()
-        if isinstance(outcome, Failed):
+        if self._failures and isinstance(outcome, Failed):
             config = config_line(variant.origin, variant.specialization)
             self._say(f"{count} failed ({outcome.kind}): {variant.name} on {variant.target.name}  {config}")
         elif self._done == self._total:
@@ -75,10 +76,11 @@ def has_terminal() -> bool:
 
 
 @contextmanager
-def shown_progress() -> Iterator[Progress]:
+def shown_progress(*, failures: bool = True) -> Iterator[Progress]:
+    """`failures` says whether each gets a line."""
     if has_terminal():
         bar = _Bar()
         with bar.display:
             yield bar
     else:
-        yield _Lines()
+        yield _Lines(failures)
