@@ -46,6 +46,7 @@ def read_op(node: Node, defaults: Defaults, fields: Fields) -> tuple[Entry, list
         targets=targets or (),
         limits=defaults.limits | read_limits(keys.get("limits"), fields),
         env=defaults.env | read_env(keys.get("env"), fields),
+        setup=defaults.setup,
     )
     if any(is_absent(keys.get(key)) for key in _REQUIRED) or not fields.is_place(blank.kernel, blank.kernel_at):
         return blank, []
