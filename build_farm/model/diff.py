@@ -7,6 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 from build_farm.model.causes import cause_of_presence, cause_of_reshaping, causes_of_change
+from build_farm.model.contracts import Redefinition, no_longer_accepted, ops_of, redefinitions
 from build_farm.model.coverage import Shapes, Space, without
 from build_farm.model.errors import listing
 from build_farm.model.occupancy import occupancy
@@ -54,8 +55,7 @@ class Diff(Struct, frozen=True):
     changes: tuple[Change, ...]
     lost: tuple[Loss, ...]
     unchanged: int
-    # Entries whose pinned `@autotune` winners differ, each with its target.
-    repinned: tuple[tuple[str, str], ...]
+    redefined: tuple[Redefinition, ...]
     # Targets that differ, but that one of the stores does not hold.
     not_compared: tuple[str, ...]
     # What fails the checks that the caller asked for.
@@ -66,6 +66,7 @@ def compare(old: Contents, new: Contents) -> Diff:
     absent = {name for side in (old, new) for name in _not_held(side)}
     before, after = ([m for m in members_of(side) if m.target.name not in absent] for side in (old, new))
     old_entries, new_entries = entries_of(old), entries_of(new)
+    old_ops, new_ops = ops_of(old), ops_of(new)
     changes, lost, unchanged = [], [], 0
     for (entry, target), (olds, news) in by_entry(before, after).items():
         pairing = Pairing(olds, news)
@@ -81,11 +82,14 @@ def compare(old: Contents, new: Contents) -> Diff:
                 own.append(Change(pair.old, None, (cause,), pair.lost, ()))
         changes += own
         unchanged += len(set(news).difference(change.new for change in own))
-        loss = Loss(entry, target, _lost_shapes(pairing.space, olds, news), _lost_signatures(olds, news))
+        if op := old_ops.get((entry, target)):
+            loss = Loss(entry, target, no_longer_accepted(op, new_ops.get((entry, target))))
+        else:
+            loss = Loss(entry, target, _lost_shapes(pairing.space, olds, news), _lost_signatures(olds, news))
         lost += [loss] if loss.shapes or loss.signatures else []
     differing = {shard.target for shard in set(old.root.shards) ^ set(new.root.shards)}
-    ordered = tuple(sorted(changes, key=_importance))
-    return Diff(old, new, ordered, tuple(lost), unchanged, _repinned(old, new), tuple(sorted(absent & differing)))
+    ordered, redefined = tuple(sorted(changes, key=_importance)), tuple(sorted(redefinitions(old, new)))
+    return Diff(old, new, ordered, tuple(lost), unchanged, redefined, tuple(sorted(absent & differing)))
 
 
 def entries_of(contents: Contents) -> set[str]:
@@ -100,7 +104,7 @@ def violations(diff: Diff, *, spills: bool, coverage: bool, only: Sequence[str])
         yield f"new spills in {listing(spilling, 5)}"
     if coverage and diff.lost:
         yield f"lost coverage in {listing((f'{loss.entry} on {loss.target}' for loss in diff.lost), 5)}"
-    touched = {change.member.origin.entry for change in diff.changes} | {entry for entry, _ in diff.repinned}
+    touched = {change.member.origin.entry for change in diff.changes} | {item.name for item in diff.redefined}
     outside = sorted(entry for entry in touched if not any(fnmatchcase(entry, pattern) for pattern in only))
     if only and outside:
         yield f"changes outside {listing(only, 5)}: {listing(outside, 5)}"
@@ -181,15 +185,3 @@ def _admits(new: Member, old: Member) -> bool:
         return (base == other or (base, other) == ("i32", "1")) and set(hints) - {"large"} <= set(given)
 
     return all(fits(new.signature[name], old.signature[name]) for name in new.signature.keys() & old.signature.keys())
-
-
-def _repinned(old: Contents, new: Contents) -> tuple[tuple[str, str], ...]:
-    def pins(contents: Contents) -> dict[tuple[str, str], list[object]]:
-        found: dict[tuple[str, str], list[object]] = {}
-        for shard in contents.shards:
-            for entry in {origin.entry for variant in shard.variants for origin in variant.origins}:
-                found.setdefault((entry, shard.target), []).extend(shard.winners)
-        return found
-
-    before, after = pins(old), pins(new)
-    return tuple(sorted(key for key in before.keys() & after.keys() if before[key] != after[key]))

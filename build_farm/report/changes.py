@@ -86,7 +86,7 @@ def diff_document(diff: Diff) -> Document:
             }
             for loss in diff.lost
         ],
-        "repinned": [{"name": entry, "target": target} for entry, target in diff.repinned],
+        "redefined": msgspec.to_builtins(diff.redefined),
         "not_compared": diff.not_compared,
         "violations": diff.violations,
     }
@@ -118,8 +118,8 @@ def _summary(diff: Diff) -> str:
 def _notes(diff: Diff) -> Iterator[tuple[str, str]]:
     if diff.old.root.toolchains != diff.new.root.toolchains:
         yield "toolchain", toolchain_change(diff.old.root.toolchains, diff.new.root.toolchains)
-    if diff.repinned:
-        yield "other autotune winners", listing(f"{entry} on {target}" for entry, target in diff.repinned)
+    if diff.redefined:
+        yield "also changed", listing(f"the {item.what} of {item.name} on {item.target}" for item in diff.redefined)
     if diff.not_compared:
         yield "not compared, as a store lacks them", listing(diff.not_compared)
 

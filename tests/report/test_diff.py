@@ -5,7 +5,8 @@ from markdown_it import MarkdownIt
 from msgspec.structs import replace
 
 from build_farm import api
-from build_farm.model.diff import compare
+from build_farm.model.diff import compare, violations
+from build_farm.model.variants import Winner
 from build_farm.report.changes import diff_lines, diff_markdown
 from tests.support import synthetic
 from tests.support.servers import static_files
@@ -169,6 +170,26 @@ def test_a_variant_that_is_now_dropped_is_a_regression_and_loses_its_shapes(copy
     found = api.diff("demo:v1", "demo:dropped", store=copy.store)
     assert (found.changes[0].regressions, found.lost[0].shapes) == (("dropped",), ({"M": "65..", "N": 64},))
     assert "  dropped by `known_failures` (resources)" in diff_lines(found)
+
+
+def test_an_op_loses_what_its_contract_no_longer_accepts_though_no_variant_changes(project):
+    project.kernels("@triton.jit\ndef move(x, y, n):\n    tl.store(y + n, tl.load(x))", "moving.py")
+    op = "{name: scale, kernel: 'moving:move', args: {x: 'fp32[M]', y: 'fp32[M]'}, writes: y"
+    for tag, rest in (("old", "shapes: {M: 0..64}, grid: 1"), ("new", "shapes: {M: [0..8, 33..64]}, grid: 2")):
+        project.write("op.yaml", f"{{version: 1, name: op, targets: sm_90, ops: {op}, pass: [x, y, n: M], {rest}}}}}")
+        api.build(project.folder / "op.yaml", store=project.store, tag=tag, jobs=1)
+    found = api.diff("op:old", "op:new", store=project.store)
+    assert (found.changes, [loss.shapes for loss in found.lost]) == ((), [({"M": "9..32"},)])
+    assert "also changed: the contract of scale on sm_90, the grid of scale on sm_90" in diff_lines(found)
+    assert api.diff("op:new", "op:old", store=project.store).lost == ()
+
+
+def test_other_winners_count_as_a_change_to_their_entry(tmp_path):
+    synthetic.release(tmp_path, targets=["gfx942"])
+    old = api.show("demo", store=tmp_path)
+    pinned = replace(old.shards[0], winners=(Winner({}, {"BLOCK": 1}),))
+    found = compare(old, replace(old, shards=(pinned, old.shards[1])))
+    assert list(violations(found, spills=True, coverage=True, only=["k1"])) == ["changes outside k1: k0"]
 
 
 def test_plan_writes_nothing_and_says_when_only_the_cache_is_missing(copy):
