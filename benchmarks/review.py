@@ -19,16 +19,19 @@ ACTIONS = {
 }
 
 
-def milliseconds(work):
-    started = time.perf_counter()
-    work()
-    return 1000 * (time.perf_counter() - started)
+def milliseconds(work, clock=time.process_time):
+    times = []
+    for _ in range(3):
+        started = clock()
+        work()
+        times.append(1000 * (clock() - started))
+    return statistics.median(times)
 
 
 def measure(count, folder, page):
     result, file = large_result(count), folder / "report.html"
     figures = {"write the report": milliseconds(lambda: api.report(result, html=file))}
-    figures["open it"] = statistics.median(milliseconds(lambda: page.goto(file.as_uri())) for _ in range(5))
+    figures["open it"] = milliseconds(lambda: page.goto(file.as_uri()), time.perf_counter)
     for name, action in ACTIONS.items():
         figures[name] = statistics.median(page.evaluate(TIMED % action) for _ in range(6))
     for tag, edits in (("old", []), (None, [0, 1])):
