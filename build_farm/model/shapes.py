@@ -118,5 +118,4 @@ def show_range(numbers: range) -> int | str:
 
 
 def show_shapes(shapes: Sequence[Config]) -> str:
-    """M comes first, since it is what tables and traces vary."""
-    return "; ".join(" ".join(f"{name}={s[name]}" for name in sorted(s, key=lambda n: n != "M")) for s in shapes)
+    return "; ".join(" ".join(f"{name}={value}" for name, value in shape.items()) for shape in shapes)

@@ -137,6 +137,11 @@ def _lost(loss: Loss) -> str:
     return listing([*(show_shapes([shape]) for shape in loss.shapes), *signatures], 8, "; ")
 
 
+def _shapes(change: Change) -> str:
+    """With M first, though a release keeps a shape's variables in sorted order."""
+    return show_shapes([dict(sorted(shape.items(), key=lambda item: item[0] != "M")) for shape in change.shapes])
+
+
 def _figures(change: Change) -> list[str]:
     def of(member: Member) -> list[str]:
         if member.built is None:
@@ -171,7 +176,7 @@ def _change_lines(change: Change) -> Iterator[str]:
         {
             "cause": "\n".join(map(str, change.causes)),
             "config": config_line(member.origin, member.specialization, rows=False),
-            "shapes": show_shapes(change.shapes),
+            "shapes": _shapes(change),
             "dropped": _dropping(member),
             "usage": usage if any(side and side.built for side in (change.old, change.new)) else "",
         }
@@ -187,6 +192,6 @@ def _change_row(change: Change) -> Sequence[str]:
         "<br>".join([change.kind, *remarks]),
         f"{where}<br>{code(config_line(member.origin, member.specialization, rows=False))}",
         "<br>".join(causes + [f"dropped {code(_dropping(member))}"] * bool(member.dropped)),
-        code(show_shapes(change.shapes)),
+        code(_shapes(change)),
         *(figure.replace(" -> ", " → ") for figure in _figures(change)),
     )
