@@ -12,6 +12,7 @@ from benchmarks import workloads
 from benchmarks.contenders import Builders
 from benchmarks.measuring import contest, spread, timed
 from benchmarks.workloads import ROOT
+from build_farm.build.pool import usable_cores
 
 
 def small(work: Path, rounds: int) -> None:
@@ -65,7 +66,7 @@ def cores(work: Path, rounds: int) -> None:
 
         return build
 
-    counts = [2**power for power in reversed(range(len(allowed).bit_length()))]
+    counts = [2**power for power in reversed(range(usable_cores().bit_length()))]
     times, _ = timed({str(count): on(count) for count in counts}, rounds)
     os.sched_setaffinity(0, allowed)
     for count, seconds in reversed(times.items()):

@@ -83,6 +83,10 @@ def build(
     for name, number in (("-j", 1 if jobs is None else jobs), ("--timeout", timeout), ("--memory", memory_gib)):
         if not (math.isfinite(number) and 0 < number <= 1e6):
             raise UsageError(f"{name} cannot be {number}: give a number above 0, up to 1,000,000.")
+    if cache is not None and (not os.fspath(cache) or re.match(r"(?i)https?:", os.fspath(cache))):
+        raise UsageError(
+            "--cache takes a folder, s3://BUCKET/PREFIX or a bundle: a cache must be listed, which HTTP cannot."
+        )
     if cache_read_only and not cache:
         raise UsageError("--cache-read-only needs --cache. Name the shared store there, and a folder in --store.")
     if shard is not None and tag is not None:

@@ -13,7 +13,7 @@ from build_farm.model.errors import LaunchError
 from build_farm.model.results import Finding
 from build_farm.model.variants import Toolchain
 from build_farm.runtime.catalog import Catalog
-from build_farm.runtime.policy import Policy, Source
+from build_farm.runtime.policy import Policy, Source, from_environment
 from build_farm.runtime.session import SESSION
 from build_farm.store.store import Location
 
@@ -49,7 +49,7 @@ def _in_child(catalog: Catalog, device: int, python_path: Sequence[str], sources
     env |= variables(Policy((Source(catalog.digest, catalog.location),)), env)
     # In memory, since a deploy job may have no folder that it can write.
     with open(os.memfd_create("findings"), "rb") as answer:
-        arguments = [catalog.digest, catalog.location, device, int(sources), answer.fileno()]
+        arguments = [device, int(sources), answer.fileno()]
         command = [sys.executable, "-m", __name__, *map(str, arguments)]
         try:
             done = subprocess.run(
@@ -104,6 +104,7 @@ def _compared(subject: str, ours: Toolchain, built: Toolchain) -> Finding:
 
 
 if __name__ == "__main__":
-    digest, location, *numbers = sys.argv[1:]
-    device, sources, descriptor = map(int, numbers)
-    os.write(descriptor, msgspec.json.encode(_examine(Catalog(digest, location), device, bool(sources))))
+    device, sources, descriptor = map(int, sys.argv[1:])
+    # From the environment, since a store's URL may hold a password, and anyone can read a command line.
+    (source,) = from_environment(os.environ).releases
+    os.write(descriptor, msgspec.json.encode(_examine(Catalog(source.ref, source.store), device, bool(sources))))

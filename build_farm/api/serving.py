@@ -100,7 +100,7 @@ def _amended(
         "allow": tuple(dict.fromkeys([*policy.allow, *([allow] if isinstance(allow, str) else allow)])),
         "preload": preload,
         "miss_log": miss_log and os.path.abspath(miss_log),
-        "trust": key_sources(trust) if trust else None,
+        "trust": None if trust is None else key_sources(trust),
     }
     return msgspec.structs.replace(policy, **{name: value for name, value in changes.items() if value is not None})
 
@@ -111,7 +111,7 @@ def _opened(policy: Policy) -> tuple[Policy, tuple[Catalog, ...]]:
     catalogs: dict[Source, Catalog] = {}
     for source in policy.releases:
         is_checked = source in active and policy.trust == SESSION.policy.trust
-        catalog = active[source] if is_checked else Catalog(source.ref, source.store, policy.trust)
+        catalog = active[source] if is_checked else Catalog(source.ref, source.store, policy.trust or None)
         pinned = Source(catalog.digest, catalog.location)
         catalogs.pop(pinned, None)
         catalogs[pinned] = active.get(pinned, catalog)

@@ -59,6 +59,7 @@ def push(
         refs=_refs(ref),
         targets=chosen,
         outward=True,
+        guarded=True,
         signatures=signatures,
         progress=progress,
     )
@@ -97,9 +98,7 @@ def bundle(
         scratch = tempfile.TemporaryDirectory(prefix=".bundle-", dir=os.path.dirname(os.path.abspath(path)))
     with scratch as folder:
         inner, chosen = make_store(Directory(f"{folder}/store")), _targets(targets, release)
-        done = copy(
-            release, inner, refs=_refs(ref), targets=chosen or list(release.layout), outward=True, progress=progress
-        )
+        done = copy(release, inner, refs=_refs(ref), targets=chosen, outward=True, progress=progress)
         write_bundle(inner.address, f"{folder}/partial", path)
     return msgspec.structs.replace(done, destination=path)
 

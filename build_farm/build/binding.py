@@ -39,21 +39,21 @@ class Survey:
             found = known[at]
             if found is None:
                 found = tracing.merge(share.result() for share in shares.pop(at))
-                self._memory.keep_trace(site, entry, pool.installation(site.env), found)
+                self._memory.keep_trace(site, entry, by_site[site], found)
                 self.traced += sum(map(size, entry.call.shapes)) if entry.call else 0
             bindings.append(tracing.bindings_of(found, entry, site.target.name) if isinstance(found, Trace) else found)
         return bindings
 
     def _prepare(self, site: protocol.Site, entries: Sequence[Entry]) -> list[list[Binding] | Trace | None]:
         """Each entry's bindings, or its remembered trace, or None where it has yet to be traced."""
-        installation = self._pool.installation(site.env)
         cached = [
-            self._memory.trace(site, entry, installation) if entry.call else self._memory.bindings(site, entry, entries)
+            self._memory.trace(site, entry, entries) if entry.call else self._memory.bindings(site, entry, entries)
             for entry in entries
         ]
         if all(cached):  # Nothing needs importing unless something needs compiling.
             self._pool.loaded[site] = list(entries)
             return cached
+        self._pool.installation(site.env)  # First, so that the compiler is hashed while it is imported.
         failures = [self._load(site, entry) for entry in entries]
         return [
             [Binding(problems=(failure,))]

@@ -15,7 +15,7 @@ from build_farm.store.cache import Cache
 from build_farm.store.claims import Claim
 from build_farm.store.objects import Objects
 from build_farm.store.storage import UnlistableError
-from build_farm.store.store import Location, Store, open_store
+from build_farm.store.store import Location, Store, existing_storage
 
 
 class _NoClaim(Claim):
@@ -27,7 +27,7 @@ class _NoClaim(Claim):
 
 def forecast_for(families: Sequence[Family], pool: Pool, location: Location, against: str | None) -> Forecast | None:
     try:
-        store = open_store(location)
+        store = Store(existing_storage(location))  # Nothing is served, so signatures do not matter.
         names = sorted({family.manifest.name for family in families})
         if against and len(names) > 1:
             raise UsageError(f"--against names one release, and there are several manifests: {listing(names)}.")

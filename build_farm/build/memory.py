@@ -47,7 +47,7 @@ class Memory:
         self._files = Directory(cache_folder())
         self._state = cache(state_of)
         self._stamp = cache(_stamp)
-        # Our own modules are among the inputs of all that is kept, so a change to them needs no version number.
+        # Our modules and the compilers' are among the inputs of all that is kept, so no version number is needed.
         self._machine = (sys.version, module_path(), _OURS)
 
     def installation(self, env: protocol.Env, toolchain: str) -> Installation | None:
@@ -60,16 +60,16 @@ class Memory:
         if key:
             self._write(name, _Stamped(key, {}, installation))
 
-    def trace(self, site: protocol.Site, entry: Entry, installation: Installation) -> Trace | None:
-        return self._recall(*self._trace_place(site, entry, installation), Trace)
+    def trace(self, site: protocol.Site, entry: Entry, beside: Sequence[Entry]) -> Trace | None:
+        """`beside` are all the entries that the site imports, in order."""
+        return self._recall(*self._trace_place(site, entry, beside), Trace)
 
-    def keep_trace(self, site: protocol.Site, entry: Entry, installation: Installation, trace: Trace) -> None:
+    def keep_trace(self, site: protocol.Site, entry: Entry, beside: Sequence[Entry], trace: Trace) -> None:
         if trace.inputs and not trace.troubles:
-            name, key = self._trace_place(site, entry, installation)
+            name, key = self._trace_place(site, entry, beside)
             self._write(name, _Stamped(key, trace.inputs, msgspec.structs.replace(trace, inputs=None)))
 
     def bindings(self, site: protocol.Site, entry: Entry, beside: Sequence[Entry]) -> list[Binding] | None:
-        """`beside` are all the entries that the site imports."""
         return self._recall(*self._bindings_place(site, entry, beside), list[Binding])
 
     def keep_bindings(self, site: protocol.Site, entry: Entry, beside: Sequence[Entry], bound: protocol.Bound) -> None:
@@ -102,13 +102,12 @@ class Memory:
         key = _hash(list(map(self._stamp, [*folders, _OURS]))) if is_plain else None
         return f"installations/{_hash(self._machine, env, toolchain)}", key
 
-    def _trace_place(self, site: protocol.Site, entry: Entry, installation: Installation) -> tuple[str, str]:
-        name = f"traces/{_hash(self._machine, site, entry.kernel, entry.call, entry.fallbacks)}"
-        return name, _hash(installation)
+    def _trace_place(self, site: protocol.Site, entry: Entry, beside: Sequence[Entry]) -> tuple[str, str]:
+        return f"traces/{_hash(self._machine, site, entry.kernel, entry.call, entry.fallbacks)}", _imports(beside)
 
     def _bindings_place(self, site: protocol.Site, entry: Entry, beside: Sequence[Entry]) -> tuple[str, str]:
-        imports = [(other.kernel, other.setup) for other in beside]
-        return f"bindings/{_hash(self._machine, site, entry.at.file, entry.name, entry.kernel)}", _hash(entry, imports)
+        name = f"bindings/{_hash(self._machine, site, entry.at.file, entry.name, entry.kernel)}"
+        return name, _hash(entry, _imports(beside))
 
     def _recall(self, name: str, key: str, kind: type[T]) -> T | None:
         found = self._read(name, _Stamped[msgspec.Raw])
@@ -127,6 +126,10 @@ class Memory:
         data = zstandard.ZstdCompressor(write_checksum=True).compress(msgspec.json.encode(value))
         with contextlib.suppress(StoreError):
             self._files.write(name, data, durable=False)
+
+
+def _imports(entries: Sequence[Entry]) -> str:
+    return _hash(list(dict.fromkeys(entry.kernel.rpartition(":")[0] for entry in entries)))
 
 
 def _hash(*values: object) -> str:

@@ -73,6 +73,8 @@ def run_build(order: Order, progress: Progress | None) -> BuildResult:
                 workplace.deliver(digest, [Ref(name, tag) for tag in tags])
         finally:
             workplace.share(order.jobs)
+        if order.shard:
+            workplace.check_kept()
         moved = tuple(str(Ref(name, tag)) for name in releases for tag in tags)
         warnings = (*workplace.warnings(), *planned.warnings)
     return BuildResult(releases, moved, outcomes.compiled, _with_advice(results, order), warnings)

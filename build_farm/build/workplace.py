@@ -31,6 +31,11 @@ class Workplace:
         for cache in self.caches:
             cache.push(self.results, threads)
 
+    def check_kept(self) -> None:
+        """For a build that leaves nothing but its cache."""
+        if self._store.remote and self.caches[0].trouble:
+            raise self.caches[0].trouble
+
     def deliver(self, digest: str, refs: Sequence[Ref]) -> None:
         """Make a release that was published in `objects` the store's, and point `refs` at it."""
         local = Store(self.objects.storage)

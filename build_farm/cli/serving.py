@@ -62,7 +62,7 @@ def run(
         allow=allow,
         preload=preload or None,
         miss_log=miss_log,
-        trust=trust,
+        trust=trust or None,
     )
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)

@@ -58,7 +58,7 @@ def fetch(
 ) -> None:
     """Copy what the store lacks of a release, check it, and move its ref."""
     _transferred(
-        as_json, lambda shown: api.fetch(ref, source, store=store, targets=targets, trust=trust, progress=shown)
+        as_json, lambda shown: api.fetch(ref, source, store=store, targets=targets, trust=trust or None, progress=shown)
     )
 
 

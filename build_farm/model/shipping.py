@@ -19,11 +19,13 @@ class TransferProgress(Protocol):
 
 class Transfer(Struct, frozen=True):
     release: str
-    # The ref that now names it at the destination; None where it was asked for by digest.
+    # The ref that now names it at the destination; None where none was moved.
     ref: str | None
     source: str
     destination: str
     targets: tuple[str, ...]
+    # The release's targets that the destination does not hold.
+    lacking: tuple[str, ...]
     # Code objects that were moved, those that were there already, and the compressed size of all that was moved.
     moved: int
     reused: int
@@ -52,3 +54,5 @@ class Collected(Struct, frozen=True):
     files: tuple[str, ...]
     bytes: int
     kept: int
+    # When the oldest writer that is running, or was killed within a day, began. All that is younger was spared.
+    claimed_since: float | None

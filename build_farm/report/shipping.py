@@ -23,8 +23,10 @@ def shown_size(count: int) -> str:
 def transfer_lines(done: Transfer) -> Iterator[str]:
     moved = f"{counted(done.moved, 'code object')} moved ({shown_size(done.bytes)}), {done.reused:,} already there"
     yield f"{done.source} -> {done.destination}: {moved}, for {', '.join(done.targets)}"
+    if done.lacking:
+        yield f"{done.destination} does not hold this release for {', '.join(done.lacking)}"
     yield f"signed by {done.signed_by[:16]}" if done.signed_by else "no signature was checked or added"
-    yield f"{done.ref} -> {done.release}" if done.ref else done.release
+    yield f"{done.ref} -> {done.release}" if done.ref else f"{done.release}; no ref was moved"
 
 
 def tag_lines(tags: Sequence[Tag]) -> Iterator[str]:
@@ -38,6 +40,9 @@ def tag_lines(tags: Sequence[Tag]) -> Iterator[str]:
 def collected_lines(done: Collected) -> Iterator[str]:
     verb = "Would remove" if done.dry_run else "Removed"
     yield from done.releases
+    if done.claimed_since:
+        since = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(done.claimed_since))
+        yield f"All that is younger than {since} is spared for a writer. If that was killed, delete its claims/keep-*."
     what = f"{counted(len(done.releases), 'release')}, {counted(len(done.files), 'file')}, {shown_size(done.bytes)}"
     yield f"{verb} {what}; {counted(done.kept, 'release')} kept"
 

@@ -2,10 +2,12 @@
 
 import re
 import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 
 from msgspec import Struct
 
-from build_farm.model.errors import DamagedStoreError
+from build_farm.model.errors import DamagedStoreError, StoreError
 from build_farm.model.shipping import Collected
 from build_farm.model.variants import Built
 from build_farm.store.cache import segment_results
@@ -36,6 +38,7 @@ _DOCUMENTS = ("releases", "layouts", "notes", "signatures")
 class _Survey(Struct):
     garbage: dict[str, Stat]
     kept: int
+    claimed_since: float | None
 
 
 def collect(store: Store, *, keep: int, age: float, dry_run: bool) -> Collected:
@@ -44,7 +47,8 @@ def collect(store: Store, *, keep: int, age: float, dry_run: bool) -> Collected:
     survey = _survey(store, keep, age, now)
     garbage = survey.garbage
     if garbage and not dry_run:
-        with removing(storage, set(map(_as_claimed, garbage))) as check:
+        with ExitStack() as stack:
+            check = _give_notice(storage, garbage, stack)
 
             def remove(name: str) -> None:
                 check()
@@ -52,11 +56,39 @@ def collect(store: Store, *, keep: int, age: float, dry_run: bool) -> Collected:
 
             # Writers see the notice from here on. This second look finds those who came before it.
             survey = _survey(store, keep, age, now)
-            garbage = {name: stat for name, stat in survey.garbage.items() if name in garbage}
+            garbage = {name: stat for name, stat in garbage.items() if name in survey.garbage or _is_expendable(name)}
             for folder in _FOLDERS:
                 for_each(storage, remove, [name for name in garbage if _folder(name) == folder])
     releases = tuple(_digest(name) for name in garbage if _folder(name) == "releases")
-    return Collected(dry_run, releases, tuple(garbage), sum(stat.size for stat in garbage.values()), survey.kept)
+    return Collected(
+        dry_run,
+        releases,
+        tuple(garbage),
+        sum(stat.size for stat in garbage.values()),
+        survey.kept,
+        survey.claimed_since,
+    )
+
+
+def _give_notice(storage: Storage, garbage: dict[str, Stat], stack: ExitStack) -> Callable[[], None]:
+    """The notice takes room, and a full store is when `gc` is needed most."""
+    names = set(map(_as_claimed, garbage))
+    with suppress(StoreError):
+        return stack.enter_context(removing(storage, names))
+    try:
+        for_each(storage, storage.delete, list(filter(_is_expendable, garbage)))
+        return stack.enter_context(removing(storage, names))
+    except StoreError as error:
+        largest = max(garbage, key=lambda name: garbage[name].size * (not _is_expendable(name)))
+        raise StoreError(
+            f"gc must write a small file before it removes any: {error} If the store is full, delete {largest}, "
+            "which no kept release needs, and run gc again."
+        ) from None
+
+
+def _is_expendable(name: str) -> bool:
+    """No writer is harmed if it goes unannounced."""
+    return _folder(name) in ("cache", "logs", "tmp")
 
 
 def _survey(store: Store, keep: int, age: float, now: float) -> _Survey:
@@ -81,7 +113,7 @@ def _survey(store: Store, keep: int, age: float, now: float) -> _Survey:
     needed |= {name for name in files if _as_claimed(name) in needed}
     needed |= _useful_segments(storage, files, needed)
     garbage = {name: stat for name, stat in files.items() if name not in needed}
-    return _Survey(garbage, sum(root_name(digest) in files for digest in releases))
+    return _Survey(garbage, sum(root_name(digest) in files for digest in releases), since if since < now else None)
 
 
 def _pointers(store: Store) -> list[tuple[str, ...]]:

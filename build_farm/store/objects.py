@@ -1,6 +1,6 @@
 """A store's blobs, for a writer. A build stages each code object as it arrives, and packs them all at its end."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 import zstandard
@@ -8,14 +8,16 @@ import zstandard
 from build_farm.model.encoding import digest_of, hex_of, is_digest
 from build_farm.model.errors import DamagedStoreError, NewerFormatError
 from build_farm.store.claims import Claim
-from build_farm.store.documents import damaged, decompress
+from build_farm.store.documents import damaged, decode_if_sound, decompress
 from build_farm.store.packs import Frame, Pack, compress, encode_pack, open_pack
 from build_farm.store.parallel import for_each, in_order
-from build_farm.store.storage import Storage
+from build_farm.store.releases import Layout
+from build_farm.store.storage import Stat, Storage
 
 # A larger frame compresses better, and takes longer to read one object from.
 FRAME_BYTES = 2 * 2**20
 PACK_BYTES = 64 * 2**20
+_NEWEST_PACKS, _NEWEST_RELEASES = 16, 4
 
 
 class Objects:
@@ -39,21 +41,19 @@ class Objects:
         staged = {digest for digest in digests if hex_of(digest) in names and self._staged(digest)}
         return staged | self.locate(set(digests) - staged).keys()
 
-    def locate(self, digests: Collection[str]) -> dict[str, str]:
-        """The name of an undamaged pack for each of `digests` that one holds. Those packs are claimed."""
+    def locate(self, digests: Collection[str], *, thorough: bool = True) -> dict[str, str]:
+        """The name of an undamaged pack for each of `digests` that one holds. Those packs are claimed.
+
+        Of a remote's packs, which may be thousands, the likely ones are searched. All are searched only if that
+        leaves most of `digests` missing, and if `thorough`.
+        """
         if not digests:
             return {}
         listed = self.storage.scan("packs")
-        others = [name for name in listed if is_digest(f"sha256:{name}") and name not in self._packs]
-        relevant = for_each(self.storage, lambda name: self._relevant(name, digests), others)
-        self._packs |= {pack.name: pack for pack in relevant if pack}
-        found: dict[str, str] = {}
-        missing = set(digests)
-        # The largest first, so that a release needs few.
-        for name in sorted(self._packs.keys() & listed, key=lambda name: (-listed[name].size, name)):
-            if (here := missing.intersection(self._packs[name].places())) and self._is_intact(self._packs[name]):
-                found.update(dict.fromkeys(here, name))
-                missing -= here
+        likely, others = likely_packs(self.storage, listed) if self.storage.remote else (list(listed), [])
+        found = self._search(likely, listed, digests)
+        if others and thorough and len(found) < len(digests) / 2:
+            found = self._search(others, listed, digests)
         self.claim.keep(f"packs/{name}" for name in set(found.values()))
         # A `gc` that began before the claim may have removed one meanwhile.
         left = self.storage.scan("packs") if found else {}
@@ -102,6 +102,20 @@ class Objects:
         self._intact[name] = True
         return {digest: name for frame in frames for digest in frame.blobs}
 
+    def _search(self, names: Iterable[str], listed: Mapping[str, Stat], digests: Collection[str]) -> dict[str, str]:
+        """Among these packs, and all that were of use before."""
+        new = [name for name in names if is_digest(f"sha256:{name}") and name not in self._packs]
+        relevant = for_each(self.storage, lambda name: self._relevant(name, digests), new)
+        self._packs |= {pack.name: pack for pack in relevant if pack}
+        found: dict[str, str] = {}
+        missing = set(digests)
+        # The largest first, so that a release needs few.
+        for name in sorted(self._packs.keys() & listed, key=lambda name: (-listed[name].size, name)):
+            if (here := missing.intersection(self._packs[name].places())) and self._is_intact(self._packs[name]):
+                found.update(dict.fromkeys(here, name))
+                missing -= here
+        return found
+
     def _relevant(self, name: str, digests: Collection[str]) -> Pack | None:
         """The pack, if it lists one of `digests`. No other is kept open, since a store may have thousands."""
         with suppress(NewerFormatError, DamagedStoreError):
@@ -122,6 +136,26 @@ class Objects:
         except DamagedStoreError:
             return None
         return code if code and digest_of(code) == digest else None
+
+
+def likely_packs(storage: Storage, listed: Mapping[str, Stat]) -> tuple[list[str], list[str]]:
+    """The newest packs and those of the newest releases; and all others, the newest first."""
+
+    def newest(files: Mapping[str, Stat]) -> list[str]:
+        names = (name for name in files if is_digest(f"sha256:{name.removesuffix('.json')}"))
+        return sorted(names, key=lambda name: -files[name].modified)
+
+    def packs_of(name: str) -> list[str]:
+        layout = None
+        with suppress(NewerFormatError):
+            layout = decode_if_sound(storage.read(f"layouts/{name}"), Layout, name)
+        return [pack for own in layout.packs.values() for pack in own] if layout else []
+
+    names = newest(listed)
+    likely = set(names[:_NEWEST_PACKS])
+    if len(names) > _NEWEST_PACKS:
+        likely.update(*for_each(storage, packs_of, newest(storage.scan("layouts"))[:_NEWEST_RELEASES]))
+    return [name for name in names if name in likely], [name for name in names if name not in likely]
 
 
 def _runs(blobs: Iterable[bytes]) -> Iterator[list[bytes]]:

@@ -11,7 +11,7 @@ from build_farm.store.claims import Claim
 from build_farm.store.documents import decode, decode_if_sound, encode
 from build_farm.store.hauling import consolidated
 from build_farm.store.objects import Objects
-from build_farm.store.releases import Layout, Notes, document_names, layout_name, notes_name, root_name
+from build_farm.store.releases import Layout, Notes, document_names, layout_name, notes_name, root_name, signatures_name
 from build_farm.store.storage import Storage
 from build_farm.store.trust import Signature, add_signatures
 
@@ -75,7 +75,7 @@ def commit(
 
     if messages:
         storage.update(notes_name(digest), lambda _: encode(Notes(FORMAT, dict(messages))))
-    if signatures:
+    if signatures or storage.read(signatures_name(digest)) is not None:
         add_signatures(storage, digest, signatures)
     storage.update(layout_name(digest), merged)
     storage.update(root_name(digest), lambda _: root)

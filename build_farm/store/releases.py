@@ -57,6 +57,8 @@ def parse_layout(digest: str, data: bytes | None) -> dict[str, tuple[str, ...]]:
     layout = decode(data, Layout, layout_name(digest)).packs
     if not all(is_digest(f"sha256:{name}") for names in layout.values() for name in names):
         raise damaged(layout_name(digest), "it lists a name that is no pack's")
+    if not layout:
+        raise damaged(layout_name(digest), "it lists no target")
     return layout
 
 

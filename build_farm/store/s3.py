@@ -25,7 +25,7 @@ from build_farm.store.storage import MAX_DOCUMENT_BYTES, MAX_PACK_BYTES, Change,
 
 _CREDENTIALS = "the server does not accept the credentials. Check $AWS_ACCESS_KEY_ID, its secret, or $AWS_PROFILE."
 _EXPIRED = "the credentials have expired. Renew them."
-_FULL = "the server's disk is full, or the bucket is at its quota. Free some space there; `gc` removes old releases."
+_FULL = "the server's disk is full, or the bucket is at its quota. Free some space there."
 _EXPLANATIONS = {
     "InvalidAccessKeyId": _CREDENTIALS,
     "SignatureDoesNotMatch": _CREDENTIALS,

@@ -8,11 +8,13 @@ from build_farm.model.variants import Built, Failed
 from build_farm.store.cache import Cache, Key, Results, by_group
 from build_farm.store.claims import Claim
 from build_farm.store.hauling import Haul
-from build_farm.store.objects import Objects
+from build_farm.store.objects import Objects, likely_packs
 from build_farm.store.parallel import for_each
-from build_farm.store.releases import pack_names
+from build_farm.store.readonly import ReadOnly
 from build_farm.store.storage import Storage
 from build_farm.store.store import is_store, make_store
+
+_PACKS_AT_ONCE = 64
 
 
 class SharedCache:
@@ -23,7 +25,9 @@ class SharedCache:
         self.trouble: StoreError | None = None
         self._remote = remote
         self._local = local
-        self._read_only = read_only
+        self._read_only = read_only or isinstance(remote, ReadOnly)
+        # Code objects that its segments name, and its packs lack.
+        self._lost: set[str] = set()
         self._seen: dict[str, dict[str, Built | Failed]] = {}
 
     def pull(self, jobs: Collection[Key]) -> Results:
@@ -49,28 +53,33 @@ class SharedCache:
         hits = {(group, job): self._seen[group][job] for group, job in jobs if job in self._seen[group]}
         code = set(_code(hits.values()))
         here = self._local.sound(code)
-        if code - here:
-            here |= Haul(self._remote, pack_names(self._remote)).carry(code - here, self._local).placed.keys()
+        likely, others = likely_packs(self._remote, self._remote.scan("packs")) if code - here else ([], [])
+        for names in (likely, *(others[at : at + _PACKS_AT_ONCE] for at in range(0, len(others), _PACKS_AT_ONCE))):
+            if code - here:
+                here |= Haul(self._remote, names).carry(code - here, self._local).placed.keys()
+        self._lost |= code - here
         return {key: item for key, item in hits.items() if isinstance(item, Failed) or item.digest in here}
 
     def _push(self, results: Results, threads: int) -> None:
+        def is_new(group: str, job: str, item: Built | Failed) -> bool:
+            return self._seen[group].get(job) != item or (isinstance(item, Built) and item.digest in self._lost)
+
         def add(group: str) -> None:
-            if new := {job: item for job, item in groups[group].items() if self._seen[group].get(job) != item}:
-                cache.add(group, new)
-                cache.merge(group, new)
+            cache.add(group, groups[group])
+            cache.merge(group, groups[group])
 
         make_store(self._remote)
-        cache, groups = Cache(self._remote), by_group(results)
-        code = dict.fromkeys(digest for group in groups.values() for digest in _code(group.values()))
-        with Claim(self._remote) as claim:
-            remote = Objects(self._remote, claim)
-            there = remote.locate(code)
-            missing = [digest for digest in code if digest not in there]
-            # Packed here and copied as they are, so that nothing is compressed twice.
-            placed = self._local.locate(missing)
-            placed |= self._local.pack([(self._local.read(d) for d in missing if d not in placed)], threads)
-            Haul(self._local.storage, set(placed.values()), trim=True).carry(missing, remote)
-        self._read(groups)
+        self._read({group for group, _ in results})
+        cache, groups = Cache(self._remote), by_group({k: item for k, item in results.items() if is_new(*k, item)})
+        if code := dict.fromkeys(digest for group in groups.values() for digest in _code(group.values())):
+            with Claim(self._remote) as claim:
+                remote = Objects(self._remote, claim)
+                there = remote.locate(code, thorough=False)
+                missing = [digest for digest in code if digest not in there]
+                # Packed here and copied as they are, so that nothing is compressed twice.
+                placed = self._local.locate(missing)
+                placed |= self._local.pack([(self._local.read(d) for d in missing if d not in placed)], threads)
+                Haul(self._local.storage, set(placed.values()), trim=True).carry(missing, remote)
         for_each(self._remote, add, groups)
 
     def _read(self, groups: Collection[str]) -> None:

@@ -133,8 +133,8 @@ def existing_storage(location: Location) -> Storage:
     storage = open_storage(location)
     if not is_store(storage) and not _is_empty(storage):
         raise StoreError(
-            f"there is no store at {storage.location}: it has no {_MARKER}. Build or fetch into it first, or name "
-            "another with --store or $BUILD_FARM_STORE."
+            f"there is no store at {storage.location}: it has no {_MARKER}. Check the path, or build, push or fetch "
+            "into it first."
         )
     return storage
 
@@ -147,15 +147,19 @@ def writable(storage: Storage) -> Storage:
 
 def make_store(storage: Storage) -> Storage:
     """For a writer: the store is made if it is absent."""
-    if not is_store(writable(storage)):
+    if decode_if_sound(writable(storage).read(_MARKER), Versioned, _marker_of(storage)) is None:
         storage.write(_MARKER, encode(Versioned(FORMAT)))
     return storage
 
 
 def is_store(storage: Storage) -> bool:
     if (marker := storage.read(_MARKER)) is not None:
-        decode(marker, Versioned, f"the store {storage.location} ({_MARKER})")
+        decode(marker, Versioned, _marker_of(storage))
     return marker is not None
+
+
+def _marker_of(storage: Storage) -> str:
+    return f"the store {storage.location} ({_MARKER})"
 
 
 def _is_empty(storage: Storage) -> bool:

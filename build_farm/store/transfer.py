@@ -41,12 +41,14 @@ def copy(
     refs: Sequence[Ref] = (),
     targets: Collection[str] = (),
     outward: bool = False,
+    guarded: bool = False,
     signatures: Sequence[Signature] = (),
     progress: TransferProgress | None = None,
 ) -> Transfer:
     """Copy what `to` lacks of the release, and then point `refs` at it.
 
-    `targets` defaults to all that the source holds. `outward` says that others will fetch from `to`.
+    `targets` defaults to all that the source holds. `outward` says that others will fetch from `to`, and
+    `guarded` that they need all targets.
     """
     chosen = _chosen(release, targets)
     signed = (*read_signatures(release.storage, release.digest), *signatures)
@@ -62,11 +64,13 @@ def copy(
         except VanishedError:  # Not by our `gc`, which heeds the claim, but by a lifecycle rule or by hand.
             held, code, hauled = attempt()
         lacking = [target.name for target in release.root.targets if target.name not in held]
-        if outward and refs and lacking and not targets:
+        if guarded and refs and lacking and not targets:
             raise UsageError(
                 f"{refs[0]} was not moved: neither {release.location} nor {to.location} has this release for "
                 f"{listing(lacking)}. Fetch those first, or name the targets to push with --target."
             )
+        # What production follows must not move to a part of a release.
+        refs = [ref for ref in refs if ref.tag or not (guarded and lacking)]
         for ref in refs:
             Store(to).move(ref, release.digest)
     moved = len(code.intersection(hauled.placed))
@@ -76,6 +80,7 @@ def copy(
         source=release.location,
         destination=to.location,
         targets=tuple(chosen),
+        lacking=tuple(lacking),
         moved=moved,
         reused=len(code) - moved,
         bytes=hauled.bytes,

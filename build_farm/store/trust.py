@@ -1,7 +1,7 @@
 """Signatures on releases, and the keys whose signatures count."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
@@ -38,12 +38,16 @@ def short(key: str) -> str:
 
 def key_sources(given: Keys, env: Mapping[str, str] = os.environ) -> tuple[str, ...]:
     """The keys that were given, else those of the variable. Paths are made absolute, for the sake of children."""
-    if given:
-        sources = [os.fspath(item) for item in ([given] if isinstance(given, str | os.PathLike) else given)]
-    else:
-        sources = list(filter(str.strip, env.get(VARIABLE, "").split(os.pathsep)))
-        if VARIABLE in env and not sources:  # Most likely a secret that did not arrive, so do not trust everything.
-            raise UsageError(f"${VARIABLE} is set, but empty. Name the trusted keys in it, or unset it.")
+    if given is None and VARIABLE not in env:
+        return ()
+    named = (
+        env[VARIABLE].split(os.pathsep) if given is None else [given] if isinstance(given, str | os.PathLike) else given
+    )
+    sources = [os.fspath(item) for item in named if os.fspath(item).strip()]
+    if not sources:  # Most likely a secret that did not arrive, so do not trust everything.
+        raise UsageError(
+            f"{f'${VARIABLE}' if given is None else '--trust'} is empty. Name the trusted keys, or leave it out."
+        )
     return tuple(os.path.abspath(source) if os.path.exists(source) else source for source in sources)
 
 
@@ -60,21 +64,35 @@ def read_signatures(storage: Storage, digest: str) -> tuple[Signature, ...]:
     return () if data is None else decode(data, _Signatures, signatures_name(digest)).signatures
 
 
-def add_signatures(storage: Storage, digest: str, new: Iterable[Signature]) -> None:
+def add_signatures(storage: Storage, digest: str, new: Sequence[Signature]) -> None:
+    """It also drops those that are damaged."""
+
     def change(data: bytes | None) -> bytes:
         old = decode_if_sound(data, _Signatures, signatures_name(digest))
-        return encode(_Signatures(FORMAT, tuple(sorted({*(old.signatures if old else ()), *new}))))
+        signatures = sound_signatures([*(old.signatures if old else ()), *new], digest)
+        return encode(_Signatures(FORMAT, tuple(sorted(set(signatures)))))
 
     storage.update(signatures_name(digest), change)
 
 
-def vouch(storage: Storage, digest: str, name: str | None, trusted: frozenset[str]) -> Signature:
-    """A trusted key's valid signature of this release, under `name` if one is asked for."""
+def sound_signatures(signatures: Sequence[Signature], digest: str) -> list[Signature]:
+    """Those that match the release, whoever made them. An install that cannot tell takes all to match."""
+    from importlib.util import find_spec
+
+    return [item for item in signatures if find_spec("cryptography") is None or _matches(item, digest)]
+
+
+def _matches(signature: Signature, digest: str) -> bool:
     from build_farm.store.keys import is_signed
 
+    return is_signed(signature.key, signature.signature, statement(signature.name, digest))
+
+
+def vouch(storage: Storage, digest: str, name: str | None, trusted: frozenset[str]) -> Signature:
+    """A trusted key's valid signature of this release, under `name` if one is asked for."""
     signatures = read_signatures(storage, digest)
     ours = [item for item in signatures if item.key in trusted]
-    valid = [item for item in ours if is_signed(item.key, item.signature, statement(item.name, digest))]
+    valid = [item for item in ours if _matches(item, digest)]
     if found := next((item for item in valid if name in (None, item.name)), None):
         return found
     if valid:

@@ -4,9 +4,9 @@ from build_farm.model.errors import DamagedStoreError, ReleaseNotFoundError, Unt
 from build_farm.model.results import Verification
 from build_farm.store.documents import damaged
 from build_farm.store.packs import Pack, open_pack
-from build_farm.store.releases import StoredRelease
+from build_farm.store.releases import StoredRelease, signatures_name
 from build_farm.store.store import Store
-from build_farm.store.trust import read_signatures
+from build_farm.store.trust import read_signatures, sound_signatures
 
 
 def verify(store: Store, ref: str | None) -> Verification:
@@ -19,7 +19,9 @@ def verify(store: Store, ref: str | None) -> Verification:
         try:
             release = store.release(name)
             release.messages()
-            read_signatures(store.storage, release.digest)
+            signatures = read_signatures(store.storage, release.digest)
+            if len(sound_signatures(signatures, release.digest)) < len(signatures):
+                damage.append(str(damaged(signatures_name(release.digest), "a signature does not match the release")))
         except (DamagedStoreError, UntrustedError) as error:
             damage.append(str(error))
             continue

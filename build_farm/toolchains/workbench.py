@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from build_farm.model.encoding import digest_of
+from build_farm.model.encoding import digest_of, fingerprint
 from build_farm.model.errors import Problem
 from build_farm.model.manifest import Entry
 from build_farm.model.targets import Target
@@ -18,7 +18,7 @@ from build_farm.toolchains.contract import Binding, Compiled, Compiler, Job, Kee
 from build_farm.toolchains.importing import NotImportableError, import_module, import_object
 from build_farm.toolchains.prebuilt.compiler import PrebuiltCompiler
 from build_farm.toolchains.tracing import Tracer
-from build_farm.toolchains.triton.compiler import TritonCompiler
+from build_farm.toolchains.triton.compiler import TritonCompiler, compiler_variables
 from build_farm.toolchains.triton.kernels import undecorate
 from build_farm.toolchains.watching import when_imported
 
@@ -32,7 +32,8 @@ class Workbench:
         self._tracer = Tracer(target)
         self._triton = TritonCompiler(self._tracer)
         self._prebuilt = PrebuiltCompiler(target)
-        # The content of each set-up module. It may change a compiler's settings, so it keys the build cache.
+        self._variables = compiler_variables()
+        # The content of each set-up module.
         self._set_up: dict[str, str] = {}
         self._flydsl: FlyDslCompiler | None = None
         when_imported("torch", self._pose_to_torch)
@@ -74,19 +75,24 @@ class Workbench:
 
     def bind(self, entry: Entry) -> Sequence[Binding]:
         bindings = self._owner(entry).bind(entry)
-        return [replace(binding, symbols=(*binding.symbols, *self._set_up.values())) for binding in bindings]
+        return [replace(binding, symbols=(*binding.symbols, *self._settings())) for binding in bindings]
 
     def trace(self, entry: Entry, points: range) -> Trace:
         """Call the entry's host function at the first of these points, and at more until some seconds have passed."""
         trace = self._tracer.trace(entry, points)
         for caught in trace.caught:
-            caught.symbols += tuple(self._set_up.values())
+            caught.symbols += self._settings()
         return trace
 
     def compile(self, job: Job, keep: Keep) -> Compiled | Unchanged | Failed:
         if job.toolchain == "flydsl":
             return self._with_flydsl().compile(job, keep)
         return (self._prebuilt if job.toolchain == "prebuilt" else self._triton).compile(job, keep)
+
+    def _settings(self) -> tuple[str, ...]:
+        """How the user's code may have changed the compilers' settings. It keys the build cache."""
+        now = compiler_variables()
+        return *self._set_up.values(), *([fingerprint(now)] if now != self._variables else [])
 
     def _with_flydsl(self) -> "FlyDslCompiler":
         importlib.import_module("flydsl.compiler")

@@ -5,20 +5,22 @@ import os
 import stat
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.machinery import FileFinder
 from typing import Any
 
 _UNSEEN = frozenset({"subprocess.Popen", "os.system", "os.posix_spawn", "os.exec", "socket.connect", "sqlite3.connect"})
 _HASHED_BYTES = 16 * 2**20
 _STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "")
-_stat = os.stat
+_SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/")
+_stat, _readlink = os.stat, os.readlink
 
 
 class Inputs:
     """Watches this process from now on. An input is `read:PATH`, `list:PATH`, `stat:PATH` or `find:FOLDER/MODULE`."""
 
     def __init__(self, scratch: str) -> None:
-        self._ignored = (f"{scratch}/", "/proc/", "/sys/", "/dev/")
+        self._scratch = f"{scratch}/"
         self._states: dict[str, str] = {}
         self._complete = True
         self._looking = False
@@ -26,7 +28,7 @@ class Inputs:
         self._before = {f"read:{file}" for file in _module_files()}
         sys.addaudithook(self._audit)
         # Python has no audit event for these.
-        for name in ("stat", "lstat", "access"):
+        for name in ("stat", "lstat", "access", "readlink"):
             setattr(os, name, self._watched(getattr(os, name)))
         FileFinder.find_spec = self._watched_finder(FileFinder.find_spec)  # type: ignore[method-assign]
 
@@ -43,7 +45,7 @@ class Inputs:
         return [item for item in dict.fromkeys(items) if item not in self._before]
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open":
+        if event == "open" or (event == "ctypes.dlopen" and "/" in str(arguments[0])):
             self._note("read", arguments[0])
         elif event in ("os.listdir", "os.scandir"):
             if arguments[0] != self._searching:
@@ -81,16 +83,20 @@ class Inputs:
         if self._looking or not isinstance(path, str | bytes | os.PathLike):
             return
         name = os.path.join(os.getcwd(), os.fsdecode(path))
-        if (
-            f"{how}:{name}" not in self._states
-            and not f"{name}/".startswith(self._ignored)
-            and "__pycache__" not in name
-        ):
+        item = f"{how}:{name}"
+        if item not in self._states and not f"{name}/".startswith(self._scratch) and "__pycache__" not in name:
             self._looking = True
             try:
-                self._states[f"{how}:{name}"] = state_of(f"{how}:{name}")
+                if not _is_the_kernels(name):
+                    self._states[item] = state_of(item)
             finally:
                 self._looking = False
+
+
+def _is_the_kernels(path: str) -> bool:
+    """Such a file describes the process or the machine. A checkout may lie in /dev/shm, or be reached through /proc."""
+    real = f"{os.path.realpath(path)}/" if f"{path}/".startswith(_SYSTEM_FOLDERS) else ""
+    return real.startswith(_SYSTEM_FOLDERS) and not real.startswith("/dev/shm/")
 
 
 def _module_files() -> list[str]:
@@ -121,6 +127,9 @@ def state_of(item: str) -> str:
         if how == "list":
             names = sorted(set(os.listdir(os.fsencode(path))) - {b"__pycache__"})
             return hashlib.sha256(b"/".join(names)).hexdigest()[:24]
+        if how == "stat":
+            with suppress(OSError):  # What was asked may be where a link leads.
+                return f"{_readlink(path)!r} {os.path.exists(path) and _stat(path).st_size}"
         found = _stat(path)
         if not stat.S_ISREG(found.st_mode):
             return "present"

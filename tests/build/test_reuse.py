@@ -81,3 +81,28 @@ def fill(x):
     # A package now hides the module of the same name.
     project.kernels("@triton.jit\ndef fill(x):\n    tl.store(x, 5)", "ops/__init__.py")
     assert build()[:2] == (True, 1)
+
+
+def test_a_link_that_is_turned_and_a_variable_that_the_library_sets_are_edits_too(project):
+    def release():
+        return api.build(project.folder / "demo.yaml", store=project.store, jobs=1).releases["demo"]
+
+    for number in "12":
+        project.write(f"v{number}/add.txt", number)
+    (project.folder / "tuned").symlink_to("v1")
+    project.kernels("""
+import os, pathlib
+ADD = tl.constexpr(int((pathlib.Path("tuned").resolve() / "add.txt").read_text()))
+
+@triton.jit
+def add(x):
+    at = tl.arange(0, 256)
+    tl.store(x + at, tl.load(x + at) + ADD)
+""")
+    project.manifest('- {name: add, kernel: "ops:add", signature: {x: "*i32:16:small"}}')
+    first = release()
+    (project.folder / "tuned").unlink()
+    (project.folder / "tuned").symlink_to("v2")
+    second = release()
+    project.edit("ops.py", "ADD = ", "os.environ['AMDGCN_USE_BUFFER_OPS'] = '0'\nADD = ")
+    assert len({first, second, release()}) == 3

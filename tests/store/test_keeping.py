@@ -177,3 +177,18 @@ def test_gc_beside_a_running_build_takes_nothing_that_it_needs(built):
     result = api.build(built.folder / "demo.yaml", store=built.store, jobs=1, progress=Sweeper())
     assert (result.compiled, len(swept), len(swept[0].releases)) == (2, 3, 1)
     assert api.verify(store=built.store).objects == 6 and not api.verify(store=built.store).damage
+
+
+def test_gc_makes_room_for_its_notice_in_a_full_store_or_says_what_to_delete(tmp_path, monkeypatch):
+    def write(storage, name, data, **options):
+        if full.exists():
+            raise build_farm.StoreError("No space left on device.")
+        original(storage, name, data, **options)
+
+    versions(tmp_path, 2)
+    original, full = Directory.write, tmp_path / "store.json"
+    monkeypatch.setattr(Directory, "write", write)
+    with pytest.raises(build_farm.StoreError, match=r"delete (packs|releases)/\w+"):
+        empty(tmp_path)
+    (full := tmp_path / f"tmp/{'0' * 24}").write_text("what a killed writer left")
+    assert len(empty(tmp_path).releases) == 1 and not full.exists()

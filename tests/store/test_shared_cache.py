@@ -66,7 +66,15 @@ def test_shards_fill_the_cache_and_a_last_build_publishes_the_same_release(proje
 
 
 @pytest.mark.parametrize(
-    "options", [{"shard": "0/2"}, {"shard": "3"}, {"shard": "1/2", "tag": "x"}, {"cache_read_only": True}]
+    "options",
+    [
+        {"shard": "0/2"},
+        {"shard": "3"},
+        {"shard": "1/2", "tag": "x"},
+        {"cache_read_only": True},
+        {"cache": ""},
+        {"cache": "http://x"},
+    ],
 )
 def test_flags_that_make_no_sense_are_refused(built, options):
     with pytest.raises(UsageError, match=r"--shard|--cache"):

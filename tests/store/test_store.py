@@ -74,7 +74,7 @@ def test_damage_is_refused_with_its_digest_and_a_build_repairs_it(built, hip):
 def test_a_damaged_cache_costs_a_compile_and_nothing_more(built):
     for segment in built.store.glob("cache/*/*"):
         segment.write_bytes(segment.read_bytes()[:-3])
-    again = built.build()
+    again = built.build(env={"XDG_CACHE_HOME": str(built.folder / "another-machine")})
     assert (again["compiled"], again["releases"]) == (4, built.report["releases"])
     assert built.build()["compiled"] == 0
 

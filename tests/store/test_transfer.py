@@ -61,6 +61,26 @@ def test_ten_thousand_objects_take_few_requests_and_an_edit_moves_little(tmp_pat
     assert proxy.traffic()[1] < 1.3 * 200 * 1000 and is_whole(site, 10_000)
 
 
+def test_a_push_does_not_search_every_pack_of_a_large_remote(ci, bucket, proxy):
+    remote = open_storage(bucket)
+    for number in range(60):
+        remote.write(f"packs/{number:064x}", b"of another release")
+    api.push("demo", bucket, store=ci)
+    synthetic.release(ci, kernels=3)
+    proxy.traffic()
+    assert api.push("demo", bucket, store=ci).moved == 6 and proxy.traffic()[0] < 70
+
+
+def test_a_damaged_marker_is_repaired_and_an_empty_layout_is_refused(ci, site):
+    api.fetch("demo", ci, store=site)
+    (site / "store.json").write_text("{")
+    api.fetch("demo", ci, store=site)
+    assert is_whole(site)
+    next(ci.glob("layouts/*")).write_text('{"format":1,"packs":{}}')
+    with pytest.raises(DamagedStoreError, match="lists no target"):
+        api.fetch("demo", ci, store=site)
+
+
 def test_many_edits_do_not_scatter_a_release(tmp_path, ci, site):
     remote = tmp_path / "remote"
     for count in range(16):
@@ -119,9 +139,12 @@ def test_a_store_with_some_targets_does_not_move_a_remote_ref_unless_asked(ci, s
     api.fetch("demo", ci, store=site, targets=["GFX942:xnack-"])
     with pytest.raises(UsageError, match=r"demo was not moved: .* for sm_90"):
         api.push("demo", tmp_path / "remote", store=site)
-    api.push("demo", tmp_path / "remote", store=site, targets=["gfx942"])
+    assert api.push("demo", tmp_path / "remote", store=site, targets=["gfx942"]).ref is None
+    api.tag("demo", "demo:amd", store=site)
+    assert api.push("demo:amd", tmp_path / "remote", store=site, targets=["gfx942"]).lacking == ("sm_90",)
+    assert [tag.ref for tag in api.tags(store=tmp_path / "remote")] == ["demo:amd"]
     with pytest.raises(UsageError, match="only for gfx942, not for sm_90"):
-        api.fetch("demo", tmp_path / "remote", store=site, targets=["sm_90"])
+        api.fetch("demo:amd", tmp_path / "remote", store=site, targets=["sm_90"])
     with pytest.raises(UsageError, match="did you mean `gfx942`"):
         api.fetch("demo", ci, store=site, targets=["gfx924"])
 

@@ -117,3 +117,13 @@ def test_a_key_that_is_missing_or_wrong_fails_closed_and_is_not_repeated(remote,
         monkeypatch.setenv(variable, "")
         with pytest.raises(UsageError, match=f"{variable} is .*empty"):
             api.push("demo", "elsewhere", store=remote)
+
+
+def test_empty_keys_fail_closed_and_a_damaged_signature_is_named_and_repaired(remote):
+    for trust in ("", []):
+        with pytest.raises(UsageError, match="is empty"):
+            build_farm.open_release("demo", remote, trust=trust)
+    own(remote, "signatures").write_text(own(remote, "signatures").read_text().replace("demo", "deno"))
+    assert "a signature does not match" in api.verify(store=remote).damage[0]
+    api.push("demo", remote, store="built")
+    assert not api.verify(store=remote).damage

@@ -47,7 +47,7 @@ def test_every_point_is_called_and_each_variant_knows_its_shapes(project):
     one, many = (
         project.build("-j", jobs, "--store", jobs, env={"XDG_CACHE_HOME": f"{project.folder}-{jobs}"}) for jobs in "15"
     )
-    assert one["releases"] == many["releases"] and one["compiled"] == 4
+    assert one["releases"] == many["releases"] and [v["status"] for v in one["variants"]] == ["built"] * 4
 
 
 def test_every_form_of_argument_reaches_the_function(project):

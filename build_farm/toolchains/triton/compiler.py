@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 from triton import knobs
-from triton._C.libtriton import ir
+from triton._C.libtriton import get_cache_invalidating_env_vars, ir
 from triton.compiler.compiler import ASTSource
 from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
 from triton.experimental.gluon._runtime import GluonASTSource
@@ -28,6 +28,13 @@ from build_farm.toolchains.triton.kernels import Decorated, backend_for, describ
 from build_farm.toolchains.triton.posing import pose_as
 from build_farm.toolchains.triton.stages import Lowering
 from build_farm.toolchains.triton.tracing import Catcher, Seen
+
+
+def compiler_variables() -> dict[str, str]:
+    """The variables that steer Triton, as they are now: a library may set them, also through `triton.knobs`."""
+    ours = {name: text for name, text in os.environ.items() if name.startswith(("TRITON_", "AMDGCN_"))}
+    # A path names a cache or a dump, and differs between machines.
+    return {name: text for name, text in ours.items() if "/" not in text} | dict(get_cache_invalidating_env_vars())
 
 
 class TritonCompiler:
@@ -74,7 +81,7 @@ class TritonCompiler:
             keep("mlir", module.str_nodebug())
             # A hook may have swapped in stages that read anything.
             hooked = getattr(knobs.runtime, "add_stages_inspection_hook", None) and os.urandom(16).hex()
-            settings = value_key((seen.kernel.options, job.specialization.options, hooked))
+            settings = value_key((seen.kernel.options, job.specialization.options, compiler_variables(), hooked))
             lowering = Lowering(self._stages, stages, {"target": backend.target, **vars(options)}, settings)
             digest = lowering.simplify(module)
             if job.earlier and job.earlier.ir == digest:
