@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks import workloads
 from benchmarks.contenders import Builders
 from benchmarks.measuring import contest, spread, timed
-from benchmarks.workloads import ROOT
+from benchmarks.workloads import ROOT, Workload
 from build_farm.build.pool import usable_cores
 
 
@@ -33,25 +33,33 @@ def traced(work: Path, rounds: int, manifest: Path = ROOT / "benchmarks/manifest
 
 
 def rebuilds(work: Path, rounds: int) -> None:
-    values = list(range(2, 2002))
-    builders = Builders(workloads.write_table(work, values))
-    cold = timed({"cold": lambda _: builders.ours(work)}, 1)[0]["cold"]
+    builders = _one_row(work, rounds, "small kernels", workloads.small(0), "A", 2000)
     builders.pool(work)
-    contest(
-        "no-op, 2,000 variants", lambda _: builders.ours(work), "warm pool", lambda _: builders.pool(work), 3 * rounds
-    )
-    fresh = itertools.count(10_000)
+    title = f"no-op, {len(builders.jobs):,} variants"
+    contest(title, lambda _: builders.ours(work), "warm pool", lambda _: builders.pool(work), 3 * rounds)
+
+
+def table(work: Path, rounds: int) -> None:
+    tile = workloads.gemms({"BLOCK_M": [64], "BLOCK_N": [64], "BLOCK_K": [64]})
+    _one_row(work, rounds, "GEMMs", tile, "GROUP_M", 500)
+
+
+def _one_row(work: Path, rounds: int, what: str, workload: Workload, column: str, rows: int) -> Builders:
+    values, fresh = list(range(2, rows + 2)), itertools.count(10_000)
+    builders = Builders(workloads.write_table(work, workload, column, values))
+    (cold,) = timed({"cold": lambda _: builders.ours(work)}, 1)[0]["cold"]
 
     def edited(_: Path) -> None:
-        values[1000] = next(fresh)
-        workloads.write_table(work, values)
+        values[rows // 2] = next(fresh)
+        workloads.write_table(work, workload, column, values)
         builders.ours(work)
         if builders.compiled != 1:
             raise SystemExit(f"one row changed, and {builders.compiled} variants were compiled")
 
     again = timed({"again": edited}, 3 * rounds)[0]["again"]
-    ratio = cold[0] / statistics.median(again)
-    print(f"one table row of 2,000 changed: {spread(again)}, cold {cold[0]:.1f} s: {ratio:.0f}x as fast")
+    ratio = cold / statistics.median(again)
+    print(f"one row of {rows:,} {what} changed: {spread(again)}, cold {cold:.1f} s: {ratio:.0f}x as fast", flush=True)
+    return builders
 
 
 def cores(work: Path, rounds: int) -> None:
@@ -74,7 +82,7 @@ def cores(work: Path, rounds: int) -> None:
         print(f"cold, 96 GEMMs, {count} cores: {spread(seconds)}: {ratio:.2f}x as fast")
 
 
-PARTS = {part.__name__: part for part in (small, gemms, traced, rebuilds, cores)}
+PARTS = {part.__name__: part for part in (small, gemms, traced, rebuilds, table, cores)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -29,10 +29,12 @@ def small(count: int) -> Workload:
     return Workload("benchmarks.kernels:axpy", signature, {"A": list(range(2, count + 2)), "BLOCK": [1024]})
 
 
-def write_table(folder: Path, values: list[int]) -> Path:
-    """The small kernel, with a row of a tuned table for each value. Returns the manifest."""
-    (folder / "tuned.csv").write_text("M,A\n" + "".join(f"{row},{value}\n" for row, value in enumerate(values, 1)))
-    return replace(small(0), matrix={"BLOCK": [1024]}, tables=("tuned.csv",)).write_manifest(folder / "bench.yaml")
+def write_table(folder: Path, workload: Workload, column: str, values: list[int]) -> Path:
+    """`column` comes from a tuned table, with a row for each value. Returns the manifest."""
+    rows = "".join(f"{row},{value}\n" for row, value in enumerate(values, 1))
+    (folder / "tuned.csv").write_text(f"M,{column}\n{rows}")
+    matrix = {name: own for name, own in workload.matrix.items() if name != column}
+    return replace(workload, matrix=matrix, tables=("tuned.csv",)).write_manifest(folder / "bench.yaml")
 
 
 # No two of these share a loop, which is the worst case for compression.

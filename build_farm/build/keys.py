@@ -1,7 +1,7 @@
 """The build cache's keys."""
 
 from build_farm.build.planning import Family
-from build_farm.model.encoding import fingerprint, hex_of
+from build_farm.model.encoding import digest_of, fingerprint, hex_of
 from build_farm.model.variants import Specialization
 from build_farm.toolchains.contract import Installation
 
@@ -22,4 +22,4 @@ def lineage_key(family: Family, installation: Installation) -> str:
 
 def job_key(specialization: Specialization) -> str:
     """Unique within a group, for which half a SHA-256 is ample."""
-    return hex_of(fingerprint(specialization.key))[:32]
+    return hex_of(digest_of(specialization.key.encode()))[:32]

@@ -1,13 +1,13 @@
 """A whole build: plan, compile, and, if all is well, publish."""
 
 import os
-import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
 import msgspec
 from msgspec import Struct
 
+from build_farm.build.advice import with_advice
 from build_farm.build.assembly import shards_of
 from build_farm.build.compiling import compile_all
 from build_farm.build.outcomes import Outcomes
@@ -16,8 +16,7 @@ from build_farm.build.pool import Pool
 from build_farm.build.scheduling import Caps, open_runner
 from build_farm.build.workplace import Workplace, open_workplace
 from build_farm.model.release import Ref
-from build_farm.model.results import BuildResult, PlannedVariant, Progress, VariantResult
-from build_farm.model.values import value_key
+from build_farm.model.results import BuildResult, Progress, VariantResult
 from build_farm.model.variants import Toolchain
 from build_farm.store.publishing import publish
 from build_farm.store.storage import Storage
@@ -77,7 +76,7 @@ def run_build(order: Order, progress: Progress | None) -> BuildResult:
             workplace.check_kept()
         moved = tuple(str(Ref(name, tag)) for name in releases for tag in tags)
         warnings = (*workplace.warnings(), *planned.warnings)
-    return BuildResult(releases, moved, outcomes.compiled, _with_advice(results, order), warnings)
+    return BuildResult(releases, moved, outcomes.compiled, with_advice(results, order.flags), warnings)
 
 
 def _share_of(families: Sequence[Family], part: int, parts: int) -> list[Family]:
@@ -112,36 +111,3 @@ def _published(
         )
         for name, pairs in members.items()
     }
-
-
-def _with_advice(results: Sequence[VariantResult], order: Order) -> tuple[VariantResult, ...]:
-    if not any(result.failure for result in results):
-        return tuple(results)
-
-    def keys(variant: PlannedVariant) -> tuple[str, str]:
-        kernel = value_key((variant.release, variant.name, str(variant.kernel)))
-        return kernel, kernel + value_key(variant.config)
-
-    fine: dict[str, dict[str, bool]] = {}
-    for result in results:
-        for key in keys(result.variant):
-            targets, name = fine.setdefault(key, {}), result.variant.target.name
-            targets[name] = targets.get(name, True) and not result.failure
-
-    def advised(result: VariantResult) -> VariantResult:
-        variant, failure = result.variant, result.failure
-        assert failure is not None
-        manifest = os.path.join(".", variant.manifest) if variant.manifest.startswith("-") else variant.manifest
-        command = ["build-farm", "build", manifest, "--only", variant.id, *order.flags]
-        same_kernel, same_config = (fine[key] for key in keys(variant))
-        # Host code tunes each target in its own way, so the kernel may build elsewhere in other configs only.
-        builds_on = tuple(
-            name for name, ok in (same_kernel | same_config if failure.lacks else same_config).items() if ok
-        )
-        if failure.ir and failure.kind in ("compile", "crash"):
-            failure = msgspec.structs.replace(
-                failure, remedy=f"{failure.remedy}\nfor a bug report, the IR is in {failure.ir[-1]}"
-            )
-        return msgspec.structs.replace(result, failure=failure, builds_on=builds_on, rebuild=shlex.join(command))
-
-    return tuple(advised(result) if result.failure else result for result in results)

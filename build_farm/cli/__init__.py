@@ -1,5 +1,6 @@
 """The `build-farm` command: parse, call one function of the API, render."""
 
+import atexit
 import gc
 import signal
 import sys
@@ -28,8 +29,9 @@ def main() -> NoReturn:
     arguments = sys.argv[1:]
     # A CI job is cancelled with SIGTERM.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    # A build makes millions of values and almost no cycles, and the default would scan them again and again.
+    # A build makes millions of values and almost no cycles, and the default would scan them often, and at exit.
     gc.set_threshold(100_000, 50, 100)
+    atexit.register(gc.freeze)
     try:
         sys.exit(commands.main(arguments, prog_name="build-farm", standalone_mode=False))
     except click.ClickException as usage:

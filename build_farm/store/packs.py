@@ -20,6 +20,8 @@ _HEADER = struct.Struct("<8sI")  # magic, format version
 _RECORD = struct.Struct("<32sIIII")  # SHA-256; the frame's offset and size; the blob's, inside the frame
 _TRAILER = struct.Struct("<I")  # the number of records
 _LEVEL = 19
+# Every edit rewrites its kernel's shard, and on JSON the highest level takes long to gain little.
+_QUICK_LEVEL, _LARGE_SHARD_BYTES = 9, 128 * 2**10
 _SMALL_INDEX = 128  # records; reading so many costs no more than a few searches
 _FRAMES_KEPT = 4
 CHUNK_BYTES = 16 * 2**20
@@ -46,7 +48,9 @@ def compress(blobs: Sequence[bytes]) -> Frame:
     if starts[-1] > MAX_FRAME_BYTES:
         raise UsageError(f"a code object or shard is over {MAX_FRAME_BYTES // 2**20} MiB. Split its entry or kernel.")
     spans = {digest_of(blob): (start, len(blob)) for blob, start in zip(blobs, starts, strict=False)}
-    return Frame(spans, zstandard.compress(b"".join(blobs), _LEVEL))
+    data = b"".join(blobs)
+    is_large_shard = data.startswith(b"{") and len(data) > _LARGE_SHARD_BYTES
+    return Frame(spans, zstandard.compress(data, _QUICK_LEVEL if is_large_shard else _LEVEL))
 
 
 def encode_pack(frames: Sequence[Frame]) -> bytes:

@@ -12,6 +12,8 @@ from build_farm.model.errors import ManifestError, Position, Problem
 from build_farm.model.values import Value
 
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
+# How spreadsheets keep a number from being reformatted.
+_AS_TEXT = re.compile(r'^="(.*)"$|^\'(?=[-+]?\d)')
 _NUMBER = re.compile(r"[-+]?(\d{1,18}([.,]\d*)?|[.,]\d+)(e[-+]?\d{1,2})?", re.IGNORECASE)
 _SPACED = re.compile(r"[-+]?\d{1,3}([\s'\u2019]\d{3})+([.,]\d+)?")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*([.,]\d+)?")
@@ -68,7 +70,7 @@ def _lines(text: str, path: str, delimiter: str, *, strict: bool) -> list[Line]:
     reader, lines, number = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True), [], 1
     try:
         for raw in reader:
-            cells = [re.sub(r'^="(.*)"$|^\'(?=[-+]?\d)', r"\1", cell.strip(_PADDING)) for cell in raw]
+            cells = [cell if cell.isdigit() else _AS_TEXT.sub(r"\1", cell.strip(_PADDING)) for cell in raw]
             while cells and not cells[-1]:
                 cells.pop()
             if strict and any(cell.count(delimiter) >= max(len(raw) - 1, 1) and "\n" in cell for cell in raw):
@@ -108,6 +110,8 @@ def read_column(name: str, cells: Sequence[Scalar], delimiter: str, fields: Fiel
 
 
 def _value(text: str, delimiter: str) -> Value:
+    if text.isascii() and text.isdigit():  # Most cells, and none of the patterns below concerns them.
+        return int(text)
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     text = re.sub(r"^\u2212(?=\d)", "-", text)
