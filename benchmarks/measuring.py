@@ -35,7 +35,7 @@ def run(module: str, *arguments: object, given: object = None, **variables: obje
 
 
 def spread(seconds: list[float]) -> str:
-    digits = 3 if max(seconds) < 1 else 2
+    digits = 4 if max(seconds) < 0.1 else 3 if max(seconds) < 1 else 2
     return f"{statistics.median(seconds):.{digits}f} s ({min(seconds):.{digits}f} to {max(seconds):.{digits}f})"
 
 

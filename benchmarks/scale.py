@@ -6,7 +6,6 @@ The kernels, the plan and the store are real. The code objects are synthetic: ra
 import argparse
 import json
 import random
-import resource
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -110,7 +109,8 @@ if __name__ == "__main__":
     if options.step:
         begun = time.perf_counter()
         own = STEPS[options.step[0]](Path(options.step[1]))
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+        # Not `getrusage`, whose peak is inherited from the parent.
+        peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 2**10
         print(json.dumps([own or time.perf_counter() - begun, peak]))
     else:
         measure(options.sizes, options.rounds)
