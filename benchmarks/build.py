@@ -16,7 +16,7 @@ from build_farm.build.pool import usable_cores
 
 
 def small(work: Path, rounds: int) -> None:
-    builders = Builders(workloads.small(64).write_manifest(work / "bench.yaml"))
+    builders = Builders(workloads.small(200).write_manifest(work / "bench.yaml"))
     contest(
         f"cold, {len(builders.jobs)} small kernels", builders.ours, "a process for each", builders.processes, rounds
     )

@@ -27,6 +27,8 @@ _START = (
     "from build_farm.build.worker import main; main(int(sys.argv.pop()), sys.argv.pop(), bool(sys.argv.pop()))"
 )
 _HOUSEKEEPING_SECONDS = 120
+# Each compile allocates and frees its whole IR. With these, malloc keeps that memory for the next, in huge pages.
+_MALLOC = {"hugetlb": 1, "top_pad": 2**24, "mmap_threshold": 2**24, "trim_threshold": 2**27, "tcache_count": 1000}
 
 
 class EndedError(Exception):
@@ -188,4 +190,5 @@ def _clean_environment(scratch: str) -> dict[str, str]:
         # Thread pools do not survive a fork, and we use the cores ourselves.
         "OMP_NUM_THREADS": "1",
         "OPENBLAS_NUM_THREADS": "1",
+        "GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items()),
     }
