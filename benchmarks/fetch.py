@@ -31,7 +31,7 @@ def download(folder: Path) -> int:
 
     pages = client.get_paginator("list_objects_v2").paginate(Bucket=BUCKET, Prefix="triton/")
     with ThreadPoolExecutor(THREADS) as threads:
-        return sum(threads.map(one, (item["Key"] for page in pages for item in page["Contents"])))
+        return sum(threads.map(one, (item["Key"] for page in pages for item in page.get("Contents", ()))))
 
 
 def prepare(work: Path, count: int) -> None:
@@ -78,7 +78,7 @@ def measure(work: Path, count: int, rounds: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=1, help="the baseline takes minutes for each")
     parser.add_argument("--objects", type=int, default=10_000)
     parser.add_argument("--work", type=Path, help="keep the kernels and the server's files here, for the next run")
     parser.add_argument("--download", type=Path, help=argparse.SUPPRESS)
