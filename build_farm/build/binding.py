@@ -55,14 +55,15 @@ class Survey:
             return cached
         self._pool.installation(site.env)  # First, so that the compiler is hashed while it is imported.
         failures = [self._load(site, entry) for entry in entries]
-        return [
-            [Binding(problems=(failure,))]
-            if failure
-            else known
-            if known or entry.call
-            else self._bind(site, entry, entries)
-            for entry, failure, known in zip(entries, failures, cached, strict=True)
-        ]
+        prepared: list[list[Binding] | Trace | None] = []
+        for entry, failure, known in zip(entries, failures, cached, strict=True):
+            if failure:
+                prepared.append([Binding(problems=(failure,))])
+            elif known or entry.call:
+                prepared.append(known)
+            else:
+                prepared.append(self._bind(site, entry, entries))
+        return prepared
 
     def _load(self, site: protocol.Site, entry: Entry) -> Problem | None:
         pool, request = self._pool, protocol.Load(entry)

@@ -57,17 +57,20 @@ def whole_size(content_range: str | None, received: int) -> int:
 class RemoteFile:
     remote = True
 
-    def __init__(self, what: str, size: int, tail: bytes, part: Callable[[str, int], bytes], checksum: str = ""):
-        """`part` takes the value of a Range header, and the number of bytes in that range."""
+    def __init__(self, what: str, size: int, tail: bytes, part: Callable[[str], bytes | None], checksum: str = ""):
+        """`part` takes the value of a Range header, and gives None if the file is gone."""
         if size > MAX_PACK_BYTES:
             raise too_large(what, MAX_PACK_BYTES)
         self.size = size
         self.checksum = checksum
+        self._what = what
         self._tail = tail
         self._part = part
 
     def read(self, offset: int, size: int) -> bytes:
         end, tail_at = min(offset + size, self.size), self.size - len(self._tail)
         stop = min(end, tail_at)
-        head = self._part(f"bytes={offset}-{stop - 1}", stop - offset) if offset < stop else b""
+        head = self._part(f"bytes={offset}-{stop - 1}") if offset < stop else b""
+        if head is None or len(head) != max(stop - offset, 0):
+            raise StoreError(f"{self._what} changed or went missing while it was read. Try again.")
         return head + self._tail[max(offset - tail_at, 0) : max(end - tail_at, 0)]

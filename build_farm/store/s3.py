@@ -66,11 +66,9 @@ class S3:
         return found[0] if found else None
 
     def open(self, name: str) -> RemoteFile | None:
-        def part(span: str, size: int) -> bytes:
+        def part(span: str) -> bytes | None:
             found = self._get(name, MAX_PACK_BYTES, Range=span)
-            if found is None or len(found[0]) != size:
-                raise StoreError(f"{self.location}/{name} changed or went missing while it was read. Try again.")
-            return found[0]
+            return found[0] if found else None
 
         if (found := self._get(name, MAX_PACK_BYTES, Range=f"bytes=-{TAIL_BYTES}")) is None:
             return None

@@ -51,11 +51,8 @@ class Web(ReadOnly):
         return self._get(name, "", lambda answer: self._body(name, answer, MAX_DOCUMENT_BYTES))
 
     def open(self, name: str) -> OpenFile | None:
-        def part(span: str, size: int) -> bytes:
-            data = self._get(name, span, lambda answer: self._body(name, answer, MAX_PACK_BYTES))
-            if data is None or len(data) != size:
-                raise StoreError(f"{self.location}/{name} changed or went missing while it was read. Try again.")
-            return data
+        def part(span: str) -> bytes | None:
+            return self._get(name, span, lambda answer: self._body(name, answer, MAX_PACK_BYTES))
 
         def opened(answer: Answer) -> OpenFile:
             if answer.status != 206:
