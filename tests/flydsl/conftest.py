@@ -1,10 +1,8 @@
-import os
 import shutil
 
 import pytest
 
 from tests.support.project import REPOSITORY, SCALE, Project
-from tests.support.stand_ins import compile_stand_in
 
 ENTRIES = """
 - name: add
@@ -48,24 +46,3 @@ def farm(_farm, project):
     shutil.copytree(_farm.folder, project.folder, dirs_exist_ok=True)
     project.report = _farm.report
     return project
-
-
-@pytest.fixture(scope="session")
-def _rocm_library(tmp_path_factory):
-    """FlyDSL's runtime is linked against this name and symbol version."""
-    folder = tmp_path_factory.mktemp("rocm")
-    (folder / "versions").write_text("hip_4.2 { global: *; };")
-    flags = f"-Wl,-soname,libamdhip64.so.7,--version-script={folder / 'versions'}"
-    return compile_stand_in("hip_stand_in.c", "amd", folder / "libamdhip64.so.7", flags)
-
-
-@pytest.fixture
-def rocm(_rocm_library, _recorder, monkeypatch, tmp_path):
-    """Children see one gfx950, and no other part of ROCm."""
-    monkeypatch.setenv("LD_LIBRARY_PATH", str(_rocm_library.parent), prepend=os.pathsep)
-    monkeypatch.setenv("BUILD_FARM_HIP_LIBRARY", str(_rocm_library))
-    monkeypatch.setenv("STAND_IN_ARCH", "gfx950:sramecc+:xnack-")
-    monkeypatch.setenv("ROCM_PATH", "/nowhere")
-    monkeypatch.setenv("FLYDSL_RUNTIME_CACHE_DIR", str(tmp_path / "flydsl-cache"))
-    monkeypatch.setenv("FLYDSL_AUTOTUNE_CACHE_DIR", str(tmp_path / "flydsl-winners"))
-    return _recorder
