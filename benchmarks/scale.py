@@ -39,22 +39,22 @@ def write_project(folder: Path, variants: int) -> None:
 
 
 def fill(folder: Path) -> None:
-    from build_farm.build import scheduling
+    from build_farm.builder import runner
     from build_farm.model.encoding import digest_of
     from build_farm.model.variants import Built, Launch, Resources
 
-    def synthetic(pool: object, caps: object, jobs: scheduling.Jobs, keep: scheduling.Keep) -> Iterator[Any]:
+    def synthetic(pool: object, limits: object, jobs: runner.Jobs, keep: runner.Keep) -> Iterator[Any]:
         for index in range(len(jobs)):
             code = random.Random(index).randbytes(400).ljust(5000, b"\0")
             built = Built(digest_of(code), len(code), Launch("k", 256, 0, (0, 8, 16, 24)), Resources(0, 256, 8, 0, 0))
-            yield index, keep(index, scheduling.Attempt(built, code)), 0.0
+            yield index, keep(index, runner.Attempt(built, code)), 0.0
 
-    scheduling.run_jobs = synthetic
+    runner.run_jobs = synthetic
     command(folder, "build", "--store", str(folder / "store"))
 
 
 def command(folder: Path, name: str, *flags: str) -> None:
-    from build_farm.cli.commands import commands
+    from build_farm.cli.build import commands
 
     if commands.main([name, str(folder / "many.yaml"), "--json", *flags], standalone_mode=False):
         raise SystemExit(1)

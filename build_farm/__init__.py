@@ -36,8 +36,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from build_farm.api.serving import activate, counts, preload
-    from build_farm.api.torch_ops import register_op
+    from build_farm.api.serve import activate, counts, preload
     from build_farm.model.errors import (
         AmbiguousVariantError,
         ArgumentError,
@@ -60,16 +59,17 @@ if TYPE_CHECKING:
         UsageError,
         WrongDeviceError,
     )
+    from build_farm.runtime.loader import Release, open_release
     from build_farm.runtime.ops import Op
-    from build_farm.runtime.release import Release, open_release
+    from build_farm.runtime.ops.torch_ops import register_op
 else:
     __getattr__ = lazy_attributes(
         globals(),
         {
-            "build_farm.api.serving": ("activate", "counts", "preload"),
-            "build_farm.api.torch_ops": ("register_op",),
+            "build_farm.api.serve": ("activate", "counts", "preload"),
+            "build_farm.runtime.ops.torch_ops": ("register_op",),
             "build_farm.model.errors": tuple(name for name in __all__ if name.endswith("Error")),
             "build_farm.runtime.ops": ("Op",),
-            "build_farm.runtime.release": ("Release", "open_release"),
+            "build_farm.runtime.loader": ("Release", "open_release"),
         },
     )

@@ -2,31 +2,38 @@
 
 from build_farm._lazy import TYPE_CHECKING, lazy_attributes
 
+# Not lazy: each of the functions `build` and `init` must replace the module of the same name. Both modules are light.
+from build_farm.api.build import build, plan
+from build_farm.api.init import init, schema
+
 if TYPE_CHECKING:
-    from build_farm.api.building import build, plan
-    from build_farm.api.checking import preflight
-    from build_farm.api.comparing import diff
-    from build_farm.api.inspecting import export, show, show_variant, verify
-    from build_farm.api.keeping import gc, rollback, tag, tags, untag
-    from build_farm.api.recording import record
-    from build_farm.api.reporting import report
-    from build_farm.api.serving import environment
-    from build_farm.api.shipping import bundle, fetch, keygen, push, sign
-    from build_farm.api.starting import init, schema
+    from build_farm.api.inspect import diff, export, show, show_variant, verify
+    from build_farm.api.serve import environment
+    from build_farm.api.store import bundle, fetch, gc, keygen, push, rollback, sign, tag, tags, untag
+    from build_farm.report.files import report
+    from build_farm.serving.preflight import preflight
+    from build_farm.serving.subprocesses import record
 else:
     __getattr__ = lazy_attributes(
         globals(),
         {
-            "build_farm.api.building": ("build", "plan"),
-            "build_farm.api.checking": ("preflight",),
-            "build_farm.api.comparing": ("diff",),
-            "build_farm.api.inspecting": ("export", "show", "show_variant", "verify"),
-            "build_farm.api.keeping": ("gc", "rollback", "tag", "tags", "untag"),
-            "build_farm.api.recording": ("record",),
-            "build_farm.api.reporting": ("report",),
-            "build_farm.api.serving": ("environment",),
-            "build_farm.api.shipping": ("bundle", "fetch", "keygen", "push", "sign"),
-            "build_farm.api.starting": ("init", "schema"),
+            "build_farm.api.inspect": ("diff", "export", "show", "show_variant", "verify"),
+            "build_farm.api.serve": ("environment",),
+            "build_farm.api.store": (
+                "bundle",
+                "fetch",
+                "gc",
+                "keygen",
+                "push",
+                "rollback",
+                "sign",
+                "tag",
+                "tags",
+                "untag",
+            ),
+            "build_farm.report.files": ("report",),
+            "build_farm.serving.preflight": ("preflight",),
+            "build_farm.serving.subprocesses": ("record",),
         },
     )
 

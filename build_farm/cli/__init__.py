@@ -8,14 +8,27 @@ from typing import NoReturn
 
 import click
 
-from build_farm.cli.commands import commands
-from build_farm.cli.completion import complete_values
+from build_farm.cli import build, init, inspect, serve, store
+from build_farm.cli.completion import complete_values, completion
 from build_farm.cli.examples import add_examples
 from build_farm.cli.output import emit
 from build_farm.model.errors import BuildFarmError, ManifestError, UsageError
-from build_farm.report.documents import error_document
+from build_farm.report.json_output import error_document
 from build_farm.report.text import as_text, counted
 
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="build-farm")
+def commands() -> None:
+    """Compile GPU kernels ahead of time, and keep them in a store.
+
+    Exit codes: 0 success; 1 a variant or a check failed; 2 bad usage or manifest; 3 a store is damaged, untrusted
+    or out of reach.
+    """
+
+
+for _command in (*build.COMMANDS, *inspect.COMMANDS, *store.COMMANDS, *serve.COMMANDS, *init.COMMANDS, completion):
+    commands.add_command(_command)
 for _name, _command in {"build-farm": commands, **commands.commands}.items():
     add_examples(_name, _command)
     complete_values(_command)

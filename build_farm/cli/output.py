@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 import click
 
-from build_farm.report.documents import Document
+from build_farm.report.json_output import Document
 from build_farm.report.text import as_text
 
 store_option = click.option("--store", metavar="STORE", help="Default: $BUILD_FARM_STORE, then ./artifacts.")

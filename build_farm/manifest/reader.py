@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from build_farm.manifest.document import Mapping, Node, Scalar, read_document
-from build_farm.manifest.entries import DEFAULT_KEYS, combinations, read_defaults, read_entry
+from build_farm.manifest.entries.kernel import DEFAULT_KEYS, combinations, read_defaults, read_entry
+from build_farm.manifest.entries.op import read_op
 from build_farm.manifest.fields import Fields, is_absent
-from build_farm.manifest.ops import read_op
 from build_farm.model.errors import ManifestError, Position, Problem, did_you_mean
 from build_farm.model.manifest import MAX_VARIANTS, Entry, Manifest
 

@@ -126,3 +126,9 @@ def listing(items: Iterable[str], most: int = 12, separator: str = ", ") -> str:
     if len(unique) > most:
         unique[most:] = [f"and {len(unique) - most:,} more"]
     return separator.join(unique) or "none"
+
+
+class NotImportableError(Exception):
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(cause)
+        self.remedy = remedy

@@ -78,3 +78,6 @@ def target_name(text: str) -> str:
 
 def is_architecture(name: str) -> bool:
     return re.fullmatch(r"gfx\d{1,2}[0-9a-f]{2}|sm_\d{2,3}", name) is not None
+
+
+DEFAULT_TARGETS = ("gfx942", "gfx950", "gfx1250", "sm_90")

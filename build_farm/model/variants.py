@@ -162,7 +162,7 @@ class Failed(Struct, frozen=True, omit_defaults=True, tag_field="is", tag="faile
     # Triton's autotuner would pass over such a config.
     skippable: bool = False
     # It follows from the job's key alone, so it may be cached.
-    lasting: bool = True
+    cacheable: bool = True
     # The files that hold the compiler's input, for a bug report.
     ir: tuple[str, ...] = ()
     # The intrinsics or instructions that the target lacks.

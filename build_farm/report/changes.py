@@ -5,16 +5,16 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from build_farm.model.causes import toolchain_change
-from build_farm.model.diff import Change, Diff, Loss
+from build_farm.analysis.diff import Change, Diff, Loss
+from build_farm.analysis.occupancy import occupancy
+from build_farm.analysis.pairing import Member
+from build_farm.analysis.rebuild_causes import toolchain_change
 from build_farm.model.encoding import hex_of
 from build_farm.model.errors import listing
-from build_farm.model.occupancy import occupancy
-from build_farm.model.pairing import Member
 from build_farm.model.shapes import show_shapes
 from build_farm.model.values import show_config
 from build_farm.report import markdown
-from build_farm.report.documents import Document
+from build_farm.report.json_output import Document
 from build_farm.report.text import config_line, counted, labelled, table
 
 _FIGURES = ("LDS", "registers", "spills", "occupancy", "size")

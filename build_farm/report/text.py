@@ -8,9 +8,17 @@ from shlex import quote
 from build_farm.model.arguments import leaves, parse_type
 from build_farm.model.encoding import hex_of
 from build_farm.model.errors import Problem, listing
-from build_farm.model.results import BuildResult, Contents, Finding, Plan, Recorded, VariantResult, Verification
+from build_farm.model.results import (
+    BuildResult,
+    Contents,
+    Finding,
+    Plan,
+    Recorded,
+    Starter,
+    VariantResult,
+    Verification,
+)
 from build_farm.model.shapes import show_shapes
-from build_farm.model.starter import Starter
 from build_farm.model.values import show_config
 from build_farm.model.variants import Origin, Specialization
 

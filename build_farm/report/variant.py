@@ -5,13 +5,13 @@ from itertools import chain, repeat
 
 import msgspec
 
+from build_farm.analysis.inspection import Inspection
+from build_farm.analysis.occupancy import CORES, occupancy
+from build_farm.analysis.pairing import Member
 from build_farm.model import abi
-from build_farm.model.inspection import Inspection
-from build_farm.model.occupancy import CORES, occupancy
-from build_farm.model.pairing import Member
 from build_farm.model.shapes import show_shapes
 from build_farm.model.values import show_config
-from build_farm.report.documents import Document, variant_document
+from build_farm.report.json_output import Document, variant_document
 from build_farm.report.text import labelled, table
 
 _SHOWN_APART = ("offsets", "slots", "launcher")

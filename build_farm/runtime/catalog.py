@@ -8,7 +8,7 @@ from build_farm.model.release import Dropped, Shard, ShardRef, Variant
 from build_farm.model.targets import target_name
 from build_farm.model.variants import Built
 from build_farm.runtime.devices import Context
-from build_farm.runtime.drivers.discovery import find_driver
+from build_farm.runtime.drivers.libraries import find_driver
 from build_farm.runtime.launcher import Launcher
 from build_farm.runtime.locks import ForkSafeLock
 from build_farm.store.store import Location, open_store

@@ -7,9 +7,9 @@ from typing import Any
 
 from build_farm.model.errors import ArgumentError, KnownFailureError, did_you_mean
 from build_farm.model.values import Config, agrees, show_config, show_value
+from build_farm.runtime.argument_classes import EntryOnDevice
 from build_farm.runtime.catalog import Catalog
 from build_farm.runtime.devices import stream_handle
-from build_farm.runtime.entries import EntryOnDevice
 from build_farm.runtime.facts import address_of
 from build_farm.runtime.launcher import Launcher
 from build_farm.runtime.selection import names_value
@@ -139,9 +139,9 @@ class _OnDevice:
         self, launcher: Launcher, arguments: Sequence[Any], rank: int, otherwise: Callable[..., None]
     ) -> Callable[..., None]:
         """A faster way for calls like this one, in front of `otherwise`; or just that, if there is none."""
-        from build_farm.runtime.shortcuts import Shortcut
+        from build_farm.runtime.fast_path import FastPath
 
-        shortcut = Shortcut(self._classes)
+        shortcut = FastPath(self._classes)
         if not (launcher.is_plain and all(map(shortcut.add, arguments))):
             return otherwise
         return shortcut.launch(launcher, rank, self._catalog.context, self._device, otherwise)

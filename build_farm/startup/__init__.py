@@ -4,11 +4,11 @@ build_farm.pth does that for an installed build-farm; `sitecustomize`, which `ac
 PYTHONPATH, does it for every other. Nothing happens until the program imports Triton or FlyDSL.
 """
 
-from build_farm.toolchains.watching import when_imported
+from build_farm.toolchains.common.import_hooks import when_imported
 
 
 def _activate() -> None:
-    from build_farm.api.serving import activate_from_environment
+    from build_farm.api.serve import activate_from_environment
 
     activate_from_environment()
 

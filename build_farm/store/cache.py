@@ -13,8 +13,8 @@ from build_farm.model.encoding import canonical, digest_of, hex_of
 from build_farm.model.errors import DamagedStoreError, NewerFormatError
 from build_farm.model.release import FORMAT
 from build_farm.model.variants import Built, Failed
+from build_farm.store.backends.base import Storage
 from build_farm.store.documents import decode, decompress
-from build_farm.store.storage import Storage
 
 # A group, and a job of it.
 Key = tuple[str, str]

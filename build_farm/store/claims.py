@@ -16,8 +16,8 @@ from msgspec import Struct
 
 from build_farm.model.errors import StoreError
 from build_farm.model.release import FORMAT
+from build_farm.store.backends.base import Storage
 from build_farm.store.documents import decode, decode_if_sound, encode
-from build_farm.store.storage import Storage
 
 # Stands for all that lies in staged/ and tmp/.
 WORK_IN_PROGRESS = "staged/"

@@ -7,12 +7,12 @@ import zstandard
 
 from build_farm.model.encoding import digest_of, hex_of, is_digest
 from build_farm.model.errors import DamagedStoreError, NewerFormatError
+from build_farm.store.backends.base import Stat, Storage
 from build_farm.store.claims import Claim
 from build_farm.store.documents import damaged, decode_if_sound, decompress
 from build_farm.store.packs import Frame, Pack, compress, encode_pack, open_pack
 from build_farm.store.parallel import for_each, in_order
 from build_farm.store.releases import Layout
-from build_farm.store.storage import Stat, Storage
 
 # A larger frame compresses better, and takes longer to read one object from.
 FRAME_BYTES = 2 * 2**20

@@ -12,8 +12,8 @@ from msgspec import Struct
 from build_farm.model.encoding import digest_of, hex_of
 from build_farm.model.errors import DamagedStoreError, UsageError
 from build_farm.model.release import FORMAT
+from build_farm.store.backends.base import OpenFile
 from build_farm.store.documents import MAX_FRAME_BYTES, check_format, damaged, decompress
-from build_farm.store.storage import OpenFile
 
 _MAGIC = b"BFARMPAK"
 _HEADER = struct.Struct("<8sI")  # magic, format version

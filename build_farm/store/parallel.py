@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from build_farm.store.storage import Storage
+from build_farm.store.backends.base import Storage
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -8,9 +8,9 @@ from msgspec import Struct
 from build_farm.model.encoding import digest_of, hex_of, is_digest
 from build_farm.model.errors import DamagedStoreError, NewerFormatError
 from build_farm.model.release import Root, Shard, ShardRef
+from build_farm.store.backends.base import OpenFile, Storage, UnlistableError
 from build_farm.store.documents import REPAIR, damaged, decode
 from build_farm.store.packs import Pack, open_pack
-from build_farm.store.storage import OpenFile, Storage, UnlistableError
 
 
 class Layout(Struct, frozen=True):

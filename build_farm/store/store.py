@@ -9,14 +9,14 @@ from msgspec import Struct
 from build_farm.model.encoding import digest_of, is_digest
 from build_farm.model.errors import ReleaseNotFoundError, StoreError, did_you_mean, listing
 from build_farm.model.release import FORMAT, Ref, is_name, parse_ref
-from build_farm.store.directory import Directory
+from build_farm.store.backends.base import Storage, UnlistableError
+from build_farm.store.backends.directory import Directory
+from build_farm.store.backends.readonly import ReadOnly
+from build_farm.store.backends.registry import Location as Location
+from build_farm.store.backends.registry import open_storage
 from build_farm.store.documents import Versioned, damaged, decode, decode_if_sound, encode
-from build_farm.store.locations import Location as Location
-from build_farm.store.locations import open_storage
-from build_farm.store.readonly import ReadOnly
 from build_farm.store.releases import StoredRelease, root_name
-from build_farm.store.storage import Storage, UnlistableError
-from build_farm.store.trust import Keys, trusted_keys, vouch
+from build_farm.store.trust import Keys, trusted_keys, verify_signature
 
 _MARKER = "store.json"
 _UNTAGGED = "_"  # No tag starts with an underscore.
@@ -100,7 +100,7 @@ class Store:
             if isinstance(ref, str):
                 raise self.not_found(text)
             raise damaged(_ref_name(ref), f"it names the release {digest}, which is missing")
-        signature = vouch(self.storage, digest, name, self.trusted) if self.trusted else None
+        signature = verify_signature(self.storage, digest, name, self.trusted) if self.trusted else None
         if signature and digest_of(root) != digest:
             raise damaged(root_name(digest), f"its bytes do not match {digest}")
         release = StoredRelease(self.storage, digest, root, signature.key if signature else None)

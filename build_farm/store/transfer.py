@@ -8,14 +8,14 @@ from msgspec import Struct
 from build_farm.model.encoding import is_digest
 from build_farm.model.errors import DamagedStoreError, UsageError, did_you_mean, listing
 from build_farm.model.release import Ref, ShardRef
-from build_farm.model.shipping import Transfer, TransferProgress
+from build_farm.model.results import Transfer, TransferProgress
+from build_farm.store.backends.base import Storage
 from build_farm.store.claims import Claim
 from build_farm.store.documents import decode
-from build_farm.store.hauling import Haul, Hauled, consolidated
 from build_farm.store.objects import Objects
-from build_farm.store.publishing import VanishedError, commit
+from build_farm.store.pack_transfer import Haul, Hauled, consolidated
+from build_farm.store.publish import VanishedError, commit
 from build_farm.store.releases import StoredRelease
-from build_farm.store.storage import Storage
 from build_farm.store.store import Store
 from build_farm.store.trust import Signature, read_signatures
 

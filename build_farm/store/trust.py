@@ -7,9 +7,9 @@ from msgspec import Struct
 
 from build_farm.model.errors import UntrustedError, UsageError, listing
 from build_farm.model.release import FORMAT
+from build_farm.store.backends.base import Storage
 from build_farm.store.documents import decode, decode_if_sound, encode
 from build_farm.store.releases import signatures_name
-from build_farm.store.storage import Storage
 
 VARIABLE = "BUILD_FARM_TRUSTED_KEYS"
 Keys = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
@@ -54,7 +54,7 @@ def key_sources(given: Keys, env: Mapping[str, str] = os.environ) -> tuple[str, 
 def trusted_keys(given: Keys) -> frozenset[str]:
     if not (sources := key_sources(given)):
         return frozenset()
-    from build_farm.store.keys import read_public
+    from build_farm.store.signing import read_public
 
     return read_public(sources)
 
@@ -83,12 +83,12 @@ def sound_signatures(signatures: Sequence[Signature], digest: str) -> list[Signa
 
 
 def _matches(signature: Signature, digest: str) -> bool:
-    from build_farm.store.keys import is_signed
+    from build_farm.store.signing import is_signed
 
     return is_signed(signature.key, signature.signature, statement(signature.name, digest))
 
 
-def vouch(storage: Storage, digest: str, name: str | None, trusted: frozenset[str]) -> Signature:
+def verify_signature(storage: Storage, digest: str, name: str | None, trusted: frozenset[str]) -> Signature:
     """A trusted key's valid signature of this release, under `name` if one is asked for."""
     signatures = read_signatures(storage, digest)
     ours = [item for item in signatures if item.key in trusted]

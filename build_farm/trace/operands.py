@@ -11,7 +11,7 @@ from build_farm.model.calls import TORCH_DTYPES, AnyOperand, Collection, TensorO
 from build_farm.model.expressions import parse_formula
 from build_farm.model.ops import element_on
 from build_farm.model.targets import Target
-from build_farm.trace.choices import TraceError
+from build_farm.trace.branches import TraceError
 
 Maker = Callable[[Mapping[str, Any]], Any]
 _META = torch.device("meta")

@@ -8,8 +8,9 @@ import yaml
 from jsonschema import Draft7Validator
 
 from build_farm import api
-from build_farm.cli import commands
-from build_farm.manifest import entries, read_manifests
+from build_farm.cli import build
+from build_farm.manifest import read_manifests
+from build_farm.manifest.entries import kernel
 from build_farm.manifest.fields import Fields
 from build_farm.model.errors import BuildFarmError
 from tests.support.project import REPOSITORY
@@ -35,7 +36,7 @@ def test_the_reference_has_every_command_with_just_its_flags():
     }
     assert listed == {
         name: {flag for own in command.params for flag in (*own.opts, *own.secondary_opts) if flag.startswith("-")}
-        for name, command in commands.commands.items()
+        for name, command in build.commands.items()
     }
 
 
@@ -66,7 +67,7 @@ def test_the_schema_and_the_reference_have_just_the_readers_keys(project, monkey
         return record(self, node, what, known, required)
 
     monkeypatch.setattr(Fields, "record", noting)
-    listed = [{kind: "ops:k"} for kind in entries._KEYS] + [{"kernel": "ops:k", "tables": {}, "winners": [{}]}]
+    listed = [{kind: "ops:k"} for kind in kernel._KEYS] + [{"kernel": "ops:k", "tables": {}, "winners": [{}]}]
     listed[-1]["tables"]["files"] = "none.json"
     manifest = project.write("all.yaml", HEAD + yaml.dump({"kernels": listed, "define_targets": {"sm_89": {}}}))
     read_manifests([manifest, *MANIFESTS])
@@ -101,9 +102,9 @@ def test_the_schema_points_at_what_the_reader_refuses(project, text, where):
     assert read_manifests([project.write("bad.yaml", HEAD + text)])[1]
 
 
-@pytest.mark.parametrize("name", sorted(commands.commands))
+@pytest.mark.parametrize("name", sorted(build.commands))
 def test_each_commands_help_has_examples_that_parse(name):
-    command = commands.commands[name]
+    command = build.commands[name]
     shown = command.get_help(command.context_class(command)).partition("Examples:")[2]
     examples = re.findall(rf"build-farm {name}\b([^>)\n]*)", shown)
     assert examples

@@ -5,7 +5,7 @@ import pytest
 import build_farm
 
 pytestmark = pytest.mark.gpu
-examples = pytest.importorskip("tests.ops.examples")
+examples = pytest.importorskip("tests.support.example_op_calls")
 
 FORMS = [form for form in examples.FORMS if form != "a4w4"]
 GUARD = 4096

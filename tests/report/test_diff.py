@@ -5,7 +5,7 @@ from markdown_it import MarkdownIt
 from msgspec.structs import replace
 
 from build_farm import api
-from build_farm.model.diff import compare, violations
+from build_farm.analysis.diff import compare, violations
 from build_farm.model.variants import Winner
 from build_farm.report.changes import diff_lines, diff_markdown
 from tests.support import synthetic

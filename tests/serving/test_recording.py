@@ -5,7 +5,7 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 from build_farm.model.recording import Line
-from build_farm.runtime.recording import add_line
+from build_farm.serving.recorder import add_line
 
 LINE = (
     '{"format": 1, "kernel": "ops:scale", "target": "%s", "signature": {"x": "%s", "n": 1}, "config": {"BLOCK": 8}}\n'

@@ -13,7 +13,7 @@ import pytest
 import build_farm
 from build_farm import api
 from build_farm.store import objects
-from build_farm.store.locations import open_storage
+from build_farm.store.backends.registry import open_storage
 from tests.support import synthetic
 
 FOLDERS = ("refs", "releases", "layouts", "signatures", "packs", "claims")

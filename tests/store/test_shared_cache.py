@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from build_farm import UsageError, api
-from build_farm.store.locations import open_storage
+from build_farm.store.backends.registry import open_storage
 from tests.support import servers
 from tests.support.project import SCALE_ENTRY
 

@@ -9,7 +9,7 @@ import pytest
 import build_farm
 from build_farm import DamagedStoreError, StoreError, UsageError, api
 from build_farm.store import objects
-from build_farm.store.locations import open_storage
+from build_farm.store.backends.registry import open_storage
 from tests.support import servers, synthetic
 from tests.support.servers import on_both_servers, s3_error
 from tests.support.tensors import Tensor

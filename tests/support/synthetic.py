@@ -7,10 +7,10 @@ from build_farm.model.encoding import digest_of, fingerprint
 from build_farm.model.release import FORMAT, Ref, Shard, Variant
 from build_farm.model.targets import TARGETS
 from build_farm.model.variants import Built, Kernel, Launch, Origin, Parameter, Resources, Specialization, Toolchain
+from build_farm.store.backends.directory import Directory
 from build_farm.store.claims import Claim
-from build_farm.store.directory import Directory
 from build_farm.store.objects import Objects
-from build_farm.store.publishing import publish
+from build_farm.store.publish import publish
 from build_farm.store.store import Store, make_store
 
 

@@ -9,8 +9,8 @@ import msgspec
 
 from build_farm.manifest.document import Node, read_text
 from build_farm.manifest.fields import Fields
-from build_farm.manifest.tables.buckets import read_buckets
-from build_farm.manifest.tables.columns import read_columns
+from build_farm.manifest.tables.csv_table import read_columns
+from build_farm.manifest.tables.json_table import read_buckets
 from build_farm.manifest.tables.sources import MAX_BYTES, File, Record, Source, read_source
 from build_farm.model.errors import ManifestError, Position, did_you_mean, listing
 from build_farm.model.manifest import Entry, Row, Setting

@@ -16,8 +16,8 @@ from build_farm.model.targets import backend_of
 from build_farm.model.values import element_bytes
 from build_farm.runtime.catalog import Catalog
 from build_farm.runtime.facts import address_of
-from build_farm.runtime.ops.checking import Given, checked_choices, checked_sizes, evaluated
 from build_farm.runtime.ops.dispatch import dispatch
+from build_farm.runtime.ops.validation import Given, checked_choices, checked_sizes, evaluated
 
 
 class OpOnDevice:

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from build_farm.model.errors import NotImportableError
 from build_farm.model.values import Value, from_float
-from build_farm.toolchains.importing import NotImportableError, import_object, module_name, remake
+from build_farm.toolchains.common.imports import import_object, module_name, remake
 
 
 def encode(value: Any) -> Value:

@@ -15,7 +15,7 @@ _made: ContextVar[list[Any] | None] = ContextVar("made", default=None)
 
 
 @dataclass(frozen=True)
-class Making:
+class FactoryCall:
     factory: Any
     # Every named parameter's default, or `inspect.Parameter.empty`.
     defaults: dict[str, Any]
@@ -35,9 +35,9 @@ def watch() -> None:
     jit_function.JitFunction.__init__ = noting
 
 
-def making_of(jit: Any) -> Making | None:
-    making: Making | None = getattr(jit, "_build_farm_making", None)
-    return making
+def factory_call_of(jit: Any) -> FactoryCall | None:
+    factory_call: FactoryCall | None = getattr(jit, "_build_farm_making", None)
+    return factory_call
 
 
 def defaults_of(factory: Any) -> dict[str, Any]:
@@ -45,7 +45,7 @@ def defaults_of(factory: Any) -> dict[str, Any]:
     return {p.name: p.default for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
 
 
-def _making(name: str, scope: dict[str, Any], frame: FrameType | None) -> Making | None:
+def _making(name: str, scope: dict[str, Any], frame: FrameType | None) -> FactoryCall | None:
     outer, inside, _ = name.partition(_INSIDE)
     if not inside or not callable(factory := scope.get(outer)):
         return None
@@ -54,7 +54,7 @@ def _making(name: str, scope: dict[str, Any], frame: FrameType | None) -> Making
     if frame is None:
         return None
     defaults, variables = defaults_of(factory), frame.f_locals
-    return Making(factory, defaults, {name: variables[name] for name in defaults if name in variables})
+    return FactoryCall(factory, defaults, {name: variables[name] for name in defaults if name in variables})
 
 
 def make(factory: Any, arguments: Mapping[str, Any], name: str) -> Any | None:

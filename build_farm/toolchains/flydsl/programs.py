@@ -17,7 +17,7 @@ from flydsl.utils import env
 from build_farm.model.encoding import digest_of, fingerprint
 from build_farm.toolchains.flydsl import compat, factories
 from build_farm.toolchains.flydsl.constants import encode
-from build_farm.toolchains.flydsl.requests import Request
+from build_farm.toolchains.flydsl.launches import Request
 
 _compile = compat.jit_function.MlirCompiler.compile
 

@@ -7,13 +7,13 @@ import tempfile
 from pathlib import Path
 
 from build_farm.model.targets import Target
-from build_farm.toolchains.installations import folder_of
+from build_farm.toolchains.registry import folder_of
 
 # Libraries read it to choose their code. It is what `torch.version.hip` says in a trace.
 _VERSION = "7.0.0"
 
 
-def pose_as(target: Target) -> None:
+def emulate(target: Target) -> None:
     # With no AMD target FlyDSL can still be imported, but would start a program to look for a GPU.
     os.environ["ARCH"] = os.environ["FLYDSL_GPU_ARCH"] = target.name if target.backend == "hip" else "gfx942"
     if not os.path.exists(os.path.join(os.environ.get("ROCM_PATH", os.devnull), "llvm/bin/ld.lld")):

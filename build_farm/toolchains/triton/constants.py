@@ -8,9 +8,9 @@ from typing import Any
 
 import triton.language as tl
 
-from build_farm.model.errors import did_you_mean
+from build_farm.model.errors import NotImportableError, did_you_mean
 from build_farm.model.values import ELEMENTS, Value, element_of, from_float
-from build_farm.toolchains.importing import NotImportableError, module_name, remake
+from build_farm.toolchains.common.imports import module_name, remake
 from build_farm.toolchains.triton.identity import identify
 
 

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from build_farm.model.starter import Discovery, Guess, HostFunction
-from build_farm.toolchains.importing import NotImportableError, import_object
+from build_farm.model.errors import NotImportableError
+from build_farm.toolchains.common.guesses import Discovery, Guess, HostFunction
+from build_farm.toolchains.common.imports import import_object
 from build_farm.toolchains.triton.constants import encode
-from build_farm.toolchains.triton.guessing import Uses
 from build_farm.toolchains.triton.kernels import Decorated, undecorate
+from build_farm.toolchains.triton.type_inference import Uses
 
 _NOT_LIBRARY = {"__main__", "conftest", "setup", "test", "tests"}
 

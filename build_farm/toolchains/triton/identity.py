@@ -20,7 +20,7 @@ from msgspec import Struct
 from triton.runtime.jit import BoundConstexprFunction, JITCallable
 
 from build_farm.model.encoding import canonical, fingerprint
-from build_farm.toolchains.syntax import Read, Syntax, syntax_of_function, syntax_of_source
+from build_farm.toolchains.common.syntax import Read, Syntax, syntax_of_function, syntax_of_source
 
 # The toolchain's version covers Triton's own code; the others' code does not change what a kernel means.
 _LIBRARIES = frozenset({"triton", "torch", "numpy", *sys.stdlib_module_names})

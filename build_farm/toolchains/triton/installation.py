@@ -5,8 +5,8 @@ from pathlib import Path
 import triton
 
 from build_farm.model.variants import Toolchain
-from build_farm.toolchains.contract import Installation
-from build_farm.toolchains.installations import sources_digest
+from build_farm.toolchains.base import Installation
+from build_farm.toolchains.registry import sources_digest
 from build_farm.toolchains.triton import compat
 
 

@@ -18,7 +18,7 @@ from build_farm.model.recording import RECORDING_FORMAT, Line, written
 from build_farm.model.targets import Target
 from build_farm.model.values import Config, agrees, element_of
 from build_farm.model.variants import Kernel, Specialization
-from build_farm.toolchains.importing import module_name
+from build_farm.toolchains.common.imports import module_name
 from build_farm.toolchains.triton.constants import encode
 from build_farm.toolchains.triton.kernels import RESERVED_OPTIONS, changed_options, undecorate
 from build_farm.toolchains.triton.signatures import argument_for

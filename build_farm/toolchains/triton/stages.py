@@ -16,7 +16,7 @@ import msgspec
 import zstandard
 from msgspec import Struct
 
-from build_farm.toolchains.contract import Keep
+from build_farm.toolchains.base import Keep
 
 Metadata = dict[str, Any]
 Stage = Callable[[Any, Metadata], Any]

@@ -1,0 +1,96 @@
+"""Which inputs differ between an old variant and the one in its place."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from build_farm.analysis.pairing import Member, Pair, Pairing, by_entry, members_of
+from build_farm.model.errors import listing
+from build_farm.model.results import Cause, Contents
+from build_farm.model.shapes import show_shapes
+from build_farm.model.values import show_value
+from build_farm.model.variants import Toolchain
+
+
+def causes_of_change(pair: Pair) -> Iterator[Cause]:
+    old, new = pair.old, pair.new
+    assert old is not None and new is not None
+    if old.kernel.source != new.kernel.source:
+        reads = "" if new.kernel.toolchain == "prebuilt" else ", or a helper or constant that it reads"
+        yield Cause("source", f"{new.kernel}{reads}")
+    elif pair.same and old.specialization.program != new.specialization.program:
+        yield Cause("source", f"the IR that {new.kernel} makes, so a helper or a value that it reads")
+    elif pair.same and old.specialization.key != new.specialization.key:
+        yield Cause("source", f"a function or file that the config of {new.kernel} names")
+    if edit := _edit(_with_defaults(old, new), _with_defaults(new, old)):
+        rows = [row for row in new.origin.rows if row in old.origin.rows] or new.origin.rows or old.origin.rows
+        yield Cause("table row", f"{edit}  ({listing(rows, 2, '; ')})") if rows else Cause("config", edit)
+    if edit := _edit(old.signature, new.signature):
+        yield Cause("signature", edit)
+    if old.environment != new.environment:
+        yield Cause("env", "the manifest's `env`")
+    if old.toolchains != new.toolchains:
+        yield Cause("toolchain", toolchain_change(old.toolchains, new.toolchains))
+
+
+def cause_of_reshaping(pair: Pair) -> Cause:
+    assert pair.old is not None and pair.new is not None
+    moves = (("now also serves", pair.gained), ("no longer serves", pair.lost))
+    detail = "; ".join(f"{words} {show_shapes(shapes)}" for words, shapes in moves if shapes)
+    return Cause("table row" if pair.old.origin.rows or pair.new.origin.rows else "shapes", detail)
+
+
+def cause_of_presence(member: Member, others: Sequence[Member], entries: set[str], verb: str) -> Cause:
+    """For a variant on one side alone. The other side has `entries`, and `others` for this entry and target."""
+    origin = member.origin
+    if origin.entry not in entries:
+        return Cause("entry", f"`{origin.entry}` was {verb}")
+    if not others:
+        return Cause("target", f"{member.target.name} was {verb}")
+    if origin.rows:
+        return Cause("table row", listing(origin.rows, 2, "; "))
+    if all(other.kernel.name != member.kernel.name for other in others):
+        return Cause("source", f"the kernel {member.kernel} was {verb}")
+    if origin.shapes:
+        return Cause("shapes", "the host function launches it on one side only")
+    if all(other.signature != member.signature for other in others):
+        return Cause("signature", f"a signature was {verb}")
+    return Cause("config", f"a {'fallback' if origin.fallback else 'config'} was {verb}")
+
+
+def toolchain_change(old: Sequence[Toolchain], new: Sequence[Toolchain]) -> str:
+    before, after = (", ".join(f"{item.name} {item.version}" for item in side) or "none" for side in (old, new))
+    return f"{before} -> {after}" if before != after else f"{after}, with other Python sources"
+
+
+def _with_defaults(member: Member, other: Member) -> dict[str, str]:
+    options = member.kernel.options
+    return {name: show_value(options[name]) for name in other.settings if name in options} | member.settings
+
+
+def _edit(old: Mapping[str, str], new: Mapping[str, str]) -> str:
+    names = (name for name in {**old, **new} if old.get(name) != new.get(name))
+    return ", ".join(f"{name} {old.get(name, '(none)')} -> {new.get(name, '(none)')}" for name in sorted(names))
+
+
+_NOT_CACHED = Cause("cache", "the release has it, but the build cache has no result from this install's compiler")
+
+
+def why_compiled(
+    release: Contents | None, planned: Sequence[Member], missing: Collection[Member]
+) -> dict[Member, tuple[Cause, ...]]:
+    """For each of `missing`, the inputs in which it differs from what stands in its place in the release."""
+    if release is None:
+        return dict.fromkeys(missing, (Cause("entry", "the store has no release to compare it with"),))
+    absent = {shard.target for shard in release.root.shards} - {shard.target for shard in release.shards}
+    entries = {entry for shard in release.root.shards for entry in shard.entries}
+    found: dict[Member, tuple[Cause, ...]] = {}
+    for (_, target), (olds, news) in by_entry(list(members_of(release)), planned).items():
+        for pair in Pairing(olds, news).pairs() if any(member in missing for member in news) else ():
+            if pair.new is None or pair.new not in missing or (pair.new in found and not pair.same):
+                continue
+            if target in absent:
+                found[pair.new] = (Cause("cache", f"the store holds nothing of the release for {target}"),)
+            elif pair.old is None:
+                found[pair.new] = (cause_of_presence(pair.new, olds, entries, "added"),)
+            else:
+                found[pair.new] = tuple(causes_of_change(pair)) or (_NOT_CACHED,)
+    return found

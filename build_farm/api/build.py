@@ -1,0 +1,102 @@
+"""`plan` and `build`. The builder is imported on use, since a light install lacks its dependencies."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from build_farm.model.errors import UsageError
+
+if TYPE_CHECKING:
+    from build_farm.model.results import BuildResult, Plan, Progress
+    from build_farm.store.backends.registry import Location
+
+DEFAULT_TIMEOUT = 600.0
+DEFAULT_MEMORY_GIB = 4.0
+
+Manifests = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+
+def plan(
+    manifests: Manifests,
+    *,
+    store: Location = None,
+    against: str | None = None,
+    targets: Sequence[str] = (),
+    warnings_as_errors: bool = False,
+) -> Plan:
+    """The variants that the manifests name. It compiles nothing, and raises ManifestError.
+
+    Where there is a store, `forecast` says which a build would compile, and in which input each differs from the
+    release `against`: by default, the one that has its manifest's name.
+    """
+    with full_install():
+        from build_farm.builder.forecast import run_plan
+
+    return run_plan(_paths(manifests), store, against, _names(targets), DEFAULT_TIMEOUT, warnings_as_errors)
+
+
+def build(
+    manifests: Manifests,
+    *,
+    store: Location = None,
+    targets: Sequence[str] = (),
+    only: str | None = None,
+    tag: str | None = None,
+    jobs: int | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    memory_gib: float = DEFAULT_MEMORY_GIB,
+    warnings_as_errors: bool = False,
+    cache: Location = None,
+    cache_read_only: bool = False,
+    shard: str | None = None,
+    scheduler: str | None = None,
+    progress: Progress | None = None,
+) -> BuildResult:
+    """Build, check and publish. A variant that fails is a value in the result, not an exception."""
+    with full_install():
+        from build_farm.builder.options import BuildOptions
+        from build_farm.builder.pipeline import run_build
+
+    flags = ["--timeout", f"{timeout:g}"] if timeout != DEFAULT_TIMEOUT else []
+    flags += ["--memory", f"{memory_gib:g}"] if memory_gib != DEFAULT_MEMORY_GIB else []
+    options = BuildOptions(
+        manifests=_paths(manifests),
+        store=store,
+        timeout=timeout,
+        memory_gib=memory_gib,
+        targets=_names(targets),
+        only=only,
+        tag=tag,
+        jobs=jobs,
+        flags=flags,
+        warnings_as_errors=warnings_as_errors,
+        cache=cache,
+        cache_read_only=cache_read_only,
+        shard=shard,
+        scheduler=scheduler,
+    )
+    return run_build(options, progress)
+
+
+def _paths(manifests: Manifests) -> list[str | os.PathLike[str]]:
+    paths = [manifests] if isinstance(manifests, str | os.PathLike) else list(manifests)
+    if not paths:
+        raise UsageError("name at least one manifest.")
+    return paths
+
+
+def _names(targets: Sequence[str]) -> list[str]:
+    return [targets] if isinstance(targets, str) else list(targets)
+
+
+@contextmanager
+def full_install() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f"this install cannot build: it lacks `{error.name}`. Install build-farm with its dependencies."
+        ) from None

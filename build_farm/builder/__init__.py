@@ -1,0 +1,1 @@
+"""Compiles the planned variants, applies the drop rules, and publishes a release."""

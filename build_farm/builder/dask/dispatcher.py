@@ -1,0 +1,183 @@
+"""Handing jobs to a cluster's workers as they come and go.
+
+Each thread of a worker holds one job at a time, so jobs start in order and the futures are as few as the threads.
+Tasks are pinned to a worker, since Dask cannot know which workers were refused.
+"""
+
+import asyncio
+import operator
+import pkgutil
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from typing import Any
+
+import msgspec
+import zstandard
+from distributed import KilledWorker
+
+from build_farm.builder.dask import agent
+from build_farm.builder.dask.libraries import own_code
+from build_farm.builder.dask.payload import Declined, Payload, Ran
+from build_farm.builder.runner import Jobs
+from build_farm.model.encoding import digest_of
+from build_farm.model.errors import UsageError
+from build_farm.model.variants import Built
+from build_farm.toolchains.base import PreviousResult
+from build_farm.workers.pool import TRIES
+
+_POLL_SECONDS = 0.5
+
+
+class _LostError(Exception):
+    """The worker went away, or started afresh."""
+
+
+class _RefusedError(Exception):
+    """The worker is of no use to this build."""
+
+
+class Dispatcher:
+    def __init__(self, client: Any, payload: Payload, jobs: Jobs, patience: float, warn: Callable[[str], None]) -> None:
+        # The jobs that fall to the coordinator, each with the reason.
+        self.returned: dict[int, str] = {}
+        self._client = client
+        self._greeting = own_code(), zstandard.compress(msgspec.json.encode(payload))
+        self._jobs = jobs
+        self._patience = patience
+        self._warn = warn
+        self._waiting: asyncio.PriorityQueue[int] = asyncio.PriorityQueue()
+        self._losses: Counter[int] = Counter()
+        self._refused: dict[str, str] = {}
+
+    async def run(self, deliver: Callable[[int, Ran], None]) -> None:
+        """Ends once each job is delivered or returned. `deliver` is called on other threads."""
+        for index in range(len(self._jobs)):
+            self._waiting.put_nowait(index)
+        settled = asyncio.create_task(self._waiting.join())
+        members: dict[str, asyncio.Task[None]] = {}
+        last_served = time.monotonic()
+        try:
+            while not settled.done():
+                threads = await self._workers()
+                for address, member in list(members.items()):
+                    if member.done():
+                        members.pop(address).result()
+                    elif address not in threads:
+                        self._warn(f"lost the worker {address}; its jobs will run again")
+                        members.pop(address).cancel()
+                self._refused = {address: why for address, why in self._refused.items() if address in threads}
+                for address in threads.keys() - members.keys() - self._refused.keys():
+                    members[address] = asyncio.create_task(self._run_worker(address, threads[address], deliver))
+                if members:
+                    last_served = time.monotonic()
+                elif not settled.done():
+                    self._wait(time.monotonic() - last_served)
+                await asyncio.wait([settled], timeout=_POLL_SECONDS)
+        finally:
+            for task in (settled, *members.values()):
+                task.cancel()
+
+    async def _workers(self) -> dict[str, int]:
+        """The threads of each worker."""
+        try:
+            return dict(await self._client.nthreads())
+        except (OSError, RuntimeError, AttributeError):  # The last two come from a client that has given up.
+            raise UsageError("lost the Dask scheduler. Finished work is kept; build again once it is back.") from None
+
+    def _wait(self, seconds: float) -> None:
+        if seconds < self._patience:
+            self._warn(f"no usable worker; waiting up to {self._patience:g} s for one to join")
+        elif self._refused:
+            reasons = "".join(f"\n  {address}: {why}" for address, why in sorted(self._refused.items()))
+            raise UsageError(
+                f"every worker of the Dask cluster was refused:{reasons}\n"
+                "Give the workers the same build-farm, compiler and libraries as this machine."
+            )
+        else:
+            raise UsageError(
+                f"the Dask cluster had no worker for {self._patience:g} s. Start one with `dask worker ADDRESS`, or "
+                "raise BUILD_FARM_WORKER_WAIT."
+            )
+
+    async def _run_worker(self, address: str, threads: int, deliver: Callable[[int, Ran], None]) -> None:
+        """Use one worker until it is lost or refused."""
+        lease = f"build-farm-lease-{uuid.uuid4().hex}"
+        # A function is named, not pickled, so that a worker that lacks it says so and the scheduler need not have it.
+        serve = self._submit(address, lease, pkgutil.resolve_name, f"{agent.__name__}:serve")
+        # Dask would take the key's text for a reference to its value.
+        name = lease.encode()
+        try:
+            if objection := await self._call(address, serve, name, *self._greeting):
+                raise _RefusedError(objection)
+            async with asyncio.TaskGroup() as lanes:
+                for _ in range(threads):
+                    lanes.create_task(self._lane(address, serve, name, deliver))
+        except* _LostError:
+            pass
+        except* _RefusedError as refusals:
+            why = self._refused[address] = str(refusals.exceptions[0])
+            self._warn(f"refused the worker {address}: {why}")
+        finally:
+            serve.release()
+
+    async def _lane(self, address: str, serve: Any, lease: bytes, deliver: Callable[[int, Ran], None]) -> None:
+        while True:
+            index = await self._waiting.get()
+            try:
+                data = await self._call(address, serve, lease, None, msgspec.json.encode(self._jobs[index]))
+                reply = _checked(data, self._jobs[index][1].earlier)
+            except BaseException:
+                self._again(index)
+                raise
+            if isinstance(reply, Declined):
+                self.returned[index] = f"on {address}, {reply.why}"
+                self._waiting.task_done()
+                continue
+            # The result has arrived, so it is kept even if the worker is lost meanwhile.
+            stored = asyncio.get_running_loop().run_in_executor(None, deliver, index, reply)
+            stored.add_done_callback(lambda _: self._waiting.task_done())
+            await asyncio.shield(stored)
+
+    def _again(self, index: int) -> None:
+        self._losses[index] += 1
+        if self._losses[index] < TRIES:
+            self._waiting.put_nowait(index)
+        else:
+            self.returned[index] = f"{TRIES} workers were lost or refused while they held the job"
+        self._waiting.task_done()
+
+    async def _call(self, address: str, function: Any, *arguments: object) -> Any:
+        future = self._submit(address, f"build-farm-{uuid.uuid4().hex}", operator.call, function, *arguments)
+        try:
+            return await future
+        except (CancelledError, KilledWorker):
+            raise _LostError from None
+        except ImportError as error:
+            raise _RefusedError(f"it lacks build-farm, or has another version: {error}") from None
+        except UsageError as error:
+            raise _RefusedError(error) from None
+        except Exception as error:
+            raise _RefusedError(f"it failed: {type(error).__name__}: {error}") from None
+        finally:
+            future.release()
+
+    def _submit(self, address: str, key: str, *call: object) -> Any:
+        return self._client.submit(*call, key=key, workers=[address], allow_other_workers=False)
+
+
+def _checked(data: bytes | None, earlier: PreviousResult | None) -> Ran | Declined:
+    if data is None:
+        raise _LostError
+    try:
+        reply: Ran | Declined = msgspec.json.decode(data, type=Ran | Declined)
+    except msgspec.DecodeError as error:
+        raise _RefusedError(f"its reply cannot be read: {error}") from None
+    if isinstance(reply, Ran) and isinstance(built := reply.attempt.outcome, Built):
+        code = reply.attempt.code
+        is_earlier = earlier and not code and built == earlier.built
+        if not is_earlier and (built.digest, built.size) != (digest_of(code), len(code)):
+            raise _RefusedError(f"it sent a code object that does not match its digest {built.digest}")
+    return reply

@@ -1,0 +1,110 @@
+"""Looking a plan up in a store: in the build cache for what would compile, and in the release for why."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+
+from build_farm.analysis.pairing import Member
+from build_farm.analysis.rebuild_causes import why_compiled
+from build_farm.analysis.variant_counts import explain
+from build_farm.builder import cache_keys
+from build_farm.model.encoding import fingerprint
+from build_farm.model.errors import ReleaseNotFoundError, StoreError, UsageError, listing
+from build_farm.model.results import Contents, Forecast, Plan
+from build_farm.model.variants import Built
+from build_farm.planner.plan import KernelPlan, plan
+from build_farm.store.backends.base import UnlistableError
+from build_farm.store.cache import Cache
+from build_farm.store.claims import Claim
+from build_farm.store.objects import Objects
+from build_farm.store.store import Location, Store, existing_storage
+from build_farm.workers.pool import Pool, usable_cores
+
+
+class _NoClaim(Claim):
+    """A plan writes nothing, and relies on nothing."""
+
+    def keep(self, files: Iterable[str]) -> None:
+        pass
+
+
+def run_plan(
+    manifests: Sequence[str | os.PathLike[str]],
+    store: Location,
+    against: str | None,
+    targets: Sequence[str],
+    timeout: float,
+    warnings_as_errors: bool,
+) -> Plan:
+    with Pool(usable_cores()) as pool:
+        planned = plan(
+            manifests, pool, targets=targets, only=None, timeout=timeout, warnings_as_errors=warnings_as_errors
+        )
+        forecast = _forecast_for(planned.kernel_plans, pool, store, against)
+    variants = tuple(variant for kernel_plan in planned.kernel_plans for variant in kernel_plan.variants)
+    shares = explain(variants, pool.local_cache.seconds())
+    return Plan(variants, planned.warnings, shares, pool.jobs, planned.traced, forecast)
+
+
+def _forecast_for(
+    kernel_plans: Sequence[KernelPlan], pool: Pool, location: Location, against: str | None
+) -> Forecast | None:
+    try:
+        store = Store(existing_storage(location))  # Nothing is served, so signatures do not matter.
+        names = sorted({kernel_plan.manifest.name for kernel_plan in kernel_plans})
+        if against and len(names) > 1:
+            raise UsageError(f"--against names one release, and there are several manifests: {listing(names)}.")
+        releases = {name: _contents(store, against or name, needed=bool(against)) for name in names}
+        return _forecast(kernel_plans, pool, store, releases)
+    except StoreError:
+        if location or against:
+            raise
+        return None  # Listing variants needs no store, and the caller named none.
+
+
+def _contents(store: Store, ref: str, *, needed: bool) -> Contents | None:
+    try:
+        release = store.release(ref)
+    except ReleaseNotFoundError:
+        if needed:
+            raise
+        return None
+    return Contents(release.digest, release.root, tuple(map(release.shard, release.held())))
+
+
+def _cached(cache: Cache, group: str) -> Mapping[str, object]:
+    try:
+        return cache.read(group)
+    except UnlistableError:
+        return {}
+
+
+def _forecast(
+    kernel_plans: Sequence[KernelPlan], pool: Pool, store: Store, releases: dict[str, Contents | None]
+) -> Forecast:
+    cache = Cache(store.storage)
+    planned: dict[str, dict[Member, str]] = {name: {} for name in releases}
+    cached: dict[Member, object] = {}
+    for kernel_plan in kernel_plans:
+        installation = pool.installation(kernel_plan.site.env, kernel_plan.kernel.toolchain)
+        results = _cached(cache, cache_keys.group_key(kernel_plan, installation))
+        inputs = (
+            kernel_plan.site.target,
+            kernel_plan.kernel,
+            fingerprint(kernel_plan.site.env),
+            (installation.toolchain,),
+        )
+        for variant in kernel_plan.variants:
+            member = Member(*inputs, variant.specialization, variant.origin)
+            planned[variant.release][member] = variant.id
+            cached[member] = results.get(cache_keys.job_key(variant.specialization))
+    sound = {hit.digest for hit in cached.values() if isinstance(hit, Built)}
+    if sound and not store.storage.remote:  # Checking a remote's code objects would download them.
+        sound = Objects(store.storage, _NoClaim(store.storage)).sound(sound)
+    missing = {m for m, hit in cached.items() if hit is None or (isinstance(hit, Built) and hit.digest not in sound)}
+    causes = {
+        ids[member]: own
+        for name, ids in planned.items()
+        for member, own in why_compiled(releases[name], list(ids), missing.intersection(ids)).items()
+    }
+    against = {name: release.digest if release else None for name, release in releases.items()}
+    return Forecast(store.storage.location, against, causes)

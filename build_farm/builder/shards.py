@@ -1,0 +1,52 @@
+"""From built variants to the shards of a release. Nothing here may depend on order, paths or time."""
+
+from collections.abc import Iterable, Sequence
+
+from msgspec import to_builtins
+
+from build_farm.model.encoding import canonical, fingerprint
+from build_farm.model.release import FORMAT, Dropped, Shard, Variant
+from build_farm.model.results import VariantResult
+from build_farm.planner.plan import KernelPlan
+
+
+def shards_of(kernel_plans: Iterable[tuple[KernelPlan, Sequence[VariantResult]]]) -> list[Shard]:
+    grouped: dict[str, list[tuple[KernelPlan, Sequence[VariantResult]]]] = {}
+    for kernel_plan, results in kernel_plans:
+        key = canonical((kernel_plan.site.target.name, kernel_plan.kernel, kernel_plan.site.env))
+        grouped.setdefault(key, []).append((kernel_plan, results))
+    return list(map(_shard, grouped.values()))
+
+
+def _shard(members: Sequence[tuple[KernelPlan, Sequence[VariantResult]]]) -> Shard:
+    same: dict[str, list[VariantResult]] = {}
+    dropped = []
+    for result in (result for _, results in members for result in results):
+        variant, substitute = result.variant, result.substitute.specialization if result.substitute else None
+        if result.failure and result.dropped_by:
+            what = (variant.id, variant.specialization, variant.origin)
+            dropped.append(Dropped(*what, result.failure.kind, result.dropped_by, substitute))
+        else:
+            same.setdefault(variant.specialization.key, []).append(result)
+    winners = {canonical(winner): winner for kernel_plan, _ in members for winner in kernel_plan.binding.winners}
+    first = members[0][0]
+    places = {key: at for at, key in enumerate(sorted(same))}
+    proofs = {kernel_plan.proof.op.name: kernel_plan.proof for kernel_plan, _ in members if kernel_plan.proof}
+    return Shard(
+        FORMAT,
+        first.site.target.name,
+        first.kernel,
+        fingerprint(first.site.env),
+        tuple(_variant(same[key]) for key in places),
+        # The runtime takes the first that matches, so those with more conditions come first.
+        tuple(winners[key] for key in sorted(winners, key=lambda key: (-len(winners[key].when), key))),
+        tuple(sorted(dropped, key=lambda item: item.id)),
+        {name: to_builtins(op) for name, proof in proofs.items() if (op := proof.stored(places))},
+    )
+
+
+def _variant(results: list[VariantResult]) -> Variant:
+    """Several entries may ask for the same thing."""
+    first, *_ = ordered = sorted(results, key=lambda result: result.variant.name)
+    assert first.built is not None
+    return Variant(first.variant.specialization, first.built, tuple(result.variant.origin for result in ordered))

@@ -1,0 +1,72 @@
+"""Where a build keeps its work. That is always a folder: for a remote store, a temporary one, which is then pushed."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from build_farm.model.errors import Position, Problem
+from build_farm.model.release import Ref
+from build_farm.store.backends.base import Storage
+from build_farm.store.backends.directory import Directory
+from build_farm.store.cache import Results
+from build_farm.store.claims import Claim
+from build_farm.store.objects import Objects
+from build_farm.store.shared_cache import SharedCache
+from build_farm.store.store import Store, make_store
+from build_farm.store.transfer import copy
+from build_farm.workers.local_cache import cache_folder
+
+
+class WorkDir:
+    def __init__(self, store: Storage, objects: Objects, caches: Sequence[SharedCache]) -> None:
+        self.objects = objects
+        self.caches = caches
+        # Logs are for the user to open, so they outlive a temporary folder.
+        self.logs = Directory(cache_folder()) if store.remote else store
+        # All that this build has compiled or found cached.
+        self.results: Results = {}
+        self._store = store
+
+    def share(self, threads: int) -> None:
+        for cache in self.caches:
+            cache.push(self.results, threads)
+
+    def check_kept(self) -> None:
+        """For a build that leaves nothing but its cache."""
+        if self._store.remote and self.caches[0].trouble:
+            raise self.caches[0].trouble
+
+    def deliver(self, digest: str, refs: Sequence[Ref]) -> None:
+        """Make a release that was published in `objects` the store's, and point `refs` at it."""
+        local = Store(self.objects.storage)
+        if self._store.remote:
+            copy(local.release(digest), self._store, refs=refs, outward=True)
+        else:
+            for ref in refs:
+                local.move(ref, digest)
+
+    def warnings(self) -> list[Problem]:
+        remedy = "mend that, so that other machines need not compile the same; this build's results are the same"
+        return [
+            Problem(Position(cache.location, 0), f"the build went on without the shared cache: {cache.trouble}", remedy)
+            for cache in self.caches
+            if cache.trouble
+        ]
+
+
+@contextmanager
+def open_workdir(store: Storage, cache: Storage | None, *, read_only: bool, threads: int) -> Iterator[WorkDir]:
+    with ExitStack() as stack:
+        local = make_store(store)
+        if store.remote:
+            local = Directory(stack.enter_context(tempfile.TemporaryDirectory(prefix="build-farm-")))
+        objects = Objects(local, stack.enter_context(Claim(local)))
+        caches = [SharedCache(store, objects, read_only=False)] if store.remote else []
+        caches += [SharedCache(cache, objects, read_only=read_only)] if cache else []
+        workdir = WorkDir(store, objects, caches)
+        try:
+            yield workdir
+        except KeyboardInterrupt:
+            if store.remote:  # Finished work would go with the folder.
+                caches[0].push(workdir.results, threads)
+            raise

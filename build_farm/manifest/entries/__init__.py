@@ -1,0 +1,1 @@
+"""The readers of manifest entries, one module for each kind."""

@@ -1,0 +1,1 @@
+"""Expands manifest entries to the variants to build."""

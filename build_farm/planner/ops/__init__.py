@@ -1,0 +1,1 @@
+"""Proves that every call that an op accepts has a variant."""

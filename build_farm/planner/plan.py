@@ -1,0 +1,158 @@
+"""From manifests to the variants to build. Users' code is imported by templates, never here."""
+
+import os
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+from msgspec import Struct
+
+from build_farm.manifest import read_manifests
+from build_farm.model.errors import ManifestError, Position, Problem, UsageError, did_you_mean, listing
+from build_farm.model.manifest import Entry, Manifest
+from build_farm.model.results import PlannedVariant, variant_id
+from build_farm.model.targets import TARGETS, Target, target_name
+from build_farm.model.variants import Kernel
+from build_farm.planner.expansion import Expander
+from build_farm.planner.ops.proof import Proof, in_an_ops_words, prove
+from build_farm.toolchains.base import Binding, Bound
+from build_farm.workers import protocol
+from build_farm.workers.pool import Pool
+
+# Importing torch can take a while on a cold disk, however short the timeout for one compile is.
+MIN_IMPORT_SECONDS = 60
+
+
+class KernelPlan(Struct, frozen=True):
+    """The variants of one entry on one target."""
+
+    manifest: Manifest
+    entry: Entry
+    site: protocol.Site
+    kernel: Kernel
+    binding: Binding
+    # These two are in step, and may be fewer than the binding's.
+    bounds: tuple[Bound, ...]
+    variants: tuple[PlannedVariant, ...]
+    # Set where the entry follows from an op, and the same for all of that op's families on the target.
+    proof: Proof | None = None
+
+
+class Planned(Struct, frozen=True):
+    kernel_plans: list[KernelPlan]
+    warnings: tuple[Problem, ...]
+    traced: int
+
+
+def plan(
+    paths: Iterable[str | os.PathLike[str]],
+    pool: Pool,
+    *,
+    targets: Collection[str],
+    only: str | None,
+    timeout: float,
+    warnings_as_errors: bool = False,
+) -> Planned:
+    """Raises ManifestError with every problem of every manifest."""
+    manifests, problems = read_manifests(paths)
+    wanted = set() if problems else _wanted(targets, manifests)
+    # An entry with no target that we know is still looked at, for the sake of its other problems.
+    work = [
+        (manifest, entry, protocol.site_for(manifest, entry, target))
+        for manifest in manifests
+        for entry in manifest.entries
+        for target in entry.targets or [TARGETS["gfx942"]]
+        if not wanted or target.name in wanted
+    ]
+    expander = Expander(pool, max(timeout, MIN_IMPORT_SECONDS))
+    bindings = expander.bind([(site, entry) for _, entry, site in work])
+
+    kernel_plans: list[KernelPlan] = []
+    settled = set()
+    warnings = {warning for manifest in manifests for warning in manifest.warnings}
+    proofs = _proofs(work, bindings, problems)
+    for (manifest, entry, site), own in zip(work, bindings, strict=True):
+        for binding in own:
+            problems += map(in_an_ops_words, binding.problems) if entry.op else binding.problems
+            warnings.update(binding.warnings)
+            if binding.problems or binding.variants or wanted:
+                settled.add(id(entry))
+            kernel_plans += filter(None, [_kernel_plan(manifest, entry, site, binding, only, proofs.get(id(entry.op)))])
+    for entry in (entry for _, entry, _ in work if id(entry) not in settled and entry.targets):
+        cause = f"the entry `{entry.name}` yields nothing: `exclude` removes every variant"
+        problems.append(Problem(entry.at, cause, "loosen `exclude`, or remove the entry"))
+    if not (problems or wanted or only):
+        problems += _unknown_names(kernel_plans)
+    if warnings_as_errors:
+        problems += warnings
+    if problems:
+        raise ManifestError(problems)
+    if not kernel_plans:
+        raise _nothing_selected(only, manifests)
+    return Planned(kernel_plans, tuple(sorted(warnings)), expander.traced)
+
+
+def _proofs(
+    work: Sequence[tuple[Manifest, Entry, protocol.Site]],
+    bindings: Sequence[Sequence[Binding]],
+    problems: list[Problem],
+) -> dict[int, Proof | None]:
+    """For each op on each target, by the identity of the value that its entries share."""
+    parts: dict[int, list[tuple[Entry, Binding]]] = {}
+    for (_, entry, _), own in zip(work, bindings, strict=True):
+        if entry.op:
+            parts.setdefault(id(entry.op), []).append((entry, own[0]))
+    return {key: prove(own, problems) for key, own in parts.items()}
+
+
+def _wanted(targets: Collection[str], manifests: Sequence[Manifest]) -> set[str]:
+    listed = {target.name for manifest in manifests for entry in manifest.entries for target in entry.targets}
+    for text in targets:
+        if target_name(text) not in listed:
+            hint = "" if target_name(text) in TARGETS else f" {did_you_mean(target_name(text), listed, ' ')}"
+            raise UsageError(
+                f"--target {text}: no entry lists this target. They list: {listing(sorted(listed))}.{hint}".strip()
+            )
+    return set(map(target_name, targets))
+
+
+def _nothing_selected(only: str | None, manifests: Sequence[Manifest]) -> UsageError:
+    if only is None:
+        return UsageError("there is nothing to build: `exclude` removes every variant on these targets.")
+    names = (entry.name for manifest in manifests for entry in manifest.entries)
+    remedy = did_you_mean(only, names, "`build-farm plan` lists the ids.")
+    return UsageError(f"--only {only}: no variant has this id, and no entry this name; {remedy}")
+
+
+def _unknown_names(kernel_plans: Sequence[KernelPlan]) -> Iterator[Problem]:
+    """A misspelled `known_failures` rule. Its names can be checked only against the kernels that were found."""
+    kernels: dict[Position, tuple[Entry, list[Kernel]]] = {}
+    for kernel_plan in kernel_plans:
+        kernels.setdefault(kernel_plan.entry.at, (kernel_plan.entry, []))[1].append(kernel_plan.kernel)
+    for entry, own in kernels.values():
+        known = {"target", "kernel"}.union(*((*k.options, *k.foreign_options) for k in own))
+        known |= {parameter.name for kernel in own for parameter in kernel.parameters if parameter.constexpr}
+        for name, setting in (item for rule in entry.known_failures for item in rule.settings.items()):
+            if name not in known:
+                yield Problem(setting.at, f"unknown key `{name}` in `known_failures`", did_you_mean(name, known))
+
+
+def _kernel_plan(
+    manifest: Manifest, entry: Entry, site: protocol.Site, binding: Binding, only: str | None, proof: Proof | None
+) -> KernelPlan | None:
+    kernel = binding.kernel
+    if kernel is None:
+        return None
+    found = proof.labelled(binding.variants) if proof else binding.variants
+    pairs = [(bound, planned(manifest, entry, site.target, kernel, bound)) for bound in found]
+    pairs = [(bound, variant) for bound, variant in pairs if only in (None, variant.id, entry.name)]
+    bounds, variants = tuple(bound for bound, _ in pairs), tuple(variant for _, variant in pairs)
+    return KernelPlan(manifest, entry, site, kernel, binding, bounds, variants, proof) if pairs else None
+
+
+def planned(manifest: Manifest, entry: Entry, target: Target, kernel: Kernel, bound: Bound) -> PlannedVariant:
+    # A traced entry may launch several closures of one function, which only their source or IR tells apart.
+    source = bound.specialization.program or kernel.source
+    which = [str(kernel), source if entry.call else ""] if entry.call or entry.recorded else []
+    id_ = variant_id(manifest.name, entry.name, target.name, which, bound.specialization)
+    return PlannedVariant(
+        id_, manifest.name, bound.at, target, kernel, bound.specialization, bound.origin, manifest.at.file
+    )

@@ -1,0 +1,152 @@
+"""The HTML report: one file, in which users' words are data that the page's script sets as text."""
+
+import base64
+import hashlib
+import itertools
+import json
+import math
+from collections.abc import Mapping, Sequence
+from importlib.resources import files
+from string import Template
+
+from build_farm.analysis.coverage import ENDLESS, main_variable, parts_of
+from build_farm.analysis.occupancy import CORES, occupancy
+from build_farm.analysis.pairing import Member, members_of
+from build_farm.model.encoding import hex_of
+from build_farm.model.errors import BuildFarmError, ManifestError, Problem
+from build_farm.model.results import BuildResult, Contents, PlannedVariant, VariantResult
+from build_farm.model.shapes import show_shapes
+from build_farm.model.targets import Target
+from build_farm.model.values import Config, show_value
+from build_farm.model.variants import Built
+from build_farm.report.json_output import Document
+from build_farm.report.text import as_text, failure_lines, headline, size_classes
+
+_MOST_RESTS = 16
+
+
+def page_html(outcome: BuildResult | Contents | BuildFarmError, logs: Mapping[str, str]) -> str:
+    """`logs` has the compiler's output for failed variants, by id."""
+    data: Document = {"releases": {}, "targets": [], "variants": [], "problems": [], "phases": {}}
+    if isinstance(outcome, BuildResult):
+        data |= _of_build(outcome, logs)
+    elif isinstance(outcome, Contents):
+        data |= _of_release(outcome)
+    else:
+        said = outcome.problems if isinstance(outcome, ManifestError) else [outcome]
+        data |= {"title": "The build did not run", "problems": [_problem("error", item) for item in said]}
+    _add_ranges(data["variants"])
+    template, style, script = (
+        files(__package__).joinpath("assets", f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
+    )
+    return Template(template).substitute(
+        style=style,
+        script=script,
+        policy=f"default-src 'none'; img-src data:; style-src '{_hash(style)}'; script-src '{_hash(script)}'",
+        # With no `<` in it, nothing can end the element that holds it.
+        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
+    )
+
+
+def _hash(text: str) -> str:
+    return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+
+
+def _of_build(result: BuildResult, logs: Mapping[str, str]) -> Document:
+    names = sorted({own.variant.release for own in result.variants})
+
+    def row(own: VariantResult) -> Document:
+        variant = own.variant
+        found = _row(variant, own.status, own.built) | {"id": variant.id, "at": str(variant.at)}
+        found |= {"seconds": round(own.seconds, 3)}
+        found |= {"entry": f"{variant.release} / {variant.name}"} if len(names) > 1 else {}
+        if own.failure:
+            text = "\n".join(list(failure_lines(own))[1:])
+            words = {"headline": headline(own), "text": text, "log": logs.get(variant.id, "")}
+            found["failure"] = {name: as_text(value) for name, value in words.items()}
+        return found
+
+    return {
+        "title": ", ".join(names),
+        "releases": result.releases,
+        "targets": _targets([own.variant.target for own in result.variants]),
+        "variants": list(map(row, result.variants)),
+        "problems": [_problem("warning", warning) for warning in result.warnings],
+        "phases": result.phases,
+    }
+
+
+def _of_release(contents: Contents) -> Document:
+    def row(member: Member) -> Document:
+        if member.dropped is None:
+            return _row(member, "stored", member.built)
+        said = f"{member.origin.entry} on {member.target.name} is dropped by `{member.dropped.rule}`"
+        failure = {"headline": said, "text": f"It failed with the kind `{member.dropped.kind}`.", "log": ""}
+        return _row(member, "dropped", None) | {"id": member.dropped.id, "failure": failure}
+
+    members = list(members_of(contents))
+    return {
+        "title": contents.root.name,
+        "releases": {contents.root.name: contents.digest},
+        "targets": _targets([member.target for member in members]),
+        "variants": list(map(row, members)),
+    }
+
+
+def _problem(level: str, problem: Problem | BuildFarmError) -> Document:
+    return {"level": level, "text": as_text(str(problem))}
+
+
+def _targets(targets: Sequence[Target]) -> list[Document]:
+    # Manifests may give one target different limits. The tightest is drawn.
+    limits = {target.name: target.lds_bytes for target in sorted(set(targets), key=lambda own: -own.lds_bytes)}
+    return [
+        {"name": name, "lds": limits[name], "registers": CORES[name].registers_per_thread if name in CORES else None}
+        for name in dict.fromkeys(target.name for target in targets)
+    ]
+
+
+def _row(variant: PlannedVariant | Member, status: str, built: Built | None) -> Document:
+    origin = variant.origin
+    row: Document = {
+        "entry": origin.entry,
+        "kernel": variant.kernel.name,
+        "target": variant.target.name,
+        "status": status,
+        "config": [f"{name}={show_value(value)}" for name, value in origin.config.items()],
+        "tensors": size_classes(variant.specialization),
+        "rows": "; ".join(origin.rows),
+        "shapes": origin.shapes,
+    }
+    if built:
+        usage = built.resources
+        row |= {"lds": usage.lds_bytes, "registers": usage.registers, "spills": usage.spills, "size": built.size}
+        row |= {"occupancy": occupancy(usage, variant.target), "object": hex_of(built.digest)[:12]}
+    return row
+
+
+def _add_ranges(rows: Sequence[Document]) -> None:
+    """Turns each row's shapes into text, and into ranges of its entry's main variable for the rest of a shape."""
+    shapes: dict[str, list[Config]] = {}
+    for row in rows:
+        shapes.setdefault(row["entry"], []).extend(row["shapes"])
+    variables = {entry: main_variable(own) for entry, own in shapes.items()}
+    for row in rows:
+        main, ranges = variables[row["entry"]], []
+        for shape in (shape for shape in row["shapes"] if main in shape):
+            parts = [part for part in parts_of(shape[main]) if isinstance(part, range) and part]
+            ends = [(part.start, None if part.stop > ENDLESS else part[-1]) for part in parts]
+            ranges += [(rest, *pair) for rest in _rests(shape, main) for pair in ends]
+        row.update(shapes=show_shapes(row["shapes"]), variable=main, ranges=ranges)
+
+
+def _rests(shape: Config, main: str) -> list[str]:
+    """A variant for two values of N belongs in the chart of each. One for very many gets a chart of its own."""
+    axes = {name: parts_of(value) for name, value in shape.items() if name != main}
+    values = {
+        name: [one for part in parts for one in (part[: _MOST_RESTS + 1] if isinstance(part, range) else [part])]
+        for name, parts in axes.items()
+    }
+    if math.prod(map(len, values.values())) > _MOST_RESTS:
+        values = {name: [shape[name]] for name in axes}
+    return [show_shapes([dict(zip(values, point, strict=True))]) for point in itertools.product(*values.values())]

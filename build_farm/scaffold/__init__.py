@@ -1,0 +1,1 @@
+"""`init`: writes a starter manifest for a module."""

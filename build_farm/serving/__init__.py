@@ -1,0 +1,1 @@
+"""Serves unmodified programs from releases. Each toolchain hooks its own JIT."""

@@ -1,0 +1,80 @@
+"""What can be said of a tuned table's rows only once the kernel is known."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+import msgspec
+
+from build_farm.model.errors import Position, Problem, did_you_mean, listing
+from build_farm.model.manifest import Entry, Row
+from build_farm.model.tables import TableRow, row_names, row_shapes
+from build_farm.model.values import show_value
+from build_farm.model.variants import Kernel
+from build_farm.toolchains.base import Bound
+
+
+class TableChecks:
+    """Follows a binder through one entry's rows on one target."""
+
+    def __init__(self, entry: Entry, kernel: Kernel, target: str) -> None:
+        self._kernel = kernel
+        self._rows = [(row, row.table) for row in entry.configs if row.table and row.table.serves(target)]
+        self._sources: dict[str, list[TableRow]] = {}
+        self._current: Row | None = None
+        self.warnings: set[Problem] = set()
+        # For each file, the options that it sets, each with the first row that does.
+        self._options: dict[str, dict[str, str]] = {}
+        for row, table in self._rows:
+            for name, setting in row.settings.items():
+                if name in kernel.options and setting.value is not None:
+                    example = f"{table.label} sets to {show_value(setting.value)}"
+                    self._options.setdefault(table.file, {}).setdefault(name, example)
+
+    def unknown_keys(self, known: Collection[str]) -> Iterator[Problem]:
+        """One problem for each file and key, however many rows have it."""
+        unknown: dict[tuple[str, str], list[tuple[Position, str]]] = {}
+        for row, table in self._rows:
+            for name in (name for name in row.settings if name not in known):
+                unknown.setdefault((table.file, name), []).append((row.settings[name].at, table.label))
+        for (_, name), places in unknown.items():
+            rows = listing((label for _, label in places), 3)
+            cause = f"unknown key `{name}` in {rows}: it is no parameter of {self._kernel.name}, and no compiler option"
+            guess = did_you_mean(name, known, " ").strip()
+            remedy = "list it under `ignore` if only the host reads it, or map it to a parameter with `rename`"
+            yield Problem(places[0][0], cause, f"{guess} Else {remedy}" if guess else remedy)
+
+    def enter(self, row: Row, given: Collection[str]) -> None:
+        """The binder turns to `row`, with these names set by it and by the rest of the entry."""
+        self._current = row
+        if row.table:
+            for name, example in self._options.get(row.table.file, {}).items():
+                if name not in given:
+                    default = show_value(self._kernel.options[name])
+                    cause = f"{row.table.label} lacks the compiler option `{name}`, which {example}"
+                    self.warnings.add(Problem(row.at, cause, f"set it in this row too; its default is {default}"))
+
+    def located(self, problem: Problem) -> Problem:
+        """The problem with its bucket, if it lies in the current row."""
+        row = self._current
+        if row and row.table and row.table.bucket and problem.at.file == row.at.file:
+            return Problem(problem.at, f"{row.table.bucket}: {problem.cause}", problem.remedy)
+        return problem
+
+    def remedy_for_missing(self, name: str) -> str | None:
+        if self._current and self._current.table:
+            return f"give `{name}` a value in this row (`null` is one), `rename` a key to it, or set it in `matrix`"
+        return None
+
+    def gives(self, key: str) -> None:
+        """The current row leads to the variant with this key."""
+        if self._current and self._current.table:
+            self._sources.setdefault(key, []).append(self._current.table)
+
+    def with_provenance(self, variants: Mapping[str, Bound]) -> tuple[Bound, ...]:
+        return tuple(_from_rows(bound, self._sources.get(key, ())) for key, bound in variants.items())
+
+
+def _from_rows(bound: Bound, rows: Sequence[TableRow]) -> Bound:
+    if not rows:
+        return bound
+    origin = msgspec.structs.replace(bound.origin, rows=row_names(rows), shapes=row_shapes(rows))
+    return msgspec.structs.replace(bound, origin=origin)

@@ -1,0 +1,52 @@
+"""FlyDSL's artifact is one MLIR module: a host launcher around a code object. We keep the two apart."""
+
+from typing import Any
+
+from flydsl._mlir import ir
+from flydsl._mlir.dialects import gpu
+
+from build_farm.model.variants import Launch
+from build_farm.toolchains.base import Compiled
+
+_HOLE = 'bin = ""'
+
+
+def split(module: Any, target: str, name: str) -> Compiled:
+    """It changes the module, whose context is current."""
+    found: dict[str, list[Any]] = {"gpu.binary": [], "gpu.launch_func": []}
+
+    def visit(operation: Any) -> Any:
+        found.get(operation.name, []).append(operation.opview)
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit)
+    if len(found["gpu.binary"]) != 1:
+        raise ValueError(f"the launcher has {len(found['gpu.binary'])} GPU modules, and a variant holds one")
+    binary = found["gpu.binary"][0].operation
+    # FlyDSL loads the first. The attributes around it hold paths and timings.
+    code = gpu.ObjectAttr(ir.ArrayAttr(binary.attributes["objects"])[0]).object
+    binary.attributes["objects"] = ir.Attribute.parse(f'[#gpu.object<#rocdl.target<chip = "{target}">, {_HOLE}>]')
+    launches = tuple(dict.fromkeys(map(_launch, found["gpu.launch_func"])))
+    first = launches[0] if launches else Launch("", 0, 0, ())
+    text = module.operation.get_asm(enable_debug_info=False)
+    whole = Launch(first.symbol, first.threads, first.dynamic_lds_bytes, (), launcher=text, entry=name)
+    return Compiled(code, whole, 0, launches)
+
+
+def join(launcher: str, code: bytes) -> str:
+    return launcher.replace(_HOLE, 'bin = "\\' + code.hex("\\") + '"', 1)
+
+
+def _launch(operation: Any) -> Launch:
+    x, y, z = map(_constant, (operation.blockSizeX, operation.blockSizeY, operation.blockSizeZ))
+    return Launch(
+        ir.SymbolRefAttr(operation.kernel).value[-1], x * y * z, _constant(operation.dynamicSharedMemorySize), ()
+    )
+
+
+def _constant(value: Any) -> int:
+    """0 for what is known only at the launch."""
+    owner = getattr(getattr(value, "owner", None), "operation", None)
+    if getattr(owner, "name", None) != "llvm.mlir.constant" or owner is None:
+        return 0
+    return int(ir.IntegerAttr(owner.attributes["value"]).value)

@@ -1,0 +1,1 @@
+"""Replaces FlyDSL's compiler with a lookup in the active releases."""

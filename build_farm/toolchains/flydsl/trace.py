@@ -1,0 +1,163 @@
+"""Catching the FlyDSL launches of host code."""
+
+import os
+import traceback
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from flydsl.compiler.jit_argument import DLTensorJitArg, TorchTensorJitArg
+from flydsl.compiler.protocol import cache_signature
+from flydsl.utils import env
+
+from build_farm.model.arguments import BadTypeError
+from build_farm.model.values import value_key
+from build_farm.model.variants import Failed, Specialization
+from build_farm.toolchains.flydsl import compat, factories, programs
+from build_farm.toolchains.flydsl.captures import state_of
+from build_farm.toolchains.flydsl.launches import BadSettingError, Request, request_of
+from build_farm.trace.branches import CHOICES, TraceError, is_users, shown_place
+from build_farm.trace.tracer import FoundError, Launched, Tracer
+from build_farm.trace.virtual_gpu import on_gpu
+
+
+@dataclass(eq=False)
+class Seen(Launched):
+    program: programs.Program | Failed
+
+
+def see(request: Request) -> Seen:
+    """A kernel that the front end rejects is a variant that fails, like any other."""
+    try:
+        program = programs.front_end(request)
+    except (TraceError, MemoryError):
+        raise
+    except Exception as error:
+        frames = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__) if is_users(f)]
+        cause = f"{type(error).__name__}: {error}".strip().partition("\n")[0][:400]
+        message = f"{cause}\nat {shown_place(*frames[-1])}" if frames else cause
+        # With no IR there is nothing to key a cached failure on.
+        failure = Failed("source", message, cause, skippable=True, cacheable=False)
+        return Seen(request.kernel, request.specialization(""), failure)
+    return Seen(request.kernel, request.specialization(program.digest), program)
+
+
+def can_fall_back(specialization: Specialization) -> bool:
+    """A program runs the front end too. What that rejects never gets as far as asking for a variant."""
+    return bool(specialization.program)
+
+
+class Interceptor:
+    def __init__(self, tracer: Tracer) -> None:
+        self.seen: dict[tuple[str, str], Seen] = {}
+        self._tracer = tracer
+        self._by_state: dict[Hashable, Seen] = {}
+
+    def install(self) -> None:
+        programs.install(lambda program: CHOICES.refuse("calls FlyDSL's compiler itself", "call a @flyc.jit function"))
+        compat.wrap_calls(self._call)
+        compat.jit_function._compile_impl = self._compile
+        tuner = compat.autotune.Autotuner
+        tuner.__call__ = lambda own, /, *args, **kwargs: self._tune(own, args, kwargs)
+        tuner.resolve_config = lambda own, /, *args, **kwargs: CHOICES.choose(id(own), _configs(own, args, kwargs))
+        initialize = DLTensorJitArg.__init__
+        DLTensorJitArg.__init__ = lambda own, tensor, *args, **kwargs: initialize(
+            own, _exportable(tensor), *args, **kwargs
+        )
+
+    def _call(self, jit: Any, args: tuple[Any, ...], kwargs: dict[str, Any], _: Callable[[], Any]) -> None:
+        if self._tracer.target.backend != "hip":
+            CHOICES.refuse("launches a FlyDSL kernel, and FlyDSL builds only for AMD", "give the entry other `targets`")
+        request = request_of(jit, args, kwargs)
+        if jit is getattr(self._tracer.function, "fn", self._tracer.function):
+            try:
+                request.take_manifest_arguments()
+            except BadTypeError as error:
+                raise TraceError(str(error), error.remedy) from None
+        state = self._state(request)
+        if state not in self._by_state:
+            seen = self._keep(see(request))
+            others = (
+                self._keep(see(other)) for other in self._fallbacks(request) if can_fall_back(seen.specialization)
+            )
+            seen.fallbacks = tuple(other.specialization for other in others if other.kernel == seen.kernel)
+            self._by_state[state] = seen
+        self._note(self._by_state[state])
+
+    def _note(self, seen: Seen) -> None:
+        if self._tracer.until in self.seen:
+            raise FoundError
+        self._tracer.note(seen)
+
+    def _keep(self, seen: Seen) -> Seen:
+        return self.seen.setdefault(seen.key, seen)
+
+    def _state(self, request: Request) -> Hashable:
+        """Equal for two calls only if the front end would do the same in both."""
+        constants, signatures = [], []
+        for name, (constant, value) in zip(request.call.arguments, request.resolved(), strict=True):
+            if isinstance(value, TorchTensorJitArg) and not on_gpu(value.torch_tensor):
+                CHOICES.refuse(f"passes `{name}`, a tensor that is not on the GPU", 'make it with device="cuda"')
+            if constant:
+                constants.append(value)
+            else:
+                signatures.append(cache_signature(value))
+        factory_call = factories.factory_call_of(request.jit)
+        read = state_of([request.jit, request.owner, request.hints, constants, factory_call and factory_call.arguments])
+        return read, tuple(signatures), tuple(os.environ.items()), value_key(self._tracer.fallbacks)
+
+    def _fallbacks(self, request: Request) -> list[Request]:
+        known = {*request.kernel.options, *(p.name for p in request.kernel.parameters if p.constexpr)}
+        rows = [row for row in self._tracer.fallbacks if known.issuperset(row.settings)]
+        try:
+            return [request.overlaid({name: setting.value for name, setting in row.settings.items()}) for row in rows]
+        except BadSettingError as error:
+            CHOICES.refuse(
+                f"launches {request.kernel.name}, for which a fallback cannot be made: {error}", error.remedy
+            )
+
+    def _compile(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """`flyc.compile`. Host code keeps what it returns, and each call of that is a launch of the same variant."""
+        before = self._tracer.launches
+        function(*args, **kwargs)
+        if self._tracer.launches == before:
+            raise TypeError(f"flyc.compile takes a @flyc.jit function, not a {type(function).__name__}")
+        seen = self._tracer.groups[-1][0]
+        assert isinstance(seen, Seen)
+        return None if env.compile.compile_only else _Compiled(lambda: self._note(seen))
+
+    def _tune(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        first = len(self._tracer.groups)
+        for config in _configs(tuner, args, kwargs):
+            tuner._run_with_hints(config.compiler_opts(), args, kwargs | config.all_kwargs())
+        self._tracer.join(first)
+
+
+def _configs(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """Those that FlyDSL's autotuner may launch. With a `default`, it searches only when told to."""
+    default = [tuner.default(*args, **kwargs)] if tuner.default else []
+    if default and not compat.autotune._tuning_enabled() and not compat.autotune._artifacts_enabled():
+        return default
+    configs = tuner.configs(*args, **kwargs) if callable(tuner.configs) else tuner.configs
+    return [*default, *tuner._prune(configs, args, kwargs)]
+
+
+def _exportable(tensor: Any) -> Any:
+    """DLPack has no meta device. FlyDSL reads only the layout, so a host tensor at a made-up address will do."""
+    if not isinstance(tensor, torch.Tensor) or not on_gpu(tensor):
+        return tensor
+    size = tensor.untyped_storage().nbytes()
+    storage = torch._C._construct_storage_from_data_pointer(2**46, torch.device("cpu"), size)
+    return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(storage, 0, tensor.shape, tensor.stride())
+
+
+class _Compiled:
+    def __init__(self, launch: Callable[[], None]) -> None:
+        self._launch = launch
+
+    def __call__(self, *args: Any) -> None:
+        self._launch()
+
+    def max_blocks_per_cu(self) -> int:
+        CHOICES.refuse("reads `max_blocks_per_cu` of a compiled kernel, which a trace lacks", "use a recording")

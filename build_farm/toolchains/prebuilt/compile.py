@@ -1,0 +1,118 @@
+"""Existing code objects behind the toolchain contract. To compile one is to read it."""
+
+import math
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from build_farm.elf import EntryPoint, InvalidObjectError, Slot, read_object, target_in
+from build_farm.model.encoding import digest_of
+from build_farm.model.errors import Problem, listing
+from build_farm.model.manifest import Entry
+from build_farm.model.targets import Target
+from build_farm.model.values import Config
+from build_farm.model.variants import Failed, Kernel, Launch, Origin, Parameter, Specialization
+from build_farm.toolchains.base import SOURCE_CHANGED, Binding, Bound, Compiled, Job, Keep
+
+_OPTIONS = {"file": None, "symbol": None, "block": None, "dynamic_lds_bytes": 0}
+# Hand-written metadata lists the gaps between arguments as arguments.
+_PADDING = re.compile(r"pad\d*|_pad\w*|_p\d+")
+
+
+class PrebuiltCompiler:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+
+    def bind(self, entry: Entry) -> list[Binding]:
+        assert entry.objects is not None
+        bindings: list[Binding] = []
+        problems, counts = [], Counter[str]()
+        for file in entry.objects.files:
+            try:
+                data = Path(file).read_bytes()
+                counts[target := target_in(data)] += 1
+                if target == self._target.name:
+                    bindings += _bindings(entry, file, data)
+            except (OSError, InvalidObjectError) as error:
+                cause = f"{file} cannot be used: {getattr(error, 'strerror', None) or error}"
+                problems.append(Problem(entry.kernel_at, cause, "replace the file, or leave it out of `objects`"))
+        listed = [target.name for target in entry.targets]
+        if not problems and listed and counts.keys().isdisjoint(listed):
+            cause = f"the files are for {listing(sorted(counts))}, and the entry is for {listing(listed)}"
+            problems.append(Problem(entry.kernel_at, cause, "give the entry those `targets`"))
+        warnings = [
+            Problem(
+                entry.kernel_at,
+                f"{name} is no target of {entry.name}, so {count:,} of its files are left out",
+                f"add {name} to `targets`",
+            )
+            for name, count in counts.items()
+            if name not in listed
+        ]
+        if not bindings:
+            cause = f"no file of {entry.name} is for {self._target.name}"
+            warnings.append(Problem(entry.kernel_at, cause, "give the entry its own `targets`"))
+        return [*bindings, Binding(problems=tuple(problems), warnings=tuple(warnings))]
+
+    def compile(self, job: Job, keep: Keep) -> Compiled | Failed:
+        options = job.specialization.options
+        try:
+            data = Path(job.files[job.source]).read_bytes()
+        except OSError:
+            return SOURCE_CHANGED
+        if digest_of(data) != job.source:
+            return SOURCE_CHANGED
+        slots = read_object(data).entry_points[options["symbol"]].arguments
+        launch = Launch(
+            symbol=options["symbol"],
+            threads=math.prod(options.get("block", [0])),
+            dynamic_lds_bytes=options.get("dynamic_lds_bytes", 0),
+            offsets=tuple(slot.offset for slot in slots),
+            slots=tuple(map(_code, slots)),
+        )
+        return Compiled(data, launch, 0, (launch,))
+
+
+def _bindings(entry: Entry, file: str, data: bytes) -> Iterator[Binding]:
+    assert entry.objects is not None
+    entry_points = read_object(data).entry_points
+    if not entry_points:
+        raise InvalidObjectError("it holds no kernel")
+    for symbol, found in entry_points.items():
+        slots = [slot for slot in found.arguments if not _code(slot).endswith("x")]
+        kernel = Kernel("prebuilt", file, symbol, digest_of(data), _parameters(slots), _OPTIONS)
+        named: Config = {"symbol": symbol, "file": file}
+        given = {
+            "block": list(entry.objects.block or found.block),
+            "dynamic_lds_bytes": entry.objects.dynamic_lds_bytes,
+        }
+        types = tuple({"P": "pointer", "f": "fp32"}.get(_code(slot), f"bytes<{slot.size}>") for slot in slots)
+        specialization = Specialization(types, named | {name: value for name, value in given.items() if value})
+        bound = Bound(specialization, Origin(entry.name, named), entry.at)
+        yield Binding(
+            kernel, (bound,), files={kernel.source: os.path.abspath(file)}, warnings=tuple(_doubts(entry, file, found))
+        )
+
+
+def _parameters(slots: list[Slot]) -> tuple[Parameter, ...]:
+    uses = Counter(slot.name for slot in slots)
+    return tuple(
+        Parameter(s.name if s.name and uses[s.name] == 1 else f"{s.name or 'arg'}{at}") for at, s in enumerate(slots)
+    )
+
+
+def _code(slot: Slot) -> str:
+    if slot.kind == "pointer":
+        return "P"
+    if _PADDING.fullmatch(slot.name):
+        return f"{slot.size}x"
+    return "f" if slot.kind in ("f32", "fp32") and slot.size == 4 else f"{slot.size}s"
+
+
+def _doubts(entry: Entry, file: str, found: EntryPoint) -> Iterator[Problem]:
+    end = max((slot.offset + slot.size for slot in found.arguments if not _code(slot).endswith("x")), default=0)
+    if 0 < found.argument_bytes < end:
+        cause = f"{file} lists arguments up to byte {end:,}, and declares only {found.argument_bytes:,} bytes of them"
+        yield Problem(entry.kernel_at, cause, "mend its metadata; the driver may drop the rest")

@@ -1,0 +1,1 @@
+"""Replaces Triton's compiler with a lookup in the active releases."""

@@ -1,0 +1,94 @@
+"""A Triton driver that answers from the GPU's own library. Triton's compiles a C shim as soon as it is made."""
+
+import importlib
+import sys
+import time
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+from triton.backends import backends
+
+from build_farm.model.targets import target_name, wave_size_of
+from build_farm.serving.session import SESSION
+from build_farm.toolchains.triton.kernels import gpu_target
+from build_farm.toolchains.triton.serve import guards
+
+_TIMED_RUNS = 10
+
+
+def torch_cuda() -> Any:
+    """`torch.cuda`, if the program has a torch that sees a GPU."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return cuda if cuda and cuda.is_available() else None
+
+
+class _Utilities:
+    def __init__(self, driver: "_Answers") -> None:
+        self._driver = driver
+        self.get_device_properties = SESSION.context.driver.properties
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return lambda *args, **kwargs: getattr(self._driver.tritons_own(f"utils.{name}").utils, name)(*args, **kwargs)
+
+
+class _Answers:
+    """Mixed into the vendor's driver class, which Triton's launchers test for."""
+
+    def __init__(self) -> None:
+        self._context = SESSION.context
+        self._targets: dict[int, Any] = {}
+        self.utils = _Utilities(self)
+
+    def tritons_own(self, need: str) -> Any:
+        guards.check_shim(f"driver.active.{need}")
+        return self._own
+
+    @cached_property
+    def _own(self) -> Any:
+        return type(self).__bases__[1]()
+
+    def launcher_cls(self, *args: Any, **kwargs: Any) -> Any:
+        return self.tritons_own("launcher_cls").launcher_cls(*args, **kwargs)
+
+    def get_current_device(self) -> int:
+        return self._context.device()
+
+    def set_current_device(self, device: int) -> None:
+        (cuda.set_device if (cuda := torch_cuda()) else self._context.driver.set_device)(device)
+
+    def get_current_stream(self, device: int | None = None) -> int:
+        return self._context.stream(self._context.device() if device is None else device)
+
+    def get_current_target(self) -> Any:
+        return self._target(self._context.device())
+
+    def get_device_capability(self, device: int | None = None) -> tuple[int, int]:
+        arch = self._target(self._context.device() if device is None else device).arch
+        return divmod(arch, 10) if isinstance(arch, int) else (int(arch[3:-2]), int(arch[-2], 16))
+
+    def _target(self, device: int) -> Any:
+        if device not in self._targets:
+            name = target_name(self._context.driver.architecture(device))
+            self._targets[device] = gpu_target(name, wave_size_of(name))
+        return self._targets[device]
+
+    def get_benchmarker(self) -> Any:
+        return importlib.import_module("triton.testing").do_bench if torch_cuda() else self._time_by_the_clock
+
+    def _time_by_the_clock(self, call: Callable[[], object], *, quantiles: Sequence[float], **_: Any) -> list[float]:
+        """Triton's benchmarker needs torch's events."""
+        times = []
+        for _run in range(_TIMED_RUNS):
+            started = time.perf_counter()
+            call()
+            self._context.driver.synchronize()
+            times.append((time.perf_counter() - started) * 1000)
+        return [sorted(times)[_TIMED_RUNS // 2]] * len(quantiles)
+
+
+def make_driver() -> Any:
+    vendors = backends["amd" if SESSION.context.driver.backend == "hip" else "nvidia"].driver
+    return type(vendors.__name__, (_Answers, vendors), {})()
