@@ -1,6 +1,7 @@
 """Every error that a caller may want to catch, each with its exit code."""
 
 from collections.abc import Iterable
+from typing import Literal
 
 from msgspec import Struct
 
@@ -13,12 +14,45 @@ class Position(Struct, frozen=True, order=True):
         return f"{self.file}:{self.line}" if self.line else self.file
 
 
+# The kinds of problem. They are public, as the `code` of a problem in `--json`.
+Code = Literal[
+    "syntax",
+    "unreadable",
+    "not-found",
+    "unsupported",
+    "unknown-key",
+    "missing-key",
+    "invalid-value",
+    "duplicate",
+    "empty",
+    "unused",
+    "over-limit",
+    "ambiguous",
+    "import-failed",
+    "missing-argument",
+    "missing-constexpr",
+    "type-mismatch",
+    "trace-failed",
+    "not-covered",
+    "cache-unavailable",
+]
+
+
 class Problem(Struct, frozen=True, order=True):
-    """One thing wrong with a manifest: where, what, and what to do."""
+    """An error or a warning about an input: where, what, and what to do.
+
+    `cause` and `remedy` are for people. Programs read `code` and `fields`, such as the `name` of an unknown key.
+    """
 
     at: Position
     cause: str
     remedy: str
+    code: Code = "invalid-value"
+    fields: tuple[tuple[str, str], ...] = ()
+
+    @classmethod
+    def of(cls, code: Code, at: Position, cause: str, remedy: str, /, **fields: object) -> "Problem":
+        return cls(at, cause, remedy, code, tuple((name, str(value)) for name, value in fields.items()))
 
     def __str__(self) -> str:
         return f"{self.at}  {self.cause}\n  try     {self.remedy}"
@@ -111,14 +145,20 @@ class DriverError(LaunchError):
     """The GPU driver refused a call."""
 
 
-def did_you_mean(word: str, known: Iterable[str], otherwise: str = "") -> str:
-    """A remedy for a word that is not among `known`: the nearest one, else `otherwise`, else the list."""
+def closest(word: str, known: Iterable[str]) -> str | None:
+    """The one of `known` that `word` is most likely a misspelling of."""
     import difflib
 
     spellings = {name.lower(): name for name in sorted(known)}
-    if near := difflib.get_close_matches(word.lower(), spellings, n=1):
-        return f"did you mean `{spellings[near[0]]}`?"
-    return otherwise or f"use one of: {listing(spellings.values(), 30)}"
+    return next((spellings[match] for match in difflib.get_close_matches(word.lower(), spellings, n=1)), None)
+
+
+def did_you_mean(word: str, known: Iterable[str], otherwise: str = "") -> str:
+    """A remedy for a word that is not among `known`: the closest one, else `otherwise`, else the list."""
+    names = sorted(known)
+    if match := closest(word, names):
+        return f"did you mean `{match}`?"
+    return otherwise or f"use one of: {listing(names, 30)}"
 
 
 def listing(items: Iterable[str], most: int = 12, separator: str = ", ") -> str:

@@ -116,7 +116,17 @@ def preflight_document(findings: Sequence[Finding]) -> Document:
 
 
 def _problems(problems: Iterable[Problem]) -> list[Document]:
-    return [{"file": p.at.file, "line": p.at.line, "cause": p.cause, "remedy": p.remedy} for p in problems]
+    return [
+        {
+            "file": p.at.file,
+            "line": p.at.line,
+            "cause": p.cause,
+            "remedy": p.remedy,
+            "code": p.code,
+            "fields": dict(p.fields),
+        }
+        for p in problems
+    ]
 
 
 def _planned(variant: PlannedVariant) -> Document:
