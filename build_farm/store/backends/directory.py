@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from build_farm.model.atomic import write_atomically
 from build_farm.model.errors import StoreError
 from build_farm.store.backends.base import MAX_DOCUMENT_BYTES, Change, Stat, too_large
 
@@ -68,26 +69,11 @@ class Directory:
         return file.read(0, file.size) if file else None
 
     def write(self, name: str, data: bytes, *, durable: bool = True) -> None:
-        path, partial = self.path(name), self.path(f"tmp/{os.urandom(12).hex()}")
+        path, temporary = self.path(name), self.path(f"tmp/{os.urandom(12).hex()}")
         with explained("write", path):
-            try:
-                for folder in (os.path.dirname(partial), os.path.dirname(path)):
-                    os.makedirs(folder, exist_ok=True)
-                with open(partial, "wb") as file:
-                    file.write(data)
-                    if durable:
-                        file.flush()
-                        os.fsync(file.fileno())
-                os.replace(partial, path)
-            except BaseException:
-                with suppress(OSError):
-                    os.unlink(partial)
-                raise
-            if durable:
-                folder_descriptor = os.open(os.path.dirname(path), os.O_RDONLY)
-                with suppress(OSError):  # Some network file systems cannot sync a folder.
-                    os.fsync(folder_descriptor)
-                os.close(folder_descriptor)
+            for folder in (os.path.dirname(temporary), os.path.dirname(path)):
+                os.makedirs(folder, exist_ok=True)
+            write_atomically(path, data, durable=durable, temporary=temporary)
 
     def update(self, name: str, change: Change) -> None:
         import fcntl

@@ -7,7 +7,6 @@ their input and the options, so what they gave once is kept in a folder that one
 import hashlib
 import os
 import re
-import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -16,6 +15,7 @@ import msgspec
 import zstandard
 from msgspec import Struct
 
+from build_farm.model.atomic import write_atomically
 from build_farm.toolchains.base import Keep
 
 Metadata = dict[str, Any]
@@ -122,7 +122,4 @@ class Lowering:
         # A full disk, or metadata that is not plain data, costs only the saving.
         with suppress(OSError, TypeError, OverflowError):
             data = zstandard.compress(msgspec.msgpack.encode(kept), 1)
-            descriptor, partial = tempfile.mkstemp(dir=self._folder)
-            with open(descriptor, "wb") as file:
-                file.write(data)
-            os.replace(partial, self._path(kept.key))
+            write_atomically(self._path(kept.key), data)
