@@ -40,13 +40,16 @@ def write_project(folder: Path, variants: int) -> None:
 
 def fill(folder: Path) -> None:
     from build_farm.builder import runner
+    from build_farm.model.abi import TypedLaunch
     from build_farm.model.encoding import digest_of
-    from build_farm.model.variants import Built, Launch, Resources
+    from build_farm.model.variants import Built, Resources
 
     def synthetic(pool: object, limits: object, jobs: runner.Jobs, keep: runner.Keep) -> Iterator[Any]:
         for index in range(len(jobs)):
             code = random.Random(index).randbytes(400).ljust(5000, b"\0")
-            built = Built(digest_of(code), len(code), Launch("k", 256, 0, (0, 8, 16, 24)), Resources(0, 256, 8, 0, 0))
+            built = Built(
+                digest_of(code), len(code), TypedLaunch("k", 256, 0, (0, 8, 16, 24)), Resources(0, 256, 8, 0, 0)
+            )
             yield index, keep(index, runner.Attempt(built, code)), 0.0
 
     runner.run_jobs = synthetic

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from msgspec import Struct, convert
+from msgspec import Struct
 
 from build_farm.analysis.coverage import Space
 from build_farm.model.ops import Contract, Op, show_sizes
@@ -24,7 +24,7 @@ class Redefinition(Struct, frozen=True, order=True):
 
 
 def ops_of(contents: Contents) -> dict[Place, Op]:
-    return {(name, shard.target): convert(op, Op) for shard in contents.shards for name, op in shard.ops.items()}
+    return {(name, shard.target): op for shard in contents.shards for name, op in shard.ops.items()}
 
 
 def _winners(contents: Contents) -> dict[Place, list[Winner]]:

@@ -6,7 +6,7 @@ from build_farm.planner.plan import KernelPlan
 from build_farm.toolchains.base import Installation
 
 # Raise this when the same inputs would yield another `Built`, so that no cache serves the old one.
-RECIPE = 1
+RECIPE = 2
 
 
 def group_key(kernel_plan: KernelPlan, installation: Installation) -> str:

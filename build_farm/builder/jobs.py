@@ -12,6 +12,7 @@ from build_farm.builder.drop_rules import is_final
 from build_farm.builder.history import CompileHistory
 from build_farm.builder.runner import Attempt, Runner
 from build_farm.builder.workdir import WorkDir
+from build_farm.model.manifest import CallEntry
 from build_farm.model.results import PlannedVariant, Progress
 from build_farm.model.values import show_config
 from build_farm.model.variants import Built, Failed
@@ -154,7 +155,9 @@ def _cached(outcome: Built | Failed, item: Wanted) -> Built | Failed | None:
 
 def _job(item: Wanted, earlier: PreviousResult | None) -> Job:
     kernel_plan = item.kernel_plan
-    replay = None if item.point is None else (kernel_plan.entry, item.point)
+    replay = (
+        None if item.point is None or not isinstance(kernel_plan.entry, CallEntry) else (kernel_plan.entry, item.point)
+    )
     kernel, specialization = kernel_plan.kernel, item.variant.specialization
     return Job(
         kernel_plan.entry.kernel,

@@ -2,10 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from msgspec import to_builtins
-
 from build_farm.model.encoding import canonical, fingerprint
-from build_farm.model.release import FORMAT, Dropped, Shard, Variant
+from build_farm.model.release import RELEASE_FORMAT, Dropped, Shard, Variant
 from build_farm.model.results import VariantResult
 from build_farm.planner.plan import KernelPlan
 
@@ -33,7 +31,7 @@ def _shard(members: Sequence[tuple[KernelPlan, Sequence[VariantResult]]]) -> Sha
     places = {key: at for at, key in enumerate(sorted(same))}
     proofs = {kernel_plan.proof.op.name: kernel_plan.proof for kernel_plan, _ in members if kernel_plan.proof}
     return Shard(
-        FORMAT,
+        RELEASE_FORMAT,
         first.site.target.name,
         first.kernel,
         fingerprint(first.site.env),
@@ -41,7 +39,7 @@ def _shard(members: Sequence[tuple[KernelPlan, Sequence[VariantResult]]]) -> Sha
         # The runtime takes the first that matches, so those with more conditions come first.
         tuple(winners[key] for key in sorted(winners, key=lambda key: (-len(winners[key].when), key))),
         tuple(sorted(dropped, key=lambda item: item.id)),
-        {name: to_builtins(op) for name, proof in proofs.items() if (op := proof.stored(places))},
+        {name: op for name, proof in proofs.items() if (op := proof.stored(places))},
     )
 
 

@@ -9,7 +9,7 @@ from build_farm.manifest.entries.kernel import DEFAULT_KEYS, combinations, read_
 from build_farm.manifest.entries.op import read_op
 from build_farm.manifest.fields import Fields, is_absent
 from build_farm.model.errors import ManifestError, Position, Problem, did_you_mean
-from build_farm.model.manifest import MAX_VARIANTS, Entry, Manifest
+from build_farm.model.manifest import MAX_VARIANTS, Entry, Manifest, RecordedEntry
 
 VERSION = 1
 _KEYS = ("version", "name", "python_path", "kernels", "ops", *DEFAULT_KEYS)
@@ -63,7 +63,7 @@ def _read(path: Path, fields: Fields) -> Manifest | None:
     read += [read_op(node, defaults, fields) for node in fields.several(keys.get("ops"))]
     _check_unique((written for written, _ in read), "entry", fields)
     entries = [entry for _, own in read for entry in own]
-    if recorded := next((entry for entry in entries if entry.recorded), None):
+    if recorded := next((entry for entry in entries if isinstance(entry, RecordedEntry)), None):
         for target in set(defaults.targets or ()).difference(*(entry.targets for entry in entries)):
             cause = f"nothing is built for {target.name}: a recording describes only the target that it was made on"
             fields.warn(recorded.at, cause, f"record on {target.name} too, or list it in this entry's `targets`")

@@ -1,11 +1,11 @@
-"""The values that a launch passes, in order. The build checks them against the ELF; the runtime packs them."""
+"""How a variant is launched, and the slots that its arguments fill. The build checks them against the ELF."""
 
 from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
 from build_farm.model.arguments import Argument, Path, leaves, parse_type
-from build_farm.model.variants import Descriptor
 
 POINTER = "Q"
 BF16 = "H"
@@ -13,6 +13,86 @@ _CODES = {"u1": "?", "fp16": "e", "bf16": BF16, "fp32": "f", "fp64": "d"}
 _CODES |= {f"i{bits}": code for bits, code in zip((8, 16, 32, 64), "bhiq", strict=True)}
 _CODES |= {f"u{bits}": code for bits, code in zip((8, 16, 32, 64), "BHIQ", strict=True)}
 TENSOR_MAP_BYTES = 128
+
+
+class Descriptor(Struct, frozen=True, omit_defaults=True):
+    """How a host tensor descriptor is passed: as an NVIDIA tensor map, an AMD TDM word, or taken apart."""
+
+    kind: Literal["tma", "tdm", "parts"]
+    block: tuple[int, ...] = ()
+    # parts: the boolean properties that follow the strides.
+    flags: tuple[str, ...] = ()
+    # tma: arguments of cuTensorMapEncodeTiled.
+    element_type: int = 0
+    element_bytes: int = 0
+    swizzle: int = 0
+    packed: bool = False
+    # tdm: the bytes that do not depend on the tensor, in hex.
+    template: str = ""
+
+
+class _Launch(Struct, frozen=True, omit_defaults=True, tag_field="is"):
+    """All that is needed, beside the code object, to start a variant."""
+
+    symbol: str
+    # 0 where only the launch tells.
+    threads: int
+    dynamic_lds_bytes: int
+
+    def flattened(self) -> dict[str, Any]:
+        """The fields of every kind of launch, as `--json` and `launch.json` list them."""
+        return {name: getattr(self, name) for name in (*_Launch.__struct_fields__, *_ABSENT)}
+
+
+class DirectLaunch(_Launch, frozen=True):
+    """The runtime packs the arguments, at these offsets of the ELF, and calls the driver."""
+
+    offsets: tuple[int, ...]
+    cluster: int = 1
+    cooperative: bool = False
+    early_start: bool = False
+
+
+class TypedLaunch(DirectLaunch, frozen=True, tag="typed"):
+    """The variant's argument types give the slots: see `slot_codes`."""
+
+    workspace_bytes: int = 0
+    workspace_alignment: int = 1
+    descriptors: tuple[Descriptor, ...] = ()
+
+
+class RawLaunch(DirectLaunch, frozen=True, tag="raw"):
+    """Only the ELF describes the arguments."""
+
+    # The `struct` code of the argument at each offset. `P` is a pointer, and `8x` padding.
+    slots: tuple[str, ...] = ()
+
+
+class HostLaunch(_Launch, frozen=True, tag="host"):
+    """Host code launches the object's kernels. Only the toolchain that made it can run it."""
+
+    launcher: str
+    # The function to call in it.
+    entry: str
+
+
+Launch: TypeAlias = TypedLaunch | RawLaunch | HostLaunch
+
+# Callers of the API may read any kind's field on any launch. Where it does not apply, it has this value.
+_ABSENT = {
+    "offsets": (),
+    "cluster": 1,
+    "cooperative": False,
+    "early_start": False,
+    "workspace_bytes": 0,
+    "workspace_alignment": 1,
+    "descriptors": (),
+    "launcher": "",
+    "entry": "",
+    "slots": (),
+}
+for _name, _value in _ABSENT.items():
+    setattr(_Launch, _name, _value)
 
 
 class Passed(Struct, frozen=True):

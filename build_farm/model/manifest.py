@@ -1,5 +1,7 @@
 """A validated manifest, with the source position of all that a later stage may find fault with."""
 
+from typing import ClassVar, TypeAlias
+
 from msgspec import Struct
 
 from build_farm.model.calls import Call
@@ -8,6 +10,7 @@ from build_farm.model.ops import Op
 from build_farm.model.tables import TableRow
 from build_farm.model.targets import Target
 from build_farm.model.values import Config, Value, value_key
+from build_farm.model.variants import EntryKind
 
 MAX_VARIANTS = 250_000
 
@@ -43,8 +46,69 @@ class Pin(Struct, frozen=True):
     config: Row
 
 
-class Objects(Struct, frozen=True):
-    """Existing code objects, by their paths from the manifest's folder, and how they are launched."""
+class _Entry(Struct, frozen=True, kw_only=True, tag_field="is"):
+    kind: ClassVar[EntryKind]
+
+    name: str
+    at: Position
+    # What the key of its kind names, and where: a kernel or host function as `MODULE:NAME`, or else a file.
+    kernel: str
+    kernel_at: Position
+    targets: tuple[Target, ...]
+    limits: dict[str, int]
+    env: dict[str, str]
+    # The modules that are imported before its own.
+    setup: tuple[Setting, ...] = ()
+    # Each value of a rule is a list of alternatives. A rule may also name a `kernel`.
+    known_failures: tuple[Row, ...] = ()
+
+    @property
+    def module(self) -> str:
+        """The module or file that it imports, if any."""
+        return self.kernel.rpartition(":")[0]
+
+
+class KernelEntry(_Entry, frozen=True, kw_only=True, tag="kernel"):
+    """A kernel, with the types and configs to build it for."""
+
+    kind: ClassVar[EntryKind] = "kernel"
+
+    signatures: tuple[Row, ...]
+    configs: tuple[Row, ...]
+    matrix: dict[str, tuple[Setting, ...]] = {}
+    # Each value of a rule is a list of alternatives.
+    excludes: tuple[Row, ...] = ()
+    winners: tuple[Pin, ...] = ()
+    fallbacks: tuple[Row, ...] = ()
+
+
+class RecordedEntry(KernelEntry, frozen=True, kw_only=True, tag="recording"):
+    """One kernel of a recording. Each config is a launch that was seen, so `@autotune` adds nothing to it."""
+
+    kind: ClassVar[EntryKind] = "recording"
+
+
+class OpEntry(KernelEntry, frozen=True, kw_only=True, tag="op"):
+    """The variants of an op for one target, signature and set of constants."""
+
+    kind: ClassVar[EntryKind] = "op"
+
+    op: Op
+
+
+class CallEntry(_Entry, frozen=True, kw_only=True, tag="call"):
+    """A host function, which is traced."""
+
+    kind: ClassVar[EntryKind] = "call"
+
+    call: Call
+    fallbacks: tuple[Row, ...] = ()
+
+
+class PrebuiltEntry(_Entry, frozen=True, kw_only=True, tag="objects"):
+    """Existing code objects, by their paths from the manifest's folder."""
+
+    kind: ClassVar[EntryKind] = "objects"
 
     files: tuple[str, ...]
     # Empty leaves it to the object, or to the launch.
@@ -52,32 +116,7 @@ class Objects(Struct, frozen=True):
     dynamic_lds_bytes: int = 0
 
 
-class Entry(Struct, frozen=True):
-    name: str
-    at: Position
-    kernel: str
-    kernel_at: Position
-    signatures: tuple[Row, ...]
-    configs: tuple[Row, ...]
-    matrix: dict[str, tuple[Setting, ...]]
-    # Each value of a rule is a list of alternatives.
-    excludes: tuple[Row, ...]
-    targets: tuple[Target, ...]
-    limits: dict[str, int]
-    env: dict[str, str]
-    winners: tuple[Pin, ...] = ()
-    # Each config is one launch that was seen, with its argument types, so `@autotune` adds nothing to it.
-    recorded: bool = False
-    # Set where `kernel` names a host function.
-    call: Call | None = None
-    fallbacks: tuple[Row, ...] = ()
-    # Rules like those of `excludes`, which may also name a `kernel`.
-    known_failures: tuple[Row, ...] = ()
-    # Set on an entry that follows from one of the manifest's `ops`.
-    op: Op | None = None
-    # The modules that are imported before its own.
-    setup: tuple[Setting, ...] = ()
-    objects: Objects | None = None
+Entry: TypeAlias = KernelEntry | RecordedEntry | OpEntry | CallEntry | PrebuiltEntry
 
 
 class Manifest(Struct, frozen=True):

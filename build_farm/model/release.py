@@ -1,14 +1,16 @@
 """A release as it is stored: a small root, and a shard for each target and kernel. See docs/store.md."""
 
-from typing import Any
-
 from msgspec import Struct
 
 from build_farm.model.encoding import is_digest
 from build_farm.model.errors import UsageError
+from build_farm.model.ops import Op
 from build_farm.model.targets import Target
 from build_farm.model.variants import Built, DropRule, FailureKind, Kernel, Origin, Specialization, Toolchain, Winner
 
+# Of roots, shards and cache segments.
+RELEASE_FORMAT = 2
+# Of the files around them: refs, packs, layouts, notes, signatures and claims.
 FORMAT = 1
 NAME_RULE = "up to 100 letters, digits, `_`, `.` and `-`, starting with a letter or digit"
 
@@ -39,8 +41,7 @@ class Shard(Struct, frozen=True, omit_defaults=True):
     variants: tuple[Variant, ...]
     winners: tuple[Winner, ...] = ()
     dropped: tuple[Dropped, ...] = ()
-    # Each `model.ops.Op` by its name, as plain data: only a process that calls one pays for its types.
-    ops: dict[str, Any] = {}
+    ops: dict[str, Op] = {}
 
 
 class ShardRef(Struct, frozen=True, order=True):

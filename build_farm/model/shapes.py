@@ -2,14 +2,54 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from msgspec import Struct
 
 from build_farm.model.values import Config, show_value
 
 MAX_POINTS = 50_000_000
+# The stop of a range that has no end, such as a table's `513..`.
+ENDLESS = 2**62
+
+
+class Values(Struct, frozen=True, omit_defaults=True):
+    """The values of one shape variable."""
+
+    # Whole numbers, as the start, stop and step of ranges.
+    ranges: tuple[tuple[int, int, int], ...] = ()
+    # Any others, such as the names of dtypes.
+    others: tuple[Any, ...] = ()
+
+    @classmethod
+    def of(cls, parts: Iterable[range], others: Iterable[Any] = ()) -> "Values":
+        ranges = ((part[0], part[-1] + 1, part.step if len(part) > 1 else 1) for part in parts if part)
+        return cls(tuple(ranges), tuple(others))
+
+    @property
+    def parts(self) -> list[range]:
+        return [range(*part) for part in self.ranges]
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts)) + len(self.others)
+
+    def __contains__(self, value: object) -> bool:
+        return any(value in part for part in self.parts) if type(value) is int else value in self.others
+
+    def shown(self) -> int | str:
+        """A number, or text such as `1..8, 17..4096 step 16`."""
+        parts = [*map(show_range, self.parts), *(v if isinstance(v, str) else show_value(v) for v in self.others)]
+        return parts[0] if len(parts) == 1 else ", ".join(map(str, parts))
+
+
+# Every combination of the values of its variables. A set of shapes is a sequence of these.
+Shape: TypeAlias = dict[str, Values]
+
+
+def shown_shapes(shapes: Iterable[Shape]) -> tuple[Config, ...]:
+    """The form that reports and `--json` print."""
+    return tuple({name: values.shown() for name, values in shape.items()} for shape in shapes)
 
 
 class Span(Struct, frozen=True, tag=True):
@@ -77,16 +117,16 @@ class Box(Struct):
         low, high, own = self.ranges.get(name) or (least, greatest, step)
         self.ranges[name] = [min(low, least), max(high, greatest), math.gcd(own, step, low - least)]
 
-    def shown(self, within: Product | None = None) -> Config:
+    def shape(self, within: Product | None = None) -> Shape:
         """Cut to the product that the points came from, the boxes of a trace add up to exactly its points."""
-        found: Config = {}
+        found: Shape = {}
         for name in sorted({*self.ranges, *self.others}):
-            parts: list[Any] = sorted(self.others.get(name, ()))
+            parts: list[range] = []
             if name in self.ranges:
                 low, high, step = self.ranges[name]
                 whole = range(low, high + 1, step or 1)
-                parts[:0] = map(show_range, _cut(whole, within[name]) if within and name in within else [whole])
-            found[name] = parts[0] if len(parts) == 1 else ", ".join(map(str, parts))
+                parts = _cut(whole, within[name]) if within and name in within else [whole]
+            found[name] = Values.of(parts, sorted(self.others.get(name, ())))
         return found
 
 
@@ -112,8 +152,12 @@ def _cut(whole: range, parts: Sequence[Span | Single]) -> list[range]:
 
 
 def show_range(numbers: range) -> int | str:
-    if len(numbers) <= 2:
-        return numbers[0] if len(numbers) == 1 else f"{numbers[0]}, {numbers[1]}"
+    if numbers.stop >= ENDLESS:
+        return f"{numbers.start}.."
+    if len(numbers) == 1:
+        return numbers[0]
+    if len(numbers) == 2 and numbers.step > 1:
+        return f"{numbers[0]}, {numbers[1]}"
     return f"{numbers[0]}..{numbers[-1]}{f' step {numbers.step}' * (numbers.step > 1)}"
 
 

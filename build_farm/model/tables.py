@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from build_farm.model.values import Config
+from build_farm.model.shapes import ENDLESS, Shape, Values
 
 
 class Span(Struct, frozen=True):
@@ -46,20 +46,23 @@ def row_names(rows: Iterable[TableRow]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(f"{row.file}, {row.label}" for row in ordered))
 
 
-def row_shapes(rows: Iterable[TableRow]) -> tuple[Config, ...]:
-    """As `Origin.shapes` has them: rows that differ only in M make one shape."""
+def row_shapes(rows: Iterable[TableRow]) -> tuple[Shape, ...]:
+    """As `Origin.covers` has them: rows that differ only in M make one shape."""
     spans: dict[tuple[tuple[str, int], ...], list[Span]] = {}
     for row in rows:
         if row.span or row.shape:
             spans.setdefault(tuple(sorted(row.shape.items())), []).extend([row.span] if row.span else [])
-    return tuple(({"M": _joined(spans[rest])} if spans[rest] else {}) | dict(rest) for rest in sorted(spans))
+    return tuple(
+        ({"M": _joined(spans[rest])} if spans[rest] else {}) | {name: Values(((n, n + 1, 1),)) for name, n in rest}
+        for rest in sorted(spans)
+    )
 
 
-def _joined(spans: Iterable[Span]) -> int | str:
+def _joined(spans: Iterable[Span]) -> Values:
     runs: list[Span] = []
     for span in sorted(spans, key=lambda span: span.first):
         if not runs or (span.first not in runs[-1] and span.first - 1 not in runs[-1]):
             runs.append(span)
         elif span.last is None or span.last not in runs[-1]:
             runs[-1] = Span(runs[-1].first, span.last)
-    return runs[0].first if len(runs) == 1 and runs[0].first == runs[0].last else ", ".join(map(str, runs))
+    return Values(tuple((run.first, ENDLESS if run.last is None else run.last + 1, 1) for run in runs))

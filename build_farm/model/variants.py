@@ -4,7 +4,9 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
+from build_farm.model.abi import Launch
 from build_farm.model.arguments import Argument, Constant, show_argument
+from build_farm.model.shapes import Shape, shown_shapes
 from build_farm.model.values import Config, value_key
 
 
@@ -66,21 +68,33 @@ class Specialization(Struct, frozen=True, omit_defaults=True):
         return kernel.options | self.chosen(kernel)
 
 
+EntryKind: TypeAlias = Literal["kernel", "call", "recording", "objects", "op"]
+
+
 class Origin(Struct, frozen=True, omit_defaults=True):
     """Why a variant exists: the manifest entry that asks for it, and with what config."""
 
     entry: str
     config: Config
+    # None in a release of format 1, which did not store it.
+    kind: EntryKind | None = None
     # The constexprs that `@heuristics` sets, which a caller of the loader must name.
     heuristics: tuple[str, ...] = ()
     # Its `@autotune` config runs host code before each launch, which the loader cannot.
     pre_hook: bool = False
     # The tuned table's rows that give this config, each as a file relative to the manifest and a bucket or line.
     rows: tuple[str, ...] = ()
-    # The shapes that lead here. A value is a number, or text that lists ranges: "1..8, 17..4096 step 16".
-    shapes: tuple[Config, ...] = ()
+    # The shapes that lead here.
+    covers: tuple[Shape, ...] = ()
     # The entry did not ask for this config: it is a fallback for one that failed.
     fallback: bool = False
+    # Its place among the entry's variants that only their source tells apart, such as closures of one function.
+    ordinal: int = 0
+
+    @property
+    def shapes(self) -> tuple[Config, ...]:
+        """`covers` as it is printed."""
+        return shown_shapes(self.covers)
 
 
 class Winner(Struct, frozen=True):
@@ -88,42 +102,6 @@ class Winner(Struct, frozen=True):
 
     when: Config
     config: Config
-
-
-class Descriptor(Struct, frozen=True, omit_defaults=True):
-    """How a host tensor descriptor is passed: as an NVIDIA tensor map, an AMD TDM word, or taken apart."""
-
-    kind: Literal["tma", "tdm", "parts"]
-    block: tuple[int, ...] = ()
-    # parts: the boolean properties that follow the strides.
-    flags: tuple[str, ...] = ()
-    # tma: arguments of cuTensorMapEncodeTiled.
-    element_type: int = 0
-    element_bytes: int = 0
-    swizzle: int = 0
-    packed: bool = False
-    # tdm: the bytes that do not depend on the tensor, in hex.
-    template: str = ""
-
-
-class Launch(Struct, frozen=True, omit_defaults=True):
-    """All that a driver needs beside the code object. `offsets` place the slots of `model.abi`."""
-
-    symbol: str
-    threads: int
-    dynamic_lds_bytes: int
-    offsets: tuple[int, ...]
-    cluster: int = 1
-    cooperative: bool = False
-    early_start: bool = False
-    workspace_bytes: int = 0
-    workspace_alignment: int = 1
-    descriptors: tuple[Descriptor, ...] = ()
-    # FlyDSL: the host code that launches the object's kernels, as MLIR, and the function to call in it.
-    launcher: str = ""
-    entry: str = ""
-    # A prebuilt object: the `struct` code of the argument at each offset. `P` is a pointer, and `8x` padding.
-    slots: tuple[str, ...] = ()
 
 
 class Resources(Struct, frozen=True):
@@ -167,3 +145,8 @@ class Failed(Struct, frozen=True, omit_defaults=True, tag_field="is", tag="faile
     ir: tuple[str, ...] = ()
     # The intrinsics or instructions that the target lacks.
     lacks: tuple[str, ...] = ()
+
+    @property
+    def lasting(self) -> bool:
+        """The name under which the API first gave `cacheable`."""
+        return self.cacheable

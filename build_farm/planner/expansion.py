@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from build_farm.model.errors import Problem
-from build_farm.model.manifest import Entry
+from build_farm.model.manifest import CallEntry, Entry
 from build_farm.model.shapes import size
 from build_farm.planner import traces
 from build_farm.toolchains.base import Binding
@@ -34,15 +34,21 @@ class Expander:
         prepared = {site: iter(future.result()) for site, future in futures.items()}
         known = [next(prepared[site]) for site, _ in work]
         shares = {
-            at: traces.start_trace(pool, *work[at], self._seconds) for at, found in enumerate(known) if found is None
+            at: traces.start_trace(pool, site, entry, self._seconds)
+            for at, (site, entry) in enumerate(work)
+            if known[at] is None and isinstance(entry, CallEntry)
         }
         bindings: list[Sequence[Binding]] = []
         for at, (site, entry) in enumerate(work):
             found = known[at]
+            if not isinstance(entry, CallEntry):
+                assert isinstance(found, list)
+                bindings.append(found)
+                continue
             if found is None:
                 found = traces.merge(share.result() for share in shares.pop(at))
                 self._local_cache.keep_trace(site, entry, by_site[site], found)
-                self.traced += sum(map(size, entry.call.shapes)) if entry.call else 0
+                self.traced += sum(map(size, entry.call.shapes))
             bindings.append(traces.bindings_of(found, entry, site.target.name) if isinstance(found, Trace) else found)
         return bindings
 
@@ -50,7 +56,7 @@ class Expander:
         """Each entry's bindings, or its remembered trace, or None where it has yet to be traced."""
         cached = [
             self._local_cache.trace(site, entry, entries)
-            if entry.call
+            if isinstance(entry, CallEntry)
             else self._local_cache.bindings(site, entry, entries)
             for entry in entries
         ]
@@ -63,7 +69,7 @@ class Expander:
         for entry, failure, known in zip(entries, failures, cached, strict=True):
             if failure:
                 prepared.append([Binding(problems=(failure,))])
-            elif known or entry.call:
+            elif known or isinstance(entry, CallEntry):
                 prepared.append(known)
             else:
                 prepared.append(self._bind(site, entry, entries))

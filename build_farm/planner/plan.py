@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from build_farm.manifest import read_manifests
 from build_farm.model.errors import ManifestError, Position, Problem, UsageError, did_you_mean, listing
-from build_farm.model.manifest import Entry, Manifest
+from build_farm.model.manifest import Entry, Manifest, OpEntry
 from build_farm.model.results import PlannedVariant, variant_id
 from build_farm.model.targets import TARGETS, Target, target_name
 from build_farm.model.variants import Kernel
@@ -71,11 +71,13 @@ def plan(
     proofs = _proofs(work, bindings, problems)
     for (manifest, entry, site), own in zip(work, bindings, strict=True):
         for binding in own:
-            problems += map(in_an_ops_words, binding.problems) if entry.op else binding.problems
+            problems += map(in_an_ops_words, binding.problems) if isinstance(entry, OpEntry) else binding.problems
             warnings.update(binding.warnings)
             if binding.problems or binding.variants or wanted:
                 settled.add(id(entry))
-            kernel_plans += filter(None, [_kernel_plan(manifest, entry, site, binding, only, proofs.get(id(entry.op)))])
+            kernel_plans += filter(
+                None, [_kernel_plan(manifest, entry, site, binding, only, proofs.get(id(getattr(entry, "op", None))))]
+            )
     for entry in (entry for _, entry, _ in work if id(entry) not in settled and entry.targets):
         cause = f"the entry `{entry.name}` yields nothing: `exclude` removes every variant"
         problems.append(Problem(entry.at, cause, "loosen `exclude`, or remove the entry"))
@@ -96,9 +98,9 @@ def _proofs(
     problems: list[Problem],
 ) -> dict[int, Proof | None]:
     """For each op on each target, by the identity of the value that its entries share."""
-    parts: dict[int, list[tuple[Entry, Binding]]] = {}
+    parts: dict[int, list[tuple[OpEntry, Binding]]] = {}
     for (_, entry, _), own in zip(work, bindings, strict=True):
-        if entry.op:
+        if isinstance(entry, OpEntry):
             parts.setdefault(id(entry.op), []).append((entry, own[0]))
     return {key: prove(own, problems) for key, own in parts.items()}
 
@@ -151,7 +153,7 @@ def _kernel_plan(
 def planned(manifest: Manifest, entry: Entry, target: Target, kernel: Kernel, bound: Bound) -> PlannedVariant:
     # A traced entry may launch several closures of one function, which only their source or IR tells apart.
     source = bound.specialization.program or kernel.source
-    which = [str(kernel), source if entry.call else ""] if entry.call or entry.recorded else []
+    which = [str(kernel), source if entry.kind == "call" else ""] if entry.kind in ("call", "recording") else []
     id_ = variant_id(manifest.name, entry.name, target.name, which, bound.specialization)
     return PlannedVariant(
         id_, manifest.name, bound.at, target, kernel, bound.specialization, bound.origin, manifest.at.file

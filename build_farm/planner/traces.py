@@ -6,8 +6,8 @@ from concurrent.futures import Future
 
 from build_farm.model.encoding import canonical
 from build_farm.model.errors import Problem, did_you_mean
-from build_farm.model.manifest import MAX_VARIANTS, Entry
-from build_farm.model.shapes import Box, show_shapes, size
+from build_farm.model.manifest import MAX_VARIANTS, CallEntry
+from build_farm.model.shapes import Box, show_shapes, shown_shapes, size
 from build_farm.model.variants import Origin
 from build_farm.toolchains.base import Binding, Bound
 from build_farm.trace.results import Trace, TracedVariant, TraceFailure
@@ -20,15 +20,14 @@ from build_farm.workers.processes import EndedError, Process
 _LEAST_SHARE = 32
 
 
-def start_trace(pool: Pool, site: protocol.Site, entry: Entry, seconds: float) -> list[Future[Trace]]:
-    assert entry.call is not None
+def start_trace(pool: Pool, site: protocol.Site, entry: CallEntry, seconds: float) -> list[Future[Trace]]:
     total = sum(map(size, entry.call.shapes))
     share = max(math.ceil(total / pool.jobs), _LEAST_SHARE)
     shares = [range(start, min(start + share, total)) for start in range(0, total, share)]
     return [pool.threads.submit(_trace_share, pool, site, entry, numbers, seconds) for numbers in shares]
 
 
-def _trace_share(pool: Pool, site: protocol.Site, entry: Entry, numbers: range, seconds: float) -> Trace:
+def _trace_share(pool: Pool, site: protocol.Site, entry: CallEntry, numbers: range, seconds: float) -> Trace:
     merged = _Merger()
     stop = numbers.start
     worker: Process | None = None
@@ -90,9 +89,8 @@ def _merge_boxes(into: dict[int, Box], boxes: dict[int, Box]) -> None:
         into.setdefault(row, Box()).merge(box)
 
 
-def bindings_of(trace: Trace, entry: Entry, target: str) -> Sequence[Binding]:
+def bindings_of(trace: Trace, entry: CallEntry, target: str) -> Sequence[Binding]:
     """One for each kernel that the entry launches."""
-    assert entry.call is not None
     problems = [_problem(failure, entry, target) for failure in trace.failures]
     if len(trace.caught) > MAX_VARIANTS:
         problems.append(Problem(entry.at, f"the entry yields over {MAX_VARIANTS:,} variants", "narrow `shapes`"))
@@ -106,13 +104,15 @@ def bindings_of(trace: Trace, entry: Entry, target: str) -> Sequence[Binding]:
     by_kernel: dict[tuple[str, str], list[tuple[TracedVariant, Bound]]] = {}
     for at, item in enumerate(trace.caught):
         kernel, groups = item.kernel, member_of[at]
-        shapes = tuple(filter(None, (item.boxes[row].shown(entry.call.shapes[row]) for row in sorted(item.boxes))))
-        origin = Origin(entry.name, item.specialization.chosen(kernel), pre_hook=item.pre_hook, shapes=shapes)
+        shapes = tuple(filter(None, (item.boxes[row].shape(entry.call.shapes[row]) for row in sorted(item.boxes))))
+        origin = Origin(
+            entry.name, item.specialization.chosen(kernel), kind="call", pre_hook=item.pre_hook, covers=shapes
+        )
         optional = all(len(trace.groups[number]) > 1 for number in groups)
         fallbacks = tuple(
             Bound(
                 own,
-                Origin(entry.name, own.chosen(kernel), shapes=shapes, fallback=True),
+                Origin(entry.name, own.chosen(kernel), kind="call", covers=shapes, fallback=True),
                 entry.at,
                 point=item.point,
             )
@@ -126,7 +126,7 @@ def bindings_of(trace: Trace, entry: Entry, target: str) -> Sequence[Binding]:
     ]
 
 
-def _idle_fallbacks(trace: Trace, entry: Entry, target: str) -> Iterator[Problem]:
+def _idle_fallbacks(trace: Trace, entry: CallEntry, target: str) -> Iterator[Problem]:
     """Only a FlyDSL launcher works out its own grid, so only it can take another config under its host code."""
     kernels = [item.kernel for item in trace.caught if item.kernel.toolchain == "flydsl"]
     known = [{*k.options, *(p.name for p in k.parameters if p.constexpr)} for k in kernels]
@@ -140,8 +140,8 @@ def _idle_fallbacks(trace: Trace, entry: Entry, target: str) -> Iterator[Problem
             yield Problem(row.settings[name].at, cause, did_you_mean(name, set().union(*known)))
 
 
-def _problem(failure: TraceFailure, entry: Entry, target: str) -> Problem:
+def _problem(failure: TraceFailure, entry: CallEntry, target: str) -> Problem:
     cause = f"{entry.name} on {target}: {failure.cause}" + (f": {failure.example}" if failure.example else "")
-    if shapes := show_shapes([failure.boxes[row].shown() for row in sorted(failure.boxes)]):
+    if shapes := show_shapes(shown_shapes(failure.boxes[row].shape() for row in sorted(failure.boxes))):
         cause += f"\n  shapes  {shapes}  ({sum(box.count for box in failure.boxes.values()):,} of them)"
     return Problem(entry.kernel_at, cause, failure.remedy)

@@ -6,7 +6,6 @@ from typing import Any
 import msgspec
 
 from build_farm.model.errors import BuildFarmError, ManifestError, Problem
-from build_farm.model.release import FORMAT
 from build_farm.model.results import (
     BuildResult,
     Contents,
@@ -60,7 +59,7 @@ def variant_document(
         "digest": built.digest,
         "size": built.size,
         "resources": msgspec.to_builtins(built.resources),
-        "launch": msgspec.to_builtins(msgspec.structs.asdict(built.launch)),
+        "launch": msgspec.to_builtins(built.launch.flattened()),
     }
 
 
@@ -72,7 +71,7 @@ def contents_document(contents: Contents) -> Document:
         for origin in variant.origins
     ]
     return {
-        "format": FORMAT,
+        "format": contents.root.format,
         "name": contents.root.name,
         "digest": contents.digest,
         "toolchains": msgspec.to_builtins(contents.root.toolchains),

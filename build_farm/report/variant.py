@@ -14,7 +14,7 @@ from build_farm.model.values import show_config
 from build_farm.report.json_output import Document, variant_document
 from build_farm.report.text import labelled, table
 
-_SHOWN_APART = ("offsets", "slots", "launcher")
+_SHOWN_APART = ("is", "offsets", "slots", "launcher")
 
 
 def inspection_document(found: Inspection) -> Document:
@@ -56,7 +56,7 @@ def _member_lines(member: Member) -> Iterator[str]:
             f"spills {usage.spills:,}, scratch {usage.scratch_bytes:,} bytes"
             + ("" if waves is None else f"\noccupancy {waves:g} waves for each SIMD"),
             "launch": show_config({name: value for name, value in launch.items() if name not in _SHOWN_APART}),
-            "host": built.launch.launcher,
+            "host": launch.get("launcher", ""),
         }
     )
     rows = [
@@ -70,8 +70,9 @@ def _arguments(member: Member) -> Iterator[Document]:
     """Where each run-time argument starts in the buffer that a launch passes, unless host code lays that out."""
     assert member.built is not None
     launch = member.built.launch
-    if member.kernel.toolchain != "triton":
-        offsets = [at for at, code in zip(launch.offsets, launch.slots, strict=False) if not code.endswith("x")]
+    if not isinstance(launch, abi.TypedLaunch):
+        slots = zip(launch.offsets, launch.slots, strict=True) if isinstance(launch, abi.RawLaunch) else ()
+        offsets = [at for at, code in slots if not code.endswith("x")]
         for (name, type_), offset in zip(member.signature.items(), chain(offsets, repeat(None)), strict=False):
             yield {"name": name, "type": type_, "offset": offset}
         return

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import cached_property
 
+from build_farm.model.abi import DirectLaunch, TypedLaunch
 from build_farm.model.errors import KnownFailureError, NoDeviceError, WrongDeviceError, listing
 from build_farm.model.release import Dropped, Shard, ShardRef, Variant
 from build_farm.model.targets import target_name
@@ -63,6 +64,7 @@ class Catalog:
         return self._shards[ref.digest]
 
     def launcher(self, variant: Variant, target: str, device: int) -> Launcher:
+        assert isinstance(variant.built.launch, TypedLaunch)
         function = self.function(variant.built, target, device)
         return Launcher(self.context.driver, device, function, variant.specialization.arguments, variant.built.launch)
 
@@ -75,7 +77,7 @@ class Catalog:
         for shard in map(self.shard, self.shards_for(device)):
             for variant in shard.variants:
                 built = variant.built
-                if not built.launch.launcher:
+                if isinstance(built.launch, DirectLaunch):
                     self.function(built, shard.target, device)
                 elif not (preload_launcher and preload_launcher(self, shard, variant, device)):
                     continue
@@ -97,6 +99,7 @@ class Catalog:
         return self._stored.blob(built.digest, target)
 
     def function(self, built: Built, target: str, device: int) -> int:
+        assert isinstance(built.launch, DirectLaunch)
         key = (device, built.digest, built.launch.symbol)
         with self._loading:
             if key not in self._functions:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from build_farm.model.abi import Descriptor
 from build_farm.model.errors import ArgumentError
-from build_farm.model.variants import Descriptor
 from build_farm.runtime.drivers.base import Driver
 from build_farm.runtime.drivers.cuda import Cuda
 

@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 from build_farm.model import abi
+from build_farm.model.abi import TypedLaunch
 from build_farm.model.arguments import Argument, Constant, parse_type
 from build_farm.model.errors import ArgumentError, DamagedStoreError, DriverError
-from build_farm.model.variants import Launch
 from build_farm.runtime.drivers.base import Driver, Fire
 
 # A launch configuration, the same for both vendors: the grid; block and LDS; the stream; the attributes.
@@ -24,7 +24,7 @@ Address = Callable[[Any], int]
 class _Slots:
     """How arguments of some types are passed. The configs of a kernel share that."""
 
-    def __init__(self, arguments: Sequence[Argument], launch: Launch) -> None:
+    def __init__(self, arguments: Sequence[Argument], launch: TypedLaunch) -> None:
         self.passed = abi.passed(arguments, launch.descriptors)
         self.codes = abi.slot_codes(self.passed)
         self.layout = _layout(self.codes, launch.offsets)
@@ -37,7 +37,7 @@ _SLOTS: dict[str, _Slots] = {}
 
 
 class Launcher:
-    def __init__(self, driver: Driver, device: int, function: int, arguments: Sequence[Argument], launch: Launch):
+    def __init__(self, driver: Driver, device: int, function: int, arguments: Sequence[Argument], launch: TypedLaunch):
         self.function = function
         self.launch = launch
         self._driver = driver

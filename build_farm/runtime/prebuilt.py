@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from build_farm.model.abi import RawLaunch
 from build_farm.model.errors import (
     AmbiguousVariantError,
     ArgumentError,
@@ -88,6 +89,7 @@ class _OnDevice:
         if chosen.variant is None:
             raise catalog.known_failure(self.what, chosen.dropped)
         self.block = chosen.settings["block"]
+        assert isinstance(chosen.variant.built.launch, RawLaunch)
         self.launch = chosen.variant.built.launch
         self.function = catalog.function(chosen.variant.built, target, device)
         self._names = [parameter.name for parameter in shard.kernel.parameters]

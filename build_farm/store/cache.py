@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from build_farm.model.encoding import canonical, digest_of, hex_of
 from build_farm.model.errors import DamagedStoreError, NewerFormatError
-from build_farm.model.release import FORMAT
+from build_farm.model.release import RELEASE_FORMAT
 from build_farm.model.variants import Built, Failed
 from build_farm.store.backends.base import Storage
 from build_farm.store.documents import decode, decompress
@@ -35,7 +35,7 @@ class Cache:
 
     def add(self, group: str, results: Mapping[str, Built | Failed]) -> str:
         level = 3 if len(results) == 1 else 12
-        data = zstandard.compress(canonical(_Segment(FORMAT, dict(results))).encode(), level)
+        data = zstandard.compress(canonical(_Segment(RELEASE_FORMAT, dict(results))).encode(), level)
         name = f"cache/{hex_of(group)}/{hex_of(digest_of(data))}"
         self._storage.write(name, data, durable=False)
         return name
@@ -74,7 +74,7 @@ def segment_results(name: str, data: bytes | None) -> dict[str, Built | Failed] 
     """None for a segment of a later format, which is not ours to merge or remove."""
     try:
         if data and name.endswith(hex_of(digest_of(data))):
-            return decode(decompress(data, name), _Segment, name).results
+            return decode(decompress(data, name), _Segment, name, RELEASE_FORMAT).results
     except NewerFormatError:
         return None
     except DamagedStoreError:

@@ -7,7 +7,7 @@ import zstandard
 
 from build_farm.model.encoding import canonical
 from build_farm.model.errors import DamagedStoreError, NewerFormatError
-from build_farm.model.release import FORMAT
+from build_farm.model.release import FORMAT, RELEASE_FORMAT, Root, Shard
 
 MAX_FRAME_BYTES = 2**29
 REPAIR = "Fetch or build the release again to repair it."
@@ -23,19 +23,24 @@ def damaged(what: str, why: str) -> DamagedStoreError:
     return DamagedStoreError(f"{what} is damaged: {why}. {REPAIR}")
 
 
-def check_format(version: int, what: str) -> None:
-    if version > FORMAT:
+def check_format(version: int, what: str, newest: int = FORMAT) -> None:
+    if version > newest:
         raise NewerFormatError(
-            f"{what} has format version {version}, and this build-farm reads up to version {FORMAT}. "
+            f"{what} has format version {version}, and this build-farm reads up to version {newest}. "
             "Upgrade build-farm."
         )
 
 
-def decode(data: bytes, kind: type[T], what: str) -> T:
+def decode(data: bytes, kind: type[T], what: str, newest: int = FORMAT) -> T:
     try:
-        check_format(msgspec.json.decode(data, type=Versioned).format, what)
+        version = msgspec.json.decode(data, type=Versioned).format
+        check_format(version, what, RELEASE_FORMAT if kind in (Root, Shard) else newest)
+        if kind is Shard and version == 1:
+            from build_farm.store.format_1 import upgrade_shard
+
+            return msgspec.convert(upgrade_shard(msgspec.json.decode(data)), kind)
         return msgspec.json.decode(data, type=kind)
-    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+    except (msgspec.DecodeError, ValueError, RecursionError, LookupError, TypeError, AttributeError) as error:
         raise damaged(what, str(error)) from None
 
 

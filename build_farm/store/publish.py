@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from build_farm.model.encoding import digest_of
 from build_farm.model.errors import StoreError
-from build_farm.model.release import FORMAT, Root, Shard, ShardRef
+from build_farm.model.release import FORMAT, RELEASE_FORMAT, Root, Shard, ShardRef
 from build_farm.model.targets import Target
 from build_farm.model.variants import Toolchain
 from build_farm.store.backends.base import Storage
@@ -45,7 +45,7 @@ def publish(
         groups.append(objects.read(digest) for digest in code if digest not in packed)
         packs[target.name] = consolidated(objects, packed | objects.pack(groups, threads))
         objects.unstage(code)
-    root = encode(Root(FORMAT, name, tuple(sorted(set(toolchains))), ordered, tuple(refs)))
+    root = encode(Root(RELEASE_FORMAT, name, tuple(sorted(set(toolchains))), ordered, tuple(refs)))
     commit(objects, root, packs, messages)
     return digest_of(root)
 

@@ -1,13 +1,14 @@
 """What the build asks of a toolchain. All of it runs in a worker, never in the coordinating process."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from msgspec import Struct
 
+from build_farm.model.abi import Launch
 from build_farm.model.errors import Position, Problem
-from build_farm.model.manifest import Entry
-from build_farm.model.variants import Built, Failed, Kernel, Launch, Origin, Specialization, Toolchain, Winner
+from build_farm.model.manifest import CallEntry
+from build_farm.model.variants import Built, Failed, Kernel, Origin, Specialization, Toolchain, Winner
 
 
 class Installation(Struct, frozen=True):
@@ -59,7 +60,7 @@ class Job(Struct, frozen=True):
     specialization: Specialization
     files: dict[str, str]
     # For a traced variant: the entry and the point whose call yields the kernel, which may have no name to import.
-    replay: tuple[Entry, int] | None = None
+    replay: tuple[CallEntry, int] | None = None
     toolchain: str = "triton"
     earlier: PreviousResult | None = None
 
@@ -91,7 +92,7 @@ SOURCE_CHANGED = Failed("source", _CHANGED, _CHANGED, "build again", cacheable=F
 class Compiler(Protocol):
     """A toolchain set up for one target, in a process that serves no other. It reports launches to the Tracer."""
 
-    def bind(self, entry: Entry) -> Sequence[Binding]:
+    def bind(self, entry: Any) -> Sequence[Binding]:
         """List the variants of each of the entry's kernels, reporting all that is wrong."""
 
     def compile(self, job: Job, keep: Keep) -> Compiled | Unchanged | Failed:

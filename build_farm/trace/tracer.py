@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from build_farm.model.errors import NotImportableError
-from build_farm.model.manifest import Entry, Row
+from build_farm.model.manifest import CallEntry, Row
 from build_farm.model.shapes import Box
 from build_farm.model.targets import Target
 from build_farm.model.variants import Kernel, Specialization
@@ -56,10 +56,9 @@ class Tracer:
         """The launches from this one on are alternatives, of which a program needs only one."""
         self.groups[first:] = [tuple(dict.fromkeys(item for group in self.groups[first:] for item in group))]
 
-    def trace(self, entry: Entry, numbers: range, until: tuple[str, str] | None = None) -> Trace:
+    def trace(self, entry: CallEntry, numbers: range, until: tuple[str, str] | None = None) -> Trace:
         from build_farm.trace.host_calls import call_over
 
-        assert entry.call is not None
         caught: dict[Launched, TracedVariant] = {}
         groups: set[tuple[Launched, ...]] = set()
         failures: dict[str, TraceFailure] = {}

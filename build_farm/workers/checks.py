@@ -6,10 +6,11 @@ from msgspec.structs import astuple, replace
 
 from build_farm.elf import CodeObject, InvalidObjectError, read_object
 from build_farm.model import abi
+from build_farm.model.abi import Launch
 from build_farm.model.encoding import digest_of
 from build_farm.model.errors import listing
 from build_farm.model.targets import Target
-from build_farm.model.variants import Built, Failed, Launch, Resources, Specialization
+from build_farm.model.variants import Built, Failed, Resources, Specialization
 from build_farm.toolchains.base import Compiled
 
 
@@ -30,7 +31,7 @@ def check_object(compiled: Compiled, specialization: Specialization, target: Tar
             return _unusable(why)
         usage = code.entry_points[own.symbol].resources
         usages.append(replace(usage, lds_bytes=usage.lds_bytes + own.dynamic_lds_bytes, threads=own.threads))
-    if compiled.launches is None:
+    if isinstance(launch, abi.TypedLaunch):
         arguments = code.entry_points[launch.symbol].arguments
         codes = abi.slot_codes(abi.passed(specialization.arguments, launch.descriptors))
         ours, theirs = [struct.calcsize(f"<{code}") for code in codes], [argument.size for argument in arguments]

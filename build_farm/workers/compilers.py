@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from build_farm.model.encoding import digest_of, fingerprint
 from build_farm.model.errors import NotImportableError, Problem
-from build_farm.model.manifest import Entry
+from build_farm.model.manifest import CallEntry, Entry, PrebuiltEntry
 from build_farm.model.targets import Target
 from build_farm.model.variants import Failed
 from build_farm.toolchains.base import Binding, Compiled, Compiler, Job, Keep, Unchanged
@@ -66,7 +66,7 @@ class Compilers:
                 return Problem(setting.at, str(error), error.remedy)
             self._set_up[setting.value] = digest_of(Path(file).read_bytes() if file else b"")
         try:
-            if entry.call:
+            if isinstance(entry, CallEntry):
                 _import_function(entry.kernel)
             else:
                 self._owner(entry)
@@ -78,7 +78,7 @@ class Compilers:
         bindings = self._owner(entry).bind(entry)
         return [replace(binding, symbols=(*binding.symbols, *self._settings())) for binding in bindings]
 
-    def trace(self, entry: Entry, points: range) -> Trace:
+    def trace(self, entry: CallEntry, points: range) -> Trace:
         """Call the entry's host function at the first of these points, and at more until some seconds have passed."""
         trace = self._tracer.trace(entry, points)
         for caught in trace.caught:
@@ -101,7 +101,7 @@ class Compilers:
         return self._flydsl
 
     def _owner(self, entry: Entry) -> Compiler:
-        if entry.objects:
+        if isinstance(entry, PrebuiltEntry):
             return self._prebuilt
         import_module(entry.kernel.rpartition(":")[0])
         if self._flydsl and self._flydsl.owns(entry.kernel):

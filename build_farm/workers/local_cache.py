@@ -17,7 +17,7 @@ import zstandard
 from msgspec import Struct
 
 from build_farm.model.errors import StoreError
-from build_farm.model.manifest import Entry
+from build_farm.model.manifest import CallEntry, Entry
 from build_farm.store.backends.directory import Directory
 from build_farm.toolchains.base import Binding, Installation, PreviousResult
 from build_farm.trace.results import Trace
@@ -61,11 +61,11 @@ class LocalCache:
         if key:
             self._write(name, _Stamped(key, {}, installation))
 
-    def trace(self, site: protocol.Site, entry: Entry, beside: Sequence[Entry]) -> Trace | None:
+    def trace(self, site: protocol.Site, entry: CallEntry, beside: Sequence[Entry]) -> Trace | None:
         """`beside` are all the entries that the site imports, in order."""
         return self._recall(*self._trace_place(site, entry, beside), Trace)
 
-    def keep_trace(self, site: protocol.Site, entry: Entry, beside: Sequence[Entry], trace: Trace) -> None:
+    def keep_trace(self, site: protocol.Site, entry: CallEntry, beside: Sequence[Entry], trace: Trace) -> None:
         if trace.inputs and not trace.failures:
             name, key = self._trace_place(site, entry, beside)
             self._write(name, _Stamped(key, trace.inputs, msgspec.structs.replace(trace, inputs=None)))
@@ -103,7 +103,7 @@ class LocalCache:
         key = _hash(list(map(self._stamp, [*folders, _OURS]))) if is_plain else None
         return f"installations/{_hash(self._machine, env, toolchain)}", key
 
-    def _trace_place(self, site: protocol.Site, entry: Entry, beside: Sequence[Entry]) -> tuple[str, str]:
+    def _trace_place(self, site: protocol.Site, entry: CallEntry, beside: Sequence[Entry]) -> tuple[str, str]:
         return f"traces/{_hash(self._machine, site, entry.kernel, entry.call, entry.fallbacks)}", _imports(beside)
 
     def _bindings_place(self, site: protocol.Site, entry: Entry, beside: Sequence[Entry]) -> tuple[str, str]:

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from build_farm.model.errors import Problem
-from build_farm.model.manifest import Entry, Manifest
+from build_farm.model.manifest import CallEntry, Entry, Manifest, PrebuiltEntry
 from build_farm.model.targets import Target, filled
 from build_farm.model.variants import Built, Failed
 from build_farm.toolchains.base import Binding, Job
@@ -33,8 +33,10 @@ class Site(Struct, frozen=True):
 
 
 def site_for(manifest: Manifest, entry: Entry, target: Target) -> Site:
-    entries = manifest.entries if any(other.call for other in manifest.entries) else ()
-    modules = tuple(sorted({other.kernel.rpartition(":")[0] for other in entries if not other.objects}))
+    entries = manifest.entries if any(isinstance(other, CallEntry) for other in manifest.entries) else ()
+    modules = tuple(
+        sorted({other.kernel.rpartition(":")[0] for other in entries if not isinstance(other, PrebuiltEntry)})
+    )
     env = tuple(sorted((name, filled(text, target)) for name, text in entry.env.items()))
     setup = tuple(setting.value for setting in entry.setup)
     return Site(env, manifest.folder, manifest.python_path, target, modules, setup)
@@ -83,7 +85,7 @@ class Discover(Struct, tag=True):
 
 
 class TraceCalls(Struct, tag=True):
-    entry: Entry
+    entry: CallEntry
     start: int
     stop: int
     with_inputs: bool = True

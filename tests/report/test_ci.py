@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from build_farm import api
 from build_farm.analysis.diff import compare
+from build_farm.model.shapes import Values
 from build_farm.report.changes import diff_markdown
 from tests.support import synthetic
 
@@ -67,7 +68,9 @@ def test_words_stay_in_code_in_a_diffs_markdown(tmp_path, failed):
     old = api.show("demo", store=tmp_path)
     (shard,), words = old.shards, failed.hostile
     (variant,) = shard.variants
-    origin = replace(variant.origins[0], entry=words, config={"NOTE": words}, rows=(words,), shapes=({"T": words},))
+    origin = replace(
+        variant.origins[0], entry=words, config={"NOTE": words}, rows=(words,), covers=({"T": Values(others=(words,))},)
+    )
     shard = replace(shard, kernel=replace(shard.kernel, name=words), variants=(replace(variant, origins=(origin,)),))
     new = replace(old, root=replace(old.root, name=words), shards=(shard,))
     for sides in ((old, new), (new, old)):

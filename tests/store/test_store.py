@@ -82,9 +82,9 @@ def test_a_damaged_cache_costs_a_compile_and_nothing_more(built):
 @pytest.mark.parametrize("pattern", ["store.json", "refs/demo/_", "layouts/*", "releases/*"])
 def test_a_newer_format_is_refused_by_name(built, pattern):
     path = next(built.store.glob(pattern))
-    path.write_text('{"format": 2, "shape": "unheard of"}')
+    path.write_text('{"format": 3, "shape": "unheard of"}')
     said = built.run("show", "demo", expect=3).stderr
-    assert path.name in said and "format version 2" in said and "Upgrade build-farm" in said
+    assert path.name in said and "format version 3" in said and "Upgrade build-farm" in said
 
 
 def test_a_newer_pack_is_refused_by_name(built):

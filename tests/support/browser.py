@@ -4,12 +4,14 @@ import contextlib
 import random
 import shutil
 
+from build_farm.model.abi import TypedLaunch
 from build_farm.model.arguments import Constant
 from build_farm.model.encoding import fingerprint
 from build_farm.model.errors import Position
 from build_farm.model.results import BuildResult, PlannedVariant, VariantResult
+from build_farm.model.shapes import Values
 from build_farm.model.targets import TARGETS
-from build_farm.model.variants import Built, Failed, Kernel, Launch, Origin, Parameter, Resources, Specialization
+from build_farm.model.variants import Built, Failed, Kernel, Origin, Parameter, Resources, Specialization
 
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
@@ -36,13 +38,17 @@ def large_result(count, kernel_name="gemm_kernel"):
     def result(number):
         grid, entry, target = number // 100, f"gemm{number // 4 % 25}", targets[number % 4]
         config = {"BLOCK_M": 16 << grid // 25 % 4, "BLOCK_N": 64, "BLOCK_K": 128, "GRID": grid}
-        origin = Origin(entry, config, shapes=({"M": f"{grid * 64 + 1}..{grid * 64 + 64}", "N": "256, 512"},))
+        origin = Origin(
+            entry,
+            config,
+            covers=({"M": Values.of([range(grid * 64 + 1, grid * 64 + 65)]), "N": Values.of([range(256, 513, 256)])},),
+        )
         at, specialization = Position("large.yaml", 5), Specialization(("*bf16:16", Constant(grid)))
         variant = PlannedVariant(f"{number:012x}", "large", at, target, kernel, specialization, origin)
         if number % 101 == 100:
             return VariantResult(variant, "failed", failure=Failed("crash", "LLVM ERROR: no", "LLVM ERROR: no"))
         usage = Resources(chance.randrange(65_536), 256, chance.randrange(255), int(number % 50 == 0), 0)
-        built = Built(fingerprint(number), 9_000, Launch("k", 256, 0, ()), usage)
+        built = Built(fingerprint(number), 9_000, TypedLaunch("k", 256, 0, ()), usage)
         return VariantResult(variant, "built", built, seconds=chance.random())
 
     return BuildResult({}, (), count, tuple(map(result, range(count))), (), {"planning": 9.0, "compiling": 900.0})

@@ -2,11 +2,12 @@
 
 import random
 
+from build_farm.model.abi import TypedLaunch
 from build_farm.model.arguments import Constant
 from build_farm.model.encoding import digest_of, fingerprint
-from build_farm.model.release import FORMAT, Ref, Shard, Variant
+from build_farm.model.release import RELEASE_FORMAT, Ref, Shard, Variant
 from build_farm.model.targets import TARGETS
-from build_farm.model.variants import Built, Kernel, Launch, Origin, Parameter, Resources, Specialization, Toolchain
+from build_farm.model.variants import Built, Kernel, Origin, Parameter, Resources, Specialization, Toolchain
 from build_farm.store.backends.directory import Directory
 from build_farm.store.claims import Claim
 from build_farm.store.objects import Objects
@@ -31,11 +32,11 @@ def release(store, *, name="demo", targets=("gfx942", "sm_90"), kernels=2, varia
         for block in range(variants):
             data = chance.randbytes(size)
             code[digest_of(data)] = data
-            built = Built(digest_of(data), size, Launch(entry, 256, 0, (0, 8, 16)), Resources(0, 256, 8, 0, 0))
+            built = Built(digest_of(data), size, TypedLaunch(entry, 256, 0, (0, 8, 16)), Resources(0, 256, 8, 0, 0))
             own.append(
                 Variant(Specialization(("*fp32:16", Constant(block))), built, (Origin(entry, {"BLOCK": block}),))
             )
-        return Shard(FORMAT, target, kernel, fingerprint(()), tuple(own))
+        return Shard(RELEASE_FORMAT, target, kernel, fingerprint(()), tuple(own))
 
     shards = [shard(target, number) for target in targets for number in range(kernels)]
     with Claim(storage) as claim:

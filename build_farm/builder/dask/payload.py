@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -22,7 +22,7 @@ from build_farm.builder.dask.libraries import (
 from build_farm.builder.dask.mirror import Mirror, Sources, pack, split
 from build_farm.builder.runner import Attempt, JobLimits, Jobs, Slot
 from build_farm.model.errors import UsageError
-from build_farm.model.manifest import Entry
+from build_farm.model.manifest import CallEntry, Entry
 from build_farm.model.variants import Failed
 from build_farm.planner.plan import MIN_IMPORT_SECONDS
 from build_farm.toolchains.base import Job
@@ -32,6 +32,7 @@ from build_farm.workers.diagnosis import ending
 from build_farm.workers.pool import Pool, retried
 from build_farm.workers.processes import EndedError, module_path
 
+E = TypeVar("E", bound=Entry)
 Task = tuple[protocol.Site, Job]
 
 
@@ -86,7 +87,7 @@ def _inputs(pool: Pool, site: protocol.Site, jobs: list[Job], seconds: float) ->
     """What the site's imports used, and what the host functions use that these jobs will call."""
     calls = {(job.replay[0].at, job.replay[0].name, job.replay[1]): job.replay for job in jobs if job.replay}
 
-    def dry_run(calls: Iterable[tuple[Entry, int]]) -> list[str]:
+    def dry_run(calls: Iterable[tuple[CallEntry, int]]) -> list[str]:
         worker = pool.worker(site)
         for entry, point in calls:
             worker.ask(protocol.TraceCalls(entry, point, point + 1, with_inputs=False), Trace, seconds)
@@ -170,7 +171,7 @@ class RemotePool:
         replay = job.replay and (self._entry(job.replay[0]), job.replay[1])
         return replace(job, kernel=self._name(job.kernel), files=files, replay=replay)
 
-    def _entry(self, entry: Entry) -> Entry:
+    def _entry(self, entry: E) -> E:
         setup = tuple(replace(module, value=self._name(module.value)) for module in entry.setup)
         return replace(entry, kernel=self._name(entry.kernel), setup=setup)
 

@@ -15,7 +15,7 @@ from build_farm.manifest.entries.recording import read_recording
 from build_farm.manifest.fields import Fields, is_absent
 from build_farm.manifest.tables import with_tables
 from build_farm.manifest.target_table import TargetTable
-from build_farm.model.manifest import Entry, Pin, Row, Setting
+from build_farm.model.manifest import CallEntry, Entry, KernelEntry, Pin, PrebuiltEntry, Row, Setting
 from build_farm.model.targets import PLACEHOLDERS, Target
 
 DEFAULT_KEYS = ("targets", "define_targets", "env", "limits", "setup")
@@ -72,7 +72,7 @@ def read_entry(node: Node, defaults: Defaults, fields: Fields) -> tuple[Entry, l
             fields.note(keys[key].at, f"`{key}` is empty, so the entry yields nothing", "fill it or remove it")
 
     before = len(fields.problems)
-    entry = Entry(
+    entry = KernelEntry(
         name=fields.name(keys.get("name")) or "",
         at=node.at,
         kernel=kind if kind == "objects" else fields.text(keys.get(kind), f"`{kind}`") or "",
@@ -85,16 +85,23 @@ def read_entry(node: Node, defaults: Defaults, fields: Fields) -> tuple[Entry, l
         limits=defaults.limits | read_limits(keys.get("limits"), fields),
         env=defaults.env | read_env(keys.get("env"), fields),
         winners=tuple(_pin(item, fields) for item in fields.several(keys.get("winners"))),
-        call=read_call(keys, node.at, fields) if kind == "call" else None,
         fallbacks=_rows(keys.get("fallbacks"), "a fallback", fields),
         known_failures=tuple(_exclude(n, defaults.table, fields) for n in fields.several(keys.get("known_failures"))),
         setup=defaults.setup + _setup(keys.get("setup"), fields),
     )
+    shared = {
+        name: getattr(entry, name)
+        for name in ("name", "at", "kernel", "kernel_at", "targets", "limits", "env", "setup", "known_failures")
+    }
     if kind == "objects":
-        entry = with_objects(entry, keys, defaults.folder, fields)
-        return entry, [entry] if entry.objects else []
-    # Calling host code with arguments that could not be read would only echo that.
-    if not entry.kernel or (entry.call and len(fields.problems) > before):
+        prebuilt = with_objects(PrebuiltEntry(**shared, files=()), keys, defaults.folder, fields)
+        return prebuilt, [prebuilt] if prebuilt.files else []
+    if kind == "call":
+        traced = CallEntry(**shared, call=read_call(keys, node.at, fields), fallbacks=entry.fallbacks)
+        # Calling host code with arguments that could not be read would only echo that.
+        is_sound = entry.kernel and len(fields.problems) == before and fields.is_place(entry.kernel, entry.kernel_at)
+        return traced, [traced] if is_sound else []
+    if not entry.kernel:
         return entry, []
     if kind == "recording":
         path = defaults.folder / entry.kernel
@@ -122,6 +129,8 @@ def _pin(node: Node, fields: Fields) -> Pin:
 
 def combinations(entry: Entry) -> int:
     """How many variants the entry lists, before `exclude`."""
+    if not isinstance(entry, KernelEntry):
+        return max(len(entry.targets), 1)
     rows = sum(row.serves(target) for row in entry.configs for target in entry.targets) or len(entry.configs)
     return max(rows, 1) * math.prod(max(len(axis), 1) for axis in (entry.signatures, *entry.matrix.values()))
 
@@ -192,7 +201,7 @@ def _exclude(node: Node, table: TargetTable, fields: Fields) -> Row:
     return Row(settings if isinstance(node, Mapping) else {"target": Setting([], node.at)}, node.at)
 
 
-def _check_overlap(entry: Entry, fields: Fields) -> None:
+def _check_overlap(entry: KernelEntry, fields: Fields) -> None:
     """A name set in two places would silently lose one of its values."""
     places = {
         "signature": {k: s for row in entry.signatures for k, s in row.settings.items() if s.value != "constexpr"},

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping as Keys
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from build_farm.analysis.intervals import Interval
 from build_farm.manifest.document import Mapping, Node, Scalar
@@ -13,7 +13,7 @@ from build_farm.manifest.fields import Fields, is_absent
 from build_farm.manifest.tables import read_tables
 from build_farm.model.arguments import ALIGNMENT
 from build_farm.model.errors import listing
-from build_farm.model.manifest import Entry, Row, Setting
+from build_farm.model.manifest import Entry, KernelEntry, OpEntry, Row, Setting
 from build_farm.model.ops import Bucket, Case, Op, element_on
 from build_farm.model.targets import Target
 from build_farm.model.values import Value, value_key
@@ -34,7 +34,7 @@ def read_op(node: Node, defaults: Defaults, fields: Fields) -> tuple[Entry, list
     name = fields.name(keys.get("name")) or ""
     if name and not re.fullmatch(r"[A-Za-z]\w*", name):
         fields.note(keys["name"].at, f"`{name}` cannot name a torch op", "use letters, digits and `_`")
-    blank = Entry(
+    blank = KernelEntry(
         name=name,
         at=node.at,
         kernel=fields.text(keys.get("kernel"), "`kernel`") or "",
@@ -113,11 +113,11 @@ def _passed(node: Node, fields: Fields) -> tuple[dict[str, Setting], set[str]]:
     return passed, wide
 
 
-def _entries(blank: Entry, op: Written, coverage: Coverage) -> list[Entry]:
+def _entries(blank: KernelEntry, op: Written, coverage: Coverage) -> list[Entry]:
     read, literals = op.names_read(), {name: setting.value for name, setting in op.literals.items()}
     # A row's key that is passed under its own name is a run-time argument, and is not compiled in.
     taken = {*op.constants, *literals, *(name for name in coverage.numbers if op.passed[name].value == name)}
-    entries: dict[str, tuple[int, Entry, dict[Rule, Row]]] = {}
+    entries: dict[str, tuple[int, KernelEntry, dict[Rule, Row]]] = {}
     buckets: dict[str, tuple[Rule, list[Case]]] = {}
     for reached in coverage.reached.values():
         rule, types = reached.rule, _signature(op, reached, coverage.numbers, blank.targets[0])
@@ -138,10 +138,12 @@ def _entries(blank: Entry, op: Written, coverage: Coverage) -> list[Entry]:
         tuple(setting.value for setting in op.grid),
         tuple(Bucket(rule.bounds, tuple(cases)) for rule, cases in ordered),
     )
-    return [replace(entry, configs=tuple(rows.values()), op=whole) for _, entry, rows in entries.values()]
+    return [
+        OpEntry(**asdict(replace(entry, configs=tuple(rows.values()))), op=whole) for _, entry, rows in entries.values()
+    ]
 
 
-def _entry(blank: Entry, op: Written, types: dict[str, Value], reached: Reached) -> Entry:
+def _entry(blank: KernelEntry, op: Written, types: dict[str, Value], reached: Reached) -> KernelEntry:
     signature = {name: Setting(type_, op.passed[name].at) for name, type_ in types.items()}
     constants = op.literals | {name: Setting(value, op.constants[name].at) for name, value in reached.constants.items()}
     at = min((setting.at for setting in op.passed.values()), default=op.at)

@@ -10,13 +10,13 @@ from msgspec.structs import replace
 from build_farm.manifest.document import Node
 from build_farm.manifest.fields import Fields
 from build_farm.model.errors import did_you_mean
-from build_farm.model.manifest import Entry, Objects
+from build_farm.model.manifest import PrebuiltEntry
 
 OBJECT_KEYS = ("block", "dynamic_lds_bytes")
 _SUFFIXES = (".co", ".hsaco", ".cubin")
 
 
-def with_objects(entry: Entry, keys: Mapping[str, Node], folder: Path, fields: Fields) -> Entry:
+def with_objects(entry: PrebuiltEntry, keys: Mapping[str, Node], folder: Path, fields: Fields) -> PrebuiltEntry:
     before = len(fields.problems)
     files = {file for node in fields.several(keys.get("objects")) for file in _files(node, folder, fields)}
     block = tuple(fields.count(node, "`block`", least=1) or 1 for node in fields.several(keys.get("block")))
@@ -25,7 +25,7 @@ def with_objects(entry: Entry, keys: Mapping[str, Node], folder: Path, fields: F
     lds = fields.count(keys["dynamic_lds_bytes"], "`dynamic_lds_bytes`") if "dynamic_lds_bytes" in keys else 0
     if not files and len(fields.problems) == before:
         fields.note(entry.kernel_at, "`objects` is empty, so the entry yields nothing", "name a file or a folder")
-    return replace(entry, objects=Objects(tuple(sorted(files)), block, lds or 0)) if files else entry
+    return replace(entry, files=tuple(sorted(files)), block=block, dynamic_lds_bytes=lds or 0) if files else entry
 
 
 def _files(node: Node, folder: Path, fields: Fields) -> list[str]:

@@ -8,7 +8,7 @@ from build_farm.manifest.document import read_text
 from build_farm.manifest.fields import Fields
 from build_farm.manifest.target_table import TargetTable
 from build_farm.model.errors import ManifestError, Position, listing
-from build_farm.model.manifest import Entry, Pin, Row, Setting
+from build_farm.model.manifest import Entry, Pin, RecordedEntry, Row, Setting
 from build_farm.model.recording import RECORDING_FORMAT, Line
 from build_farm.model.targets import Target
 from build_farm.model.values import Config
@@ -88,15 +88,19 @@ def _entries(entry: Entry, target: Target, lines: list[tuple[Line, Position]]) -
         elif line.target == target.name:  # What won on one GPU says nothing about another.
             pins.setdefault(line.kernel, []).append(Pin(row(line.when, at), row(line.winner, at)))
     return [
-        msgspec.structs.replace(
-            entry,
+        RecordedEntry(
+            name=entry.name,
+            at=entry.at,
+            limits=entry.limits,
+            env=entry.env,
+            setup=entry.setup,
+            known_failures=entry.known_failures,
             kernel=kernel,
             kernel_at=rows[0].at,
             signatures=(Row({}, rows[0].at),),
             configs=tuple(rows),
             targets=(target,),
             winners=tuple(pins.get(kernel, ())),
-            recorded=True,
         )
         for kernel, rows in configs.items()
     ]

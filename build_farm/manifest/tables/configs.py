@@ -13,7 +13,7 @@ from build_farm.manifest.tables.csv_table import read_columns
 from build_farm.manifest.tables.json_table import read_buckets
 from build_farm.manifest.tables.sources import MAX_BYTES, File, Record, Source, read_source
 from build_farm.model.errors import ManifestError, Position, did_you_mean, listing
-from build_farm.model.manifest import Entry, Row, Setting
+from build_farm.model.manifest import KernelEntry, Row, Setting
 from build_farm.model.targets import target_name
 from build_farm.model.values import Value, value_key
 
@@ -25,7 +25,7 @@ class Tuned(NamedTuple):
     row: Row
 
 
-def with_tables(entry: Entry, node: Node, folder: Path, fields: Fields, *, listed: bool) -> Entry:
+def with_tables(entry: KernelEntry, node: Node, folder: Path, fields: Fields, *, listed: bool) -> KernelEntry:
     """The entry with its tables' rows among its configs. `listed` says that it has `configs` of its own."""
     live = read_tables(node, entry.name, [target.name for target in entry.targets], folder, fields, listed=listed)
     _check_rivals(live, fields)
@@ -136,7 +136,7 @@ def _config_key(row: Row) -> str:
     return value_key({name: setting.value for name, setting in row.settings.items()})
 
 
-def _check_overlap(entry: Entry, rows: Sequence[Row], fields: Fields) -> None:
+def _check_overlap(entry: KernelEntry, rows: Sequence[Row], fields: Fields) -> None:
     def given() -> Iterator[tuple[str, str, Position]]:
         for signature in entry.signatures:
             yield from ((key, "signature", s.at) for key, s in signature.settings.items() if s.value != "constexpr")

@@ -11,8 +11,9 @@ from msgspec.structs import replace
 
 from build_farm.model.arguments import Argument, Constant, parse_type, show_argument
 from build_farm.model.errors import Problem
-from build_farm.model.manifest import Entry
+from build_farm.model.manifest import OpEntry
 from build_farm.model.ops import Op, show_choices, spelled
+from build_farm.model.shapes import Values
 from build_farm.model.variants import Kernel
 from build_farm.toolchains.base import Binding, Bound
 
@@ -28,9 +29,9 @@ class Proof(Struct, frozen=True):
         choices = {key: spelled(case.choices) for own in pairs for key, case in own}
 
         def label(bound: Bound) -> Bound:
-            shown = choices.get(bound.specialization.key, {})
-            shapes = tuple(filter(None, (shape | shown for shape in bound.origin.shapes or [{}])))
-            return replace(bound, origin=replace(bound.origin, shapes=shapes))
+            shown = {name: Values(others=(word,)) for name, word in choices.get(bound.specialization.key, {}).items()}
+            shapes = tuple(filter(None, (shape | shown for shape in bound.origin.covers or [{}])))
+            return replace(bound, origin=replace(bound.origin, covers=shapes))
 
         return list(map(label, bounds))
 
@@ -41,10 +42,10 @@ class Proof(Struct, frozen=True):
         return self.op.with_variants([[places[key] for key in own] for own in self.keys])
 
 
-def prove(parts: Sequence[tuple[Entry, Binding]], problems: list[Problem]) -> Proof | None:
+def prove(parts: Sequence[tuple[OpEntry, Binding]], problems: list[Problem]) -> Proof | None:
     """`parts` are the entries of one op on one target, in order. What is wrong goes to `problems`."""
     op, kernel = parts[0][0].op, parts[0][1].kernel
-    if op is None or kernel is None or any(binding.problems for _, binding in parts):
+    if kernel is None or any(binding.problems for _, binding in parts):
         return None
     if misplaced := list(_constexprs_passed(parts[0][0], kernel)):
         problems += misplaced
@@ -73,14 +74,14 @@ def prove(parts: Sequence[tuple[Entry, Binding]], problems: list[Problem]) -> Pr
     return Proof(op, [[reached[c.variant, c.row][0].specialization.key for c in bucket.cases] for bucket in op.buckets])
 
 
-def _constexprs_passed(entry: Entry, kernel: Kernel) -> Iterator[Problem]:
+def _constexprs_passed(entry: OpEntry, kernel: Kernel) -> Iterator[Problem]:
     for parameter in kernel.parameters:
         if parameter.constexpr and (setting := entry.signatures[0].settings.get(parameter.name)):
             cause = f"`{parameter.name}` is a constexpr of {kernel.name}, so it cannot be passed at run time"
             yield Problem(setting.at, cause, "move it from `pass` to `constants`")
 
 
-def _breaches(op: Op, entry: Entry, kernel: Kernel, bound: Bound) -> Iterator[tuple[str, str, str]]:
+def _breaches(op: Op, entry: OpEntry, kernel: Kernel, bound: Bound) -> Iterator[tuple[str, str, str]]:
     """Each parameter of the variant that cannot take what a call would pass it, with the cause and a remedy."""
     promised = {name: setting.value for name, setting in entry.signatures[0].settings.items()}
     for parameter, built in zip(kernel.parameters, bound.specialization.arguments, strict=True):

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any, ClassVar
 
+from build_farm.model.abi import DirectLaunch
 from build_farm.model.errors import DriverError
 from build_farm.model.targets import Backend
-from build_farm.model.variants import Launch
 
 # Given the grid and the stream, it launches and returns the driver's status.
 Fire = Callable[[int, int, int, int], int]
@@ -59,14 +59,14 @@ class Driver(ABC):
         """Under the names that Triton gives them."""
 
     @abstractmethod
-    def load(self, code: bytes, launch: Launch, device: int) -> int:
+    def load(self, code: bytes, launch: DirectLaunch, device: int) -> int:
         """Load a code object on `device`, which is current, and return its function. It is never unloaded."""
 
     @abstractmethod
-    def attributes(self, launch: Launch) -> list[bytes]: ...
+    def attributes(self, launch: DirectLaunch) -> list[bytes]: ...
 
     @abstractmethod
-    def firing(self, function: int, launch: Launch, config: int, parameters: int) -> Fire:
+    def firing(self, function: int, launch: DirectLaunch, config: int, parameters: int) -> Fire:
         """`config` is the address of a launch configuration, and `parameters` that of the arguments' addresses."""
 
     @abstractmethod

@@ -6,8 +6,7 @@ from ctypes import byref, c_char_p, c_int, c_uint32, c_uint64, c_void_p
 from functools import cached_property
 from typing import Any, ClassVar
 
-from build_farm.model.abi import TENSOR_MAP_BYTES
-from build_farm.model.variants import Descriptor, Launch
+from build_farm.model.abi import TENSOR_MAP_BYTES, Descriptor, DirectLaunch
 from build_farm.runtime.drivers.base import CLUSTER_DIMENSION, COOPERATIVE, Driver, Fire, attribute
 
 _CLUSTER_POLICY, _SPREAD, _EARLY_START = 5, 1, 6
@@ -64,7 +63,7 @@ class Cuda(Driver):
     def _attribute(self, number: int, device: int) -> int:
         return self._get(c_int, "cuDeviceGetAttribute", number, device)
 
-    def load(self, code: bytes, launch: Launch, device: int) -> int:
+    def load(self, code: bytes, launch: DirectLaunch, device: int) -> int:
         self.attach(device)
         function = self._load_function(code, launch.symbol)
         handle = c_void_p(function)
@@ -77,14 +76,14 @@ class Cuda(Driver):
             self._call("cuFuncSetAttribute", handle, _NON_PORTABLE_CLUSTER, 1)
         return function
 
-    def attributes(self, launch: Launch) -> list[bytes]:
+    def attributes(self, launch: DirectLaunch) -> list[bytes]:
         found = [attribute(_EARLY_START, 1)] if launch.early_start else []
         found += [attribute(COOPERATIVE, 1)] if launch.cooperative else []
         if launch.cluster > 1:
             found += [attribute(CLUSTER_DIMENSION, launch.cluster, 1, 1), attribute(_CLUSTER_POLICY, _SPREAD)]
         return found
 
-    def firing(self, function: int, launch: Launch, config: int, parameters: int) -> Fire:
+    def firing(self, function: int, launch: DirectLaunch, config: int, parameters: int) -> Fire:
         call = self._function("cuLaunchKernelEx")
         settings, handle, values = (c_void_p.from_param(item) for item in (config, function, parameters))
         return lambda x, y, z, stream: call(settings, handle, values, None)

@@ -5,7 +5,7 @@ import struct
 from ctypes import c_char_p, c_int, c_void_p
 from typing import Any, ClassVar
 
-from build_farm.model.variants import Launch
+from build_farm.model.abi import DirectLaunch
 from build_farm.runtime.drivers.base import CLUSTER_DIMENSION, COOPERATIVE, Driver, Fire, attribute
 
 # Offsets in hipDeviceProp_tR0600. That layout is frozen, which HIP's attribute numbers are not.
@@ -58,14 +58,14 @@ class Hip(Driver):
         found = {name: struct.unpack_from("<i", data, at)[0] for name, at in PROPERTY_OFFSETS.items()}
         return found | {"arch": data.raw[ARCHITECTURE_OFFSET:].partition(b"\0")[0].decode()}
 
-    def load(self, code: bytes, launch: Launch, device: int) -> int:
+    def load(self, code: bytes, launch: DirectLaunch, device: int) -> int:
         self._images.append(code)
         return self._load_function(code, launch.symbol)
 
-    def attributes(self, launch: Launch) -> list[bytes]:
+    def attributes(self, launch: DirectLaunch) -> list[bytes]:
         return [attribute(CLUSTER_DIMENSION, launch.cluster, 1, 1), attribute(COOPERATIVE, launch.cooperative)]
 
-    def firing(self, function: int, launch: Launch, config: int, parameters: int) -> Fire:
+    def firing(self, function: int, launch: DirectLaunch, config: int, parameters: int) -> Fire:
         handle, values = c_void_p(function), c_void_p(parameters)
         if launch.cluster > 1:
             extended, settings = self._function("hipDrvLaunchKernelEx"), c_void_p(config)

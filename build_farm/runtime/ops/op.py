@@ -3,15 +3,12 @@
 from functools import cached_property
 from typing import Any
 
-import msgspec
-
 from build_farm.model import ops
 from build_farm.model.errors import ArgumentError, NoVariantError, UnsupportedTargetError, did_you_mean, listing
 from build_farm.model.release import Shard, ShardRef
 from build_farm.model.targets import target_name
 from build_farm.runtime.catalog import Catalog
 from build_farm.runtime.ops.prepared import OpOnDevice, Prepared
-from build_farm.store.documents import damaged
 
 # A server meets few shapes again and again. One that meets more starts afresh.
 _MOST_PREPARED = 16_384
@@ -113,7 +110,4 @@ class Op:
                 f"`{self.name}` is no op of {self._catalog}: it is an entry of `kernels`, or the build was narrowed to "
                 "some of its variants. Launch it with release.kernel()."
             )
-        try:
-            return shard, msgspec.convert(shard.ops[self.name], ops.Op)
-        except msgspec.ValidationError as error:
-            raise damaged(f"the op `{self.name}` in the shard {ref.digest}", str(error)) from None
+        return shard, shard.ops[self.name]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import msgspec
 
 from build_farm.model.errors import Position, Problem, did_you_mean, listing
-from build_farm.model.manifest import Entry, Row
+from build_farm.model.manifest import KernelEntry, Row
 from build_farm.model.tables import TableRow, row_names, row_shapes
 from build_farm.model.values import show_value
 from build_farm.model.variants import Kernel
@@ -15,7 +15,7 @@ from build_farm.toolchains.base import Bound
 class TableChecks:
     """Follows a binder through one entry's rows on one target."""
 
-    def __init__(self, entry: Entry, kernel: Kernel, target: str) -> None:
+    def __init__(self, entry: KernelEntry, kernel: Kernel, target: str) -> None:
         self._kernel = kernel
         self._rows = [(row, row.table) for row in entry.configs if row.table and row.table.serves(target)]
         self._sources: dict[str, list[TableRow]] = {}
@@ -76,5 +76,5 @@ class TableChecks:
 def _from_rows(bound: Bound, rows: Sequence[TableRow]) -> Bound:
     if not rows:
         return bound
-    origin = msgspec.structs.replace(bound.origin, rows=row_names(rows), shapes=row_shapes(rows))
+    origin = msgspec.structs.replace(bound.origin, rows=row_names(rows), covers=row_shapes(rows))
     return msgspec.structs.replace(bound, origin=origin)

@@ -2,7 +2,7 @@
 
 import traceback
 
-from build_farm.model.manifest import Entry
+from build_farm.model.manifest import KernelEntry
 from build_farm.model.variants import Failed
 from build_farm.toolchains.base import SOURCE_CHANGED, Binding, Compiled, Job, Keep
 from build_farm.toolchains.flydsl import compat, expand, host_launcher, launches
@@ -22,7 +22,7 @@ class FlyDslCompiler:
     def owns(name: str) -> bool:
         return launches.find(name) is not None
 
-    def bind(self, entry: Entry) -> list[Binding]:
+    def bind(self, entry: KernelEntry) -> list[Binding]:
         return expand.bind(entry, self._tracer.target, self._see)
 
     def _see(self, request: launches.Request) -> Seen:

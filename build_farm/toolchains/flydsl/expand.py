@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from msgspec.structs import replace
 
 from build_farm.model.errors import Position, Problem, did_you_mean
-from build_farm.model.manifest import Entry, Row, Setting
+from build_farm.model.manifest import KernelEntry, Row, Setting
 from build_farm.model.targets import Target
 from build_farm.model.variants import Kernel, Origin
 from build_farm.toolchains.base import Binding, Bound
@@ -17,7 +17,7 @@ from build_farm.toolchains.flydsl.trace import Seen, can_fall_back
 Settings = dict[str, Setting]
 
 
-def bind(entry: Entry, target: Target, see: Callable[[Request], Seen]) -> list[Binding]:
+def bind(entry: KernelEntry, target: Target, see: Callable[[Request], Seen]) -> list[Binding]:
     if target.backend != "hip":
         cause = f"`{entry.kernel}` is a FlyDSL function, and FlyDSL does not build for {target.name}"
         return [Binding(problems=(Problem(entry.kernel_at, cause, "give the entry only AMD `targets`"),))]
@@ -31,7 +31,9 @@ def bind(entry: Entry, target: Target, see: Callable[[Request], Seen]) -> list[B
         except BadSettingError as error:
             problems.add(Problem(settings[error.name].at if error.name in settings else at, str(error), error.remedy))
             return None
-        return seen.kernel, Bound(seen.specialization, Origin(entry.name, seen.specialization.chosen(seen.kernel)), at)
+        return seen.kernel, Bound(
+            seen.specialization, Origin(entry.name, seen.specialization.chosen(seen.kernel), entry.kind), at
+        )
 
     for settings, row in _combinations(entry, target):
         if own := bound(settings, row.at):
@@ -60,7 +62,7 @@ def bind(entry: Entry, target: Target, see: Callable[[Request], Seen]) -> list[B
     return [Binding(kernel, tables.with_provenance(variants)) for kernel, variants, tables in found.values()]
 
 
-def _combinations(entry: Entry, target: Target) -> Iterator[tuple[Settings, Row]]:
+def _combinations(entry: KernelEntry, target: Target) -> Iterator[tuple[Settings, Row]]:
     configs = [row for row in entry.configs if row.serves(target)]
     matrix = itertools.product(*entry.matrix.values())
     for signature, config, chosen in itertools.product(entry.signatures, configs, matrix):

@@ -5,7 +5,7 @@ from typing import Any
 from flydsl._mlir import ir
 from flydsl._mlir.dialects import gpu
 
-from build_farm.model.variants import Launch
+from build_farm.model.abi import HostLaunch
 from build_farm.toolchains.base import Compiled
 
 _HOLE = 'bin = ""'
@@ -26,10 +26,10 @@ def split(module: Any, target: str, name: str) -> Compiled:
     # FlyDSL loads the first. The attributes around it hold paths and timings.
     code = gpu.ObjectAttr(ir.ArrayAttr(binary.attributes["objects"])[0]).object
     binary.attributes["objects"] = ir.Attribute.parse(f'[#gpu.object<#rocdl.target<chip = "{target}">, {_HOLE}>]')
-    launches = tuple(dict.fromkeys(map(_launch, found["gpu.launch_func"])))
-    first = launches[0] if launches else Launch("", 0, 0, ())
+    launches = tuple(dict.fromkeys(_launch(operation, name) for operation in found["gpu.launch_func"]))
+    first = launches[0] if launches else HostLaunch("", 0, 0, "", name)
     text = module.operation.get_asm(enable_debug_info=False)
-    whole = Launch(first.symbol, first.threads, first.dynamic_lds_bytes, (), launcher=text, entry=name)
+    whole = HostLaunch(first.symbol, first.threads, first.dynamic_lds_bytes, text, name)
     return Compiled(code, whole, 0, launches)
 
 
@@ -37,10 +37,10 @@ def join(launcher: str, code: bytes) -> str:
     return launcher.replace(_HOLE, 'bin = "\\' + code.hex("\\") + '"', 1)
 
 
-def _launch(operation: Any) -> Launch:
+def _launch(operation: Any, entry: str) -> HostLaunch:
     x, y, z = map(_constant, (operation.blockSizeX, operation.blockSizeY, operation.blockSizeZ))
-    return Launch(
-        ir.SymbolRefAttr(operation.kernel).value[-1], x * y * z, _constant(operation.dynamicSharedMemorySize), ()
+    return HostLaunch(
+        ir.SymbolRefAttr(operation.kernel).value[-1], x * y * z, _constant(operation.dynamicSharedMemorySize), "", entry
     )
 
 

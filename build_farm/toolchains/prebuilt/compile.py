@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from build_farm.elf import EntryPoint, InvalidObjectError, Slot, read_object, target_in
+from build_farm.model.abi import RawLaunch
 from build_farm.model.encoding import digest_of
 from build_farm.model.errors import Problem, listing
-from build_farm.model.manifest import Entry
+from build_farm.model.manifest import PrebuiltEntry
 from build_farm.model.targets import Target
 from build_farm.model.values import Config
-from build_farm.model.variants import Failed, Kernel, Launch, Origin, Parameter, Specialization
+from build_farm.model.variants import Failed, Kernel, Origin, Parameter, Specialization
 from build_farm.toolchains.base import SOURCE_CHANGED, Binding, Bound, Compiled, Job, Keep
 
 _OPTIONS = {"file": None, "symbol": None, "block": None, "dynamic_lds_bytes": 0}
@@ -25,11 +26,10 @@ class PrebuiltCompiler:
     def __init__(self, target: Target) -> None:
         self._target = target
 
-    def bind(self, entry: Entry) -> list[Binding]:
-        assert entry.objects is not None
+    def bind(self, entry: PrebuiltEntry) -> list[Binding]:
         bindings: list[Binding] = []
         problems, counts = [], Counter[str]()
-        for file in entry.objects.files:
+        for file in entry.files:
             try:
                 data = Path(file).read_bytes()
                 counts[target := target_in(data)] += 1
@@ -65,7 +65,7 @@ class PrebuiltCompiler:
         if digest_of(data) != job.source:
             return SOURCE_CHANGED
         slots = read_object(data).entry_points[options["symbol"]].arguments
-        launch = Launch(
+        launch = RawLaunch(
             symbol=options["symbol"],
             threads=math.prod(options.get("block", [0])),
             dynamic_lds_bytes=options.get("dynamic_lds_bytes", 0),
@@ -75,8 +75,7 @@ class PrebuiltCompiler:
         return Compiled(data, launch, 0, (launch,))
 
 
-def _bindings(entry: Entry, file: str, data: bytes) -> Iterator[Binding]:
-    assert entry.objects is not None
+def _bindings(entry: PrebuiltEntry, file: str, data: bytes) -> Iterator[Binding]:
     entry_points = read_object(data).entry_points
     if not entry_points:
         raise InvalidObjectError("it holds no kernel")
@@ -85,12 +84,12 @@ def _bindings(entry: Entry, file: str, data: bytes) -> Iterator[Binding]:
         kernel = Kernel("prebuilt", file, symbol, digest_of(data), _parameters(slots), _OPTIONS)
         named: Config = {"symbol": symbol, "file": file}
         given = {
-            "block": list(entry.objects.block or found.block),
-            "dynamic_lds_bytes": entry.objects.dynamic_lds_bytes,
+            "block": list(entry.block or found.block),
+            "dynamic_lds_bytes": entry.dynamic_lds_bytes,
         }
         types = tuple({"P": "pointer", "f": "fp32"}.get(_code(slot), f"bytes<{slot.size}>") for slot in slots)
         specialization = Specialization(types, named | {name: value for name, value in given.items() if value})
-        bound = Bound(specialization, Origin(entry.name, named), entry.at)
+        bound = Bound(specialization, Origin(entry.name, named, entry.kind), entry.at)
         yield Binding(
             kernel, (bound,), files={kernel.source: os.path.abspath(file)}, warnings=tuple(_doubts(entry, file, found))
         )
@@ -111,7 +110,7 @@ def _code(slot: Slot) -> str:
     return "f" if slot.kind in ("f32", "fp32") and slot.size == 4 else f"{slot.size}s"
 
 
-def _doubts(entry: Entry, file: str, found: EntryPoint) -> Iterator[Problem]:
+def _doubts(entry: PrebuiltEntry, file: str, found: EntryPoint) -> Iterator[Problem]:
     end = max((slot.offset + slot.size for slot in found.arguments if not _code(slot).endswith("x")), default=0)
     if 0 < found.argument_bytes < end:
         cause = f"{file} lists arguments up to byte {end:,}, and declares only {found.argument_bytes:,} bytes of them"

@@ -6,7 +6,7 @@ from typing import Any
 
 import triton
 
-from build_farm.model.variants import Descriptor
+from build_farm.model.abi import Descriptor
 
 VERSION = tuple(map(int, re.findall(r"\d+", triton.__version__)[:2]))
 SUPPORTED = (3, 6) <= VERSION <= (3, 9)

@@ -14,11 +14,12 @@ from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.errors import PTXASError
 
+from build_farm.model.abi import TypedLaunch
 from build_farm.model.arguments import Argument, Constant, Group, leaves, parse_type
 from build_farm.model.errors import NotImportableError
-from build_farm.model.manifest import Entry
+from build_farm.model.manifest import CallEntry, KernelEntry
 from build_farm.model.values import value_key
-from build_farm.model.variants import Failed, FailureKind, Launch
+from build_farm.model.variants import Failed, FailureKind
 from build_farm.toolchains.base import SOURCE_CHANGED, Binding, Compiled, Job, Keep, Unchanged
 from build_farm.toolchains.common.imports import import_object
 from build_farm.toolchains.triton import compat, constants
@@ -51,7 +52,7 @@ class TritonCompiler:
     def load(self, name: str) -> None:
         _import_kernel(name)
 
-    def bind(self, entry: Entry) -> list[Binding]:
+    def bind(self, entry: KernelEntry) -> list[Binding]:
         return [Binder(entry, *self._identified(entry.kernel), self.target).bind()]
 
     def _identified(self, name: str) -> tuple[Decorated, Identity]:
@@ -109,7 +110,7 @@ class TritonCompiler:
         kernel = describe(decorated.jit, identity.digest, self.target)
         return Seen(kernel, job.specialization, decorated.jit, identity, values, options)
 
-    def _replayed(self, job: Job, entry: Entry, point: int) -> Seen | None:
+    def _replayed(self, job: Job, entry: CallEntry, point: int) -> Seen | None:
         key = (job.source, job.specialization.key)
         # A global that the kernel reads must be as it was when the kernel was launched.
         caught = self.interceptor.seen
@@ -124,7 +125,7 @@ class TritonCompiler:
         types = (parse_type(leaf) for _, leaf in leaves(job.specialization.arguments) if isinstance(leaf, str))
         metas = metadata.get("tensordesc_meta") or [None] * sum(type_.kind == "descriptor" for type_ in types)
         workspace_bytes, workspace_alignment = compat.workspace(metadata)
-        launch = Launch(
+        launch = TypedLaunch(
             symbol=metadata["name"],
             threads=waves * self.target.wave_size,
             dynamic_lds_bytes=metadata["shared"],

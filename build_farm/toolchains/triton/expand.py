@@ -11,7 +11,7 @@ from triton._C.libtriton import native_specialize_impl
 from build_farm.model.arguments import Argument, BadTypeError, Constant, Group, leaves, parse_type
 from build_farm.model.encoding import digest_of
 from build_farm.model.errors import NotImportableError, Position, Problem, did_you_mean
-from build_farm.model.manifest import MAX_VARIANTS, Entry, Row, Setting
+from build_farm.model.manifest import MAX_VARIANTS, KernelEntry, Row, Setting
 from build_farm.model.targets import Target
 from build_farm.model.values import Config, Value, agrees, element_of, show_value, value_key
 from build_farm.model.variants import Origin, Specialization, Winner
@@ -32,7 +32,7 @@ Settings = dict[str, Setting]
 
 
 class Binder:
-    def __init__(self, entry: Entry, decorated: Decorated, identity: Identity, target: Target) -> None:
+    def __init__(self, entry: KernelEntry, decorated: Decorated, identity: Identity, target: Target) -> None:
         self._entry = entry
         self._decorated = decorated
         self._identity = identity
@@ -80,7 +80,7 @@ class Binder:
         settings = signature | config
         arguments = tuple(self._argument(p, settings.get(p.name), at) for p in self._parameters.values())
         options = self._compiler_options(settings, at)
-        origin = Origin(self._entry.name, self._shown(config), self._heuristics, pre_hook)
+        origin = Origin(self._entry.name, self._shown(config), self._entry.kind, self._heuristics, pre_hook)
         return [Bound(Specialization(sized, options), origin, at) for sized in self._sized(arguments)]
 
     def _winners(self, built: list[Config]) -> tuple[Winner, ...]:
@@ -93,10 +93,10 @@ class Binder:
                 exists[key] = any(agrees(config, settings) for settings in built)
             if exists[key]:
                 winners.append(Winner(when, config))
-            elif built and not self._entry.recorded and not self._problems:
+            elif built and self._entry.kind != "recording" and not self._problems:
                 cause = f"this winner is none of the entry's configs on {self._target.name}"
                 self._note(pin.config.at, cause, "pin a config that is built")
-            if self._decorated.autotuner is None and not self._entry.recorded:
+            if self._decorated.autotuner is None and self._entry.kind != "recording":
                 self._note(pin.config.at, f"{self._kernel.name} has no @autotune", "remove `winners`")
         return tuple(winners)
 
@@ -161,7 +161,7 @@ class Binder:
             for config, pre_hook in configs
             if all(value_key(config[name].value) == key for name, key in chosen.items() if name in config)
         ]
-        if agreeing and not self._entry.recorded and not (tuned and tuned <= given.keys()):
+        if agreeing and self._entry.kind != "recording" and not (tuned and tuned <= given.keys()):
             return agreeing
         return [({}, any(pre_hook for _, pre_hook in agreeing or configs))]
 
@@ -177,7 +177,7 @@ class Binder:
             name: self._option(name, item) if name == "extern_libs" else item.value
             for name, item in config.items()
             if name in self._kernel.options
-            or (name in self._parameters and (self._parameters[name].is_constexpr or not self._entry.recorded))
+            or (name in self._parameters and (self._parameters[name].is_constexpr or self._entry.kind != "recording"))
         }
 
     def _value(self, setting: Setting) -> Value:

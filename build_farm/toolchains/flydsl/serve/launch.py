@@ -6,6 +6,7 @@ from typing import Any
 
 from flydsl.compiler.jit_executor import CompiledArtifact
 
+from build_farm.model.abi import HostLaunch
 from build_farm.model.errors import CompileRefusedError, LaunchError, UsageError, WrongDeviceError
 from build_farm.model.recording import Line
 from build_farm.model.release import Shard, Variant
@@ -59,6 +60,7 @@ def preload(catalog: Catalog, shard: Shard, variant: Variant, device: int) -> bo
 
 def _stored(catalog: Catalog, shard: Shard, variant: Variant, device: int) -> _Artifact:
     launch = variant.built.launch
+    assert isinstance(launch, HostLaunch)
     key = (device, variant.built.digest, launch.launcher)
     if key not in _artifacts:
         text = host_launcher.join(launch.launcher, catalog.code(variant.built, shard.target))

@@ -42,7 +42,7 @@ class ServedKernel(CompiledKernel):  # type: ignore[misc]
         self.n_spills = built.resources.scratch_bytes // 4  # That is how Triton counts them.
         self.n_max_threads = built.launch.threads
         waves = built.launch.threads // self._wave_size
-        self.packed_metadata = (waves, built.launch.cluster, built.launch.dynamic_lds_bytes)
+        self.packed_metadata = (waves, self._launcher.launch.cluster, built.launch.dynamic_lds_bytes)
 
     def __del__(self) -> None:
         """The release keeps its code loaded."""
@@ -52,14 +52,17 @@ class ServedKernel(CompiledKernel):  # type: ignore[misc]
 
     @cached_property
     def metadata(self) -> Any:
-        built, shard = self._variant.built, self._shard
+        shard = self._shard
         fields = shard.kernel.options | self._variant.specialization.options
         fields |= dict(zip(("num_warps", "num_ctas", "shared"), self.packed_metadata, strict=True))
         target = gpu_target(shard.target, self._wave_size)
         fields |= {"name": self.name, "hash": self.hash, "target": target, "warp_size": self._wave_size}
         fields |= {"backend_name": target.backend, "arch": shard.target.replace("_", "")}
-        fields |= {"global_scratch_size": built.launch.workspace_bytes, "profile_scratch_size": 0}
-        fields |= {"global_scratch_align": built.launch.workspace_alignment, "triton_version": triton.__version__}
+        fields |= {"global_scratch_size": self._launcher.launch.workspace_bytes, "profile_scratch_size": 0}
+        fields |= {
+            "global_scratch_align": self._launcher.launch.workspace_alignment,
+            "triton_version": triton.__version__,
+        }
         make: Any = namedtuple
         return make("KernelMetadata", fields)(**fields)
 
