@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from build_farm.analysis.coverage import Space
-from build_farm.model.ops import Contract, Op, show_sizes
+from build_farm.model.ops import Contract, Op
 from build_farm.model.results import Contents
 from build_farm.model.values import Config
 from build_farm.model.variants import Winner
@@ -49,8 +49,8 @@ def no_longer_accepted(old: Op, new: Op | None) -> tuple[Config, ...]:
     optional = [name for name, tensor in old.contract.tensors.items() if tensor.optional]
     before, after = _accepted(old.contract, optional), _accepted(new.contract, optional) if new else []
     gone = [shape for shape in before if shape not in after]
-    products = (*old.contract.shapes, *(new.contract.shapes if new else ()))
-    steps = sum(len(range(*part)) for own in products for sizes in own.values() for part in sizes if part[2] > 1)
+    products = (*old.contract.covers, *(new.contract.covers if new else ()))
+    steps = sum(len(range(*part)) for own in products for sizes in own.values() for part in sizes.ranges if part[2] > 1)
     if not gone or steps > _MOST_STEPS:
         return tuple(gone)
     space = Space([*gone, *after])
@@ -61,4 +61,4 @@ def _accepted(contract: Contract, optional: list[str]) -> list[Config]:
     dtypes = {name: ", ".join(own) for name, own in contract.dtypes.items()}
     tensors = {name: "absent, given" if tensor.optional else "given" for name, tensor in contract.tensors.items()}
     given = {name: tensors.get(name, "absent") for name in optional}
-    return [{name: show_sizes(sizes) for name, sizes in own.items()} | dtypes | given for own in contract.shapes]
+    return [{name: str(sizes.shown()) for name, sizes in own.items()} | dtypes | given for own in contract.covers]

@@ -4,7 +4,7 @@ from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
-from build_farm.model.shapes import Product
+from build_farm.model.shapes import Shape
 from build_farm.model.values import DTYPES
 
 # torch's name for each dtype that a manifest may write. `fp8` is the target's own 8-bit float.
@@ -44,7 +44,7 @@ class Call(Struct, frozen=True):
 
     positional: tuple[tuple[AnyOperand, ...], ...]
     named: dict[str, tuple[AnyOperand, ...]]
-    shapes: tuple[Product, ...]
+    shapes: tuple[Shape, ...]
     backward: bool
     # The values to try where host code reads a tensor, by `file.py:LINE`, `file.py`, function name, or `*`.
     data: dict[str, tuple[Operand, ...]]

@@ -7,10 +7,9 @@ from typing import TypeAlias
 from msgspec import Struct
 from msgspec.structs import replace
 
+from build_farm.model.shapes import Shape
 from build_farm.model.values import Config
 
-# The values that a size may take, as the start, stop and step of ranges.
-Sizes: TypeAlias = tuple[tuple[int, int, int], ...]
 # All that sets calls of one shape apart: the dtype of each dtype variable, and whether each optional tensor is given.
 Choices: TypeAlias = dict[str, str | bool]
 
@@ -35,8 +34,13 @@ class Contract(Struct, frozen=True):
     arguments: tuple[str, ...]
     tensors: dict[str, Tensor]
     dtypes: dict[str, tuple[str, ...]]
-    # A call's sizes lie in one of these products.
-    shapes: tuple[dict[str, Sizes], ...]
+    # A call's sizes lie in one of these shapes.
+    covers: tuple[Shape, ...]
+
+    @property
+    def shapes(self) -> tuple[dict[str, tuple[tuple[int, int, int], ...]], ...]:
+        """`covers` in its public form: each size as the start, stop and step of its ranges."""
+        return tuple({name: values.ranges for name, values in shape.items()} for shape in self.covers)
 
     @property
     def inputs(self) -> list[str]:
@@ -119,11 +123,6 @@ def elements_spanned(shape: Sequence[int], strides: Sequence[int]) -> int:
     if not strides or not all(shape):
         return math.prod(shape)
     return 1 + sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
-
-
-def show_sizes(sizes: Sizes) -> str:
-    parts = (range(*part) for part in sizes)
-    return ", ".join(f"{r[0]}..{r[-1]}{f' step {r.step}' * (r.step > 1)}" if len(r) > 1 else str(r[0]) for r in parts)
 
 
 def spelled(choices: Choices) -> dict[str, str]:

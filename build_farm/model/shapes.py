@@ -52,41 +52,27 @@ def shown_shapes(shapes: Iterable[Shape]) -> tuple[Config, ...]:
     return tuple({name: values.shown() for name, values in shape.items()} for shape in shapes)
 
 
-class Span(Struct, frozen=True, tag=True):
-    start: int
-    count: int
-    step: int
+def size(shape: Shape) -> int:
+    """The number of points. It may be too large for `len`."""
+    return math.prod(sum(map(len, values.parts)) + len(values.others) for values in shape.values())
 
 
-class Single(Struct, frozen=True, tag=True):
-    value: Any
-    count: int = 1
-
-
-# One mapping of `shapes`: the values of each variable. Its points are their product.
-Product = dict[str, tuple[Span | Single, ...]]
-
-
-def size(product: Product) -> int:
-    return math.prod(sum(part.count for part in parts) for parts in product.values())
-
-
-def points(products: Sequence[Product], start: int, stop: int) -> Iterator[tuple[int, int, Config]]:
-    """Each point's number, the index of its product, and its variables."""
+def points(shapes: Sequence[Shape], start: int, stop: int) -> Iterator[tuple[int, int, Config]]:
+    """Each point's number, the index of its shape, and its variables."""
     first = 0
-    for row, product in enumerate(products):
-        axes = [(name, parts, sum(part.count for part in parts)) for name, parts in product.items()]
-        for number in range(max(start, first), min(stop, first + size(product))):
+    for row, shape in enumerate(shapes):
+        axes = [(name, [*values.parts, values.others], len(values)) for name, values in shape.items()]
+        for number in range(max(start, first), min(stop, first + size(shape))):
             rest, point = number - first, {}
             for name, parts, length in axes:
                 rest, at = divmod(rest, length)
                 for part in parts:
-                    if at < part.count:
-                        point[name] = part.value if isinstance(part, Single) else part.start + at * part.step
+                    if at < len(part):
+                        point[name] = part[at]
                         break
-                    at -= part.count
+                    at -= len(part)
             yield number, row, point
-        first += size(product)
+        first += size(shape)
 
 
 class Box(Struct):
@@ -117,7 +103,7 @@ class Box(Struct):
         low, high, own = self.ranges.get(name) or (least, greatest, step)
         self.ranges[name] = [min(low, least), max(high, greatest), math.gcd(own, step, low - least)]
 
-    def shape(self, within: Product | None = None) -> Shape:
+    def shape(self, within: Shape | None = None) -> Shape:
         """Cut to the product that the points came from, the boxes of a trace add up to exactly its points."""
         found: Shape = {}
         for name in sorted({*self.ranges, *self.others}):
@@ -130,13 +116,10 @@ class Box(Struct):
         return found
 
 
-def _cut(whole: range, parts: Sequence[Span | Single]) -> list[range]:
+def _cut(whole: range, values: Values) -> list[range]:
     pieces = []
-    for part in parts:
-        if isinstance(part, Single):
-            pieces += [range(part.value, part.value + 1)] if type(part.value) is int and part.value in whole else []
-            continue
-        own = range(part.start, min(part.start + part.count * part.step, whole.stop), part.step)
+    for part in values.parts:
+        own = range(part.start, min(part.stop, whole.stop), part.step)
         own = own[bisect_left(own, whole.start) :]
         first = next((number for number in own[: whole.step] if number in whole), own.stop)
         pieces.append(range(first, own.stop, math.lcm(own.step, whole.step)))

@@ -19,6 +19,8 @@ def upgrade_shard(shard: Document) -> Document:
         origins += variant["origins"]
     for origin in origins:
         origin["covers"] = [{name: _values(text) for name, text in shape.items()} for shape in origin.pop("shapes", ())]
+    for contract in (op["contract"] for op in shard.get("ops", {}).values()):
+        contract["covers"] = [{name: {"ranges": it} for name, it in shape.items()} for shape in contract.pop("shapes")]
     return shard
 
 

@@ -6,13 +6,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from build_farm.analysis.coverage import Space, parts_of
-from build_farm.model.shapes import Box, Single, Span, points, size
+from build_farm.model.shapes import Box, Values, points, shown_shapes, size
 
 numbers = st.integers(0, 40)
-parts = st.builds(Span, numbers, st.integers(1, 12), st.integers(1, 6)) | st.builds(Single, numbers)
-axis = st.lists(parts, min_size=1, max_size=3).map(tuple)
-dtypes = st.lists(st.sampled_from(["bf16", "fp8"]).map(Single), min_size=1, max_size=2).map(tuple)
-products = st.lists(st.fixed_dictionaries({"M": axis, "N": st.tuples(parts), "T": dtypes}), min_size=1, max_size=2)
+parts = st.builds(
+    lambda start, count, step: range(start, start + count * step, step), numbers, st.integers(1, 12), st.integers(1, 6)
+)
+axis = st.lists(parts, min_size=1, max_size=3).map(Values.of)
+dtypes = st.lists(st.sampled_from(["bf16", "fp8"]), min_size=1, max_size=2).map(lambda names: Values.of((), names))
+products = st.lists(
+    st.fixed_dictionaries({"M": axis, "N": st.tuples(parts).map(Values.of), "T": dtypes}), min_size=1, max_size=2
+)
 
 
 def traced(rows):
@@ -21,7 +25,7 @@ def traced(rows):
     for _, row, point in points(rows, 0, sum(map(size, rows))):
         every.add((point["M"], point["N"], point["T"]))
         boxes.setdefault((row, point["M"] % 4 == 0, point["M"] > 20 or point["N"] == 3), Box()).add(point)
-    return every, [box.shown(rows[row]) for (row, *_), box in boxes.items()]
+    return every, [shown_shapes([box.shape(rows[row])])[0] for (row, *_), box in boxes.items()]
 
 
 def expanded(shapes):

@@ -10,7 +10,8 @@ from build_farm.manifest.fields import Fields
 from build_farm.model.calls import TORCH_DTYPES, AnyOperand, Call, Collection, Operand, TensorOperand
 from build_farm.model.errors import Position, did_you_mean
 from build_farm.model.expressions import FUNCTIONS, parse_formula
-from build_farm.model.shapes import MAX_POINTS, Product, Single, Span, size
+from build_farm.model.shapes import MAX_POINTS, Shape, Values, size
+from build_farm.model.values import Value
 
 CALL_KEYS = ("args", "kwargs", "shapes", "backward", "data")
 _SUFFIXES = ("unaligned", "large", "grad", "nograd", "stride")
@@ -18,7 +19,7 @@ _ARITHMETIC = f"use shape variables, numbers, + - * / // %, and {', '.join(FUNCT
 
 
 def read_call(keys: Keys[str, Node], at: Position, fields: Fields) -> Call:
-    shapes = tuple(read_product(node, fields) for node in fields.several(keys.get("shapes"))) or ({},)
+    shapes = tuple(read_shape(node, fields) for node in fields.several(keys.get("shapes"))) or ({},)
     reader = _Operands(shapes, fields)
     args = keys.get("args")
     positional = tuple(map(reader.alternatives, args.items)) if isinstance(args, Sequence) else ()
@@ -42,32 +43,34 @@ def read_call(keys: Keys[str, Node], at: Position, fields: Fields) -> Call:
     return Call(positional, operands, shapes, bool(backward), {place: v for place, v in values.items() if v})
 
 
-def read_product(node: Node, fields: Fields) -> Product:
+def read_shape(node: Node, fields: Fields) -> Shape:
     mapping, product = fields.mapping(node, "an item of `shapes`"), {}
     for name, values in mapping.items.items():
         items = values.items if isinstance(values, Sequence) else [values]
         if not name.isidentifier() or not items:
             fields.note(mapping.keys[name], f"`{name}` is no variable with values", "write, say, `M: 1..8192`")
-        product[name] = tuple(_values(item, fields) for item in items)
+        parts = [_values(item, fields) for item in items]
+        ranges = [part for part in parts if isinstance(part, range)]
+        product[name] = Values.of(ranges, (part for part in parts if not isinstance(part, range)))
     return product
 
 
-def _values(node: Node, fields: Fields) -> Span | Single:
+def _values(node: Node, fields: Fields) -> range | Value:
     remedy = "write a number, `1..8192`, `16..8192 step 16`, or a list of those"
     if not isinstance(node, Scalar):
         fields.note(node.at, "a shape variable's values cannot be nested", remedy)
-        return Single(1)
+        return range(1, 2)
     if isinstance(node.value, str) and (".." in node.value or re.match(r"[-\d]", node.value)):
         found = re.fullmatch(r"(-?\d{1,18}) *\.\. *(-?\d{1,18})(?: +step +(\d{1,18}))?", node.value.strip())
         start, end, step = (int(text or 1) for text in found.groups()) if found else (1, 0, 1)
         if start <= end and step:
-            return Span(start, (end - start) // step + 1, step)
+            return range(start, end + 1, step)
         fields.note(node.at, f"`{node.value}` is no range that holds a value", remedy)
-    return Single(node.value)
+    return range(node.value, node.value + 1) if type(node.value) is int else node.value
 
 
 class _Operands:
-    def __init__(self, shapes: tuple[Product, ...], fields: Fields) -> None:
+    def __init__(self, shapes: tuple[Shape, ...], fields: Fields) -> None:
         self._fields = fields
         self._anywhere = {name for product in shapes for name in product}
         self._everywhere = self._anywhere.intersection(*shapes)

@@ -90,7 +90,7 @@ def _written(entry: Entry, keys: Keys[str, Node], fields: Fields) -> Written:
             literals[name] = Setting(value, node.at)
         if name in passed or name in contract.dtypes or name in contract.arguments:
             fields.note(node.at, f"`{name}` is also in `pass`, `args` or `dtypes`", "rename one, or keep one")
-        elif name in contract.shapes[0] and value != name:
+        elif name in contract.covers[0] and value != name:
             fields.note(node.at, f"`{name}` is a size, and cannot have another value", f"write `{name}: {name}`")
     grid = tuple(map(expression, fields.several(keys["grid"])))
     if not 1 <= len(grid) <= 3:

@@ -8,12 +8,12 @@ from collections.abc import Mapping as Keys
 
 from build_farm.analysis.intervals import around, interval_of
 from build_farm.manifest.document import Node
-from build_farm.manifest.entries.call import read_product
+from build_farm.manifest.entries.call import read_shape
 from build_farm.manifest.fields import Fields
 from build_farm.model.errors import Position, did_you_mean
 from build_farm.model.expressions import FUNCTIONS, parse_formula
-from build_farm.model.ops import Contract, Sizes, Tensor, size_given_by
-from build_farm.model.shapes import Span
+from build_farm.model.ops import Contract, Tensor, size_given_by
+from build_farm.model.shapes import ENDLESS, Shape, Values
 from build_farm.model.values import ELEMENTS, element_of
 
 _SUFFIXES = ("optional", "unaligned", "stride")
@@ -81,16 +81,14 @@ def _dtype(text: str, at: Position, variables: Collection[str], fields: Fields) 
     return text if text in variables else dtype_named(text) or text
 
 
-def _shapes(node: Node, fields: Fields) -> tuple[dict[str, Sizes], ...]:
+def _shapes(node: Node, fields: Fields) -> tuple[Shape, ...]:
     products = []
     for item in fields.several(node):
-        product = {}
-        for name, parts in read_product(item, fields).items():
-            spans = [part if isinstance(part, Span) else Span(part.value, 1, 1) for part in parts]
-            if not all(type(span.start) is int and 0 <= span.start < 2**62 for span in spans):
+        product = read_shape(item, fields)
+        for name, values in product.items():
+            if values.others or not all(0 <= part.start < ENDLESS for part in values.parts):
                 fields.note(item.at, f"the values of `{name}` must be whole numbers, 0 or more", "write, say, 1..8192")
-                spans = [Span(1, 1, 1)]
-            product[name] = tuple((s.start, s.start + (s.count - 1) * s.step + 1, s.step) for s in spans)
+                product[name] = Values.of([range(1, 2)])
         products.append(product)
         for name in product.keys() ^ products[0].keys():
             fields.note(item.at, f"not every item of `shapes` sets `{name}`", "set it in all")
@@ -98,7 +96,7 @@ def _shapes(node: Node, fields: Fields) -> tuple[dict[str, Sizes], ...]:
 
 
 def _check_names(scopes: list[Keys[str, Position]], fields: Fields) -> None:
-    """Sizes, dtype variables and arguments all stand in expressions, so no two may share a name."""
+    """dtype variables and arguments all stand in expressions, so no two may share a name."""
     seen = set()
     for name, at in (item for scope in scopes for item in scope.items()):
         if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) or keyword.iskeyword(name) or name in _RESERVED:
@@ -154,11 +152,11 @@ def _check_sizes(contract: Contract, places: Keys[str, Position], at: Position, 
     told.update(stride for tensor in inputs for stride in tensor.strides)
     if not inputs:
         fields.note(at, "the op reads no tensor that is always given", "add one: it tells the sizes and the device")
-    for name in contract.shapes[0].keys() - told if inputs else ():
+    for name in contract.covers[0].keys() - told if inputs else ():
         remedy = f"make `{name}`, or `{name} // 2` and the like, an extent of a tensor that is read and not optional"
         fields.note(at, f"no argument tells the size `{name}`", remedy)
-    for product in contract.shapes:
-        sizes = {name: around(range(*part) for part in parts) for name, parts in product.items()}
+    for product in contract.covers:
+        sizes = {name: around(values.parts) for name, values in product.items()}
         for name, tensor in contract.tensors.items():
             for text in (*tensor.shape, *tensor.strides):
                 try:

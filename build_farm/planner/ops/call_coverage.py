@@ -68,7 +68,7 @@ class Coverage:
 
     def walk(self, rules: Sequence[Rule]) -> None:
         op, troubled = self._op, set()
-        regions = ({n: tuple(range(*part) for part in parts) for n, parts in p.items()} for p in op.contract.shapes)
+        regions = ({n: tuple(values.parts) for n, values in p.items()} for p in op.contract.covers)
         parts = (part for region in regions for part in by_rules(region, rules))
         for (region, holding), choices in itertools.product(parts, list(_all_choices(op.contract))):
             try:

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from build_farm.model.errors import listing
 from build_farm.model.expressions import parse_formula
-from build_farm.model.ops import show_sizes
+from build_farm.model.shapes import show_range
 from build_farm.planner.ops.rules import Rule
 
 MAX_TRIES = 1_000_000
@@ -20,7 +20,7 @@ Region: TypeAlias = dict[str, Values]
 
 
 def show_region(region: Region) -> str:
-    shown = {name: [show_sizes(((r.start, r.stop, r.step),)) for r in values] for name, values in region.items()}
+    shown = {name: [str(show_range(r)) for r in values] for name, values in region.items()}
     return " ".join(f"{name}={listing(parts, 3, ',')}" for name, parts in shown.items())
 
 

@@ -53,7 +53,7 @@ class Rule:
 
 def rule_of(tuned: Tuned, contract: Contract, fields: Fields) -> Rule:
     source, record, row = tuned
-    table, sizes = record.row, contract.shapes[0]
+    table, sizes = record.row, contract.covers[0]
     optional = [name for name, tensor in contract.tensors.items() if tensor.optional]
     spans = {key: (size, size) for key, size in table.shape.items()}
     # A table's first bucket serves an empty batch too.

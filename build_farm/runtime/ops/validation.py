@@ -5,7 +5,7 @@ from typing import Any
 
 from build_farm.model.errors import ArgumentError, listing
 from build_farm.model.expressions import parse_formula
-from build_farm.model.ops import Choices, Contract, element_on, show_sizes, size_given_by
+from build_farm.model.ops import Choices, Contract, element_on, size_given_by
 from build_farm.model.values import element_of
 
 # The tensors that a call gives, by name. Each has torch's `shape`, `stride()` and `dtype`.
@@ -56,13 +56,13 @@ def checked_sizes(contract: Contract, given: Given) -> dict[str, int]:
 
 def _accepted(contract: Contract, sizes: dict[str, int]) -> dict[str, int]:
     def misfits(product: Mapping[str, Any]) -> list[str]:
-        return [name for name, size in sizes.items() if not any(size in range(*part) for part in product[name])]
+        return [name for name, size in sizes.items() if size not in product[name]]
 
-    nearest = min(contract.shapes, key=lambda product: len(misfits(product)))
+    nearest = min(contract.covers, key=lambda product: len(misfits(product)))
     if wrong := misfits(nearest):
-        raise ArgumentError("; ".join(f"{n} is {sizes[n]}, and must be {show_sizes(nearest[n])}" for n in wrong))
+        raise ArgumentError("; ".join(f"{n} is {sizes[n]}, and must be {nearest[n].shown()}" for n in wrong))
     # A stride that is never used may be any that is accepted.
-    return {name: parts[0][0] for name, parts in nearest.items()} | sizes
+    return {name: values.ranges[0][0] for name, values in nearest.items()} | sizes
 
 
 def _contiguous(shape: Sequence[int]) -> tuple[int, ...]:
