@@ -16,6 +16,7 @@ from build_farm.runtime.catalog import Catalog
 from build_farm.serving.policy import Policy, Source, from_environment
 from build_farm.serving.session import SESSION
 from build_farm.store.store import Location
+from build_farm.toolchains.common.packages import toolchain_of
 
 _IMPORT_SECONDS = 600
 
@@ -81,16 +82,14 @@ def _examine(catalog: Catalog, device: int, sources: bool) -> list[Finding]:
     except LaunchError as error:
         findings = [Finding(subject, "mismatch", str(error))]
     if by_toolchain.get("triton"):
-        from build_farm.toolchains.triton import installation
         from build_farm.toolchains.triton.serve import preflight as triton_preflight
 
-        findings.append(_compared("Triton", installation.toolchain(), built["triton"]))
+        findings.append(_compared("Triton", toolchain_of("triton"), built["triton"]))
         findings += triton_preflight.findings(by_toolchain["triton"])
     if by_toolchain.get("flydsl"):
         from build_farm.toolchains.flydsl.serve import preflight as flydsl_preflight
-        from build_farm.toolchains.registry import flydsl_toolchain
 
-        findings.append(_compared("FlyDSL", flydsl_toolchain(), built["flydsl"]))
+        findings.append(_compared("FlyDSL", toolchain_of("flydsl", ignored="_native_digest.py"), built["flydsl"]))
         findings += flydsl_preflight.findings(list(map(catalog.shard, by_toolchain["flydsl"])))
     return findings
 

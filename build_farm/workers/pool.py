@@ -12,6 +12,7 @@ from typing import Self, TypeVar
 from build_farm.model.errors import UsageError
 from build_farm.model.manifest import Entry
 from build_farm.toolchains.base import Installation
+from build_farm.toolchains.registry import toolchain_named
 from build_farm.workers import protocol
 from build_farm.workers.diagnosis import ending
 from build_farm.workers.local_cache import LocalCache
@@ -106,21 +107,17 @@ class Pool:
             return self._starting[key]
 
     def _described(self, env: Env, toolchain: str) -> Installation:
-        request = protocol.Describe(toolchain)
-        try:
-            found = retried(lambda: self._zygote(env, describing=True).ask(request, Installation, _START_SECONDS))
-        except EndedError as ended:
-            raise _cannot_start(ended) from None
+        found = toolchain_named(toolchain).installation(dict(env))
         self.local_cache.keep_installation(env, toolchain, found)
         return found
 
-    def _zygote(self, env: Env, *, describing: bool = False) -> Zygote:
+    def _zygote(self, env: Env) -> Zygote:
         with self._lock_for(env):
             if env not in self._zygotes or not self._zygotes[env].alive:
                 with self._lock:
                     if self._closed:
                         raise ClosedError
-                    self._started.append(zygote := Zygote(dict(env), describing))
+                    self._started.append(zygote := Zygote(dict(env)))
                 try:
                     zygote.ask(protocol.Ready(), type(None), _START_SECONDS)
                 except EndedError as ended:

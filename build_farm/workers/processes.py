@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop());"
-    "from build_farm.workers.worker import main; main(int(sys.argv.pop()), sys.argv.pop(), bool(sys.argv.pop()))"
+    "from build_farm.workers.worker import main; main(int(sys.argv.pop()), sys.argv.pop())"
 )
 _HOUSEKEEPING_SECONDS = 120
 # Each compile allocates and frees its whole IR. With these, malloc keeps that memory for the next, in huge pages.
@@ -111,11 +111,11 @@ class Process:
 class Zygote(Process):
     """The root of a family of processes. It is in a session of its own, so Ctrl-C reaches us alone."""
 
-    def __init__(self, env: Mapping[str, str], describing: bool) -> None:
+    def __init__(self, env: Mapping[str, str]) -> None:
         scratch = tempfile.mkdtemp(prefix="build-farm-")
         ours, theirs = socket.socketpair()
         with theirs, open(f"{scratch}/start", "wb") as log:
-            arguments = ["describing" * describing, scratch, str(theirs.fileno()), json.dumps(module_path())]
+            arguments = [scratch, str(theirs.fileno()), json.dumps(module_path())]
             self._popen = subprocess.Popen(
                 [sys.executable, "-P", "-c", _START, *arguments],
                 env=_clean_environment(scratch) | dict(env),

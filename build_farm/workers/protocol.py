@@ -46,12 +46,6 @@ class Ready(Struct, tag=True):
     """Answered, with None, once the process has started."""
 
 
-class Describe(Struct, tag=True):
-    """Answered with the toolchain's Installation."""
-
-    toolchain: str = "triton"
-
-
 class Fork(Struct, tag=True):
     """Answered with the child's pid. The child serves the socket that comes with this message."""
 
@@ -96,7 +90,7 @@ class Compile(Struct, tag=True):
     memory_bytes: int
 
 
-Request: TypeAlias = Ready | Describe | Fork | Reap | Enter | Used | Load | Bind | Discover | TraceCalls | Compile
+Request: TypeAlias = Ready | Fork | Reap | Enter | Used | Load | Bind | Discover | TraceCalls | Compile
 
 
 class Loaded(Struct):

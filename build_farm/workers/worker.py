@@ -16,18 +16,14 @@ import signal
 import socket
 import sys
 import traceback
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
 
 from build_farm.model.variants import Failed
-from build_farm.toolchains.base import Installation, Unchanged
+from build_farm.toolchains.base import Unchanged
 from build_farm.toolchains.common.imports import use_sources
-from build_farm.toolchains.registry import describe
-from build_farm.toolchains.triton.native import native_digest, native_files
 from build_farm.workers import protocol
 from build_farm.workers.checks import check_object
 from build_farm.workers.dependencies import Inputs
@@ -41,22 +37,16 @@ _STACK_BYTES = 8 * 2**20
 _RESTART_BYTES = 256 * 2**20
 
 
-def main(descriptor: int, scratch: str, describing: bool) -> NoReturn:
-    """`describing` says that `Describe` will be asked, so that hashing the compiler can run beside its import."""
+def main(descriptor: int, scratch: str) -> NoReturn:
     _capture_output(scratch)
     # Whether deep recursion in LLVM overflows must not depend on the shell's ulimit.
     _set_limit(resource.RLIMIT_STACK, _STACK_BYTES)
     _set_limit(resource.RLIMIT_CORE, 0)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     faulthandler.enable(1)
-    native = cache(lambda: native_digest(native_files()))
-    with ThreadPoolExecutor(1) as beside:
-        if describing:
-            beside.submit(native)
-        import build_farm.workers.compilers  # noqa: F401
-        from build_farm.toolchains.triton.installation import installation
+    import build_farm.workers.compilers  # noqa: F401
 
-    _Server(descriptor, scratch, cache(lambda: installation(native()))).serve()
+    _Server(descriptor, scratch).serve()
     # The coordinator has gone, perhaps by SIGKILL, so cleaning up falls to us.
     _end_descendants()
     shutil.rmtree(scratch, ignore_errors=True)
@@ -64,9 +54,8 @@ def main(descriptor: int, scratch: str, describing: bool) -> NoReturn:
 
 
 class _Server:
-    def __init__(self, descriptor: int, scratch: str, installation: Callable[[], Installation]) -> None:
+    def __init__(self, descriptor: int, scratch: str) -> None:
         self._scratch = scratch
-        self._installation = installation
         self._compilers: Compilers | None = None
         self._inputs: Inputs | None = None
         self._listen(descriptor)
@@ -95,8 +84,6 @@ class _Server:
         match request:
             case protocol.Ready():
                 return None
-            case protocol.Describe(toolchain):
-                return describe(toolchain, self._installation())
             case protocol.Fork():
                 return self._fork(descriptors[0])
             case protocol.Reap(pid):

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from build_farm.model.targets import Target
-from build_farm.toolchains.registry import folder_of
+from build_farm.toolchains.common.packages import folder_of
 
 # Libraries read it to choose their code. It is what `torch.version.hip` says in a trace.
 _VERSION = "7.0.0"

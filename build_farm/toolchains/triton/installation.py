@@ -1,20 +1,21 @@
-"""Which Triton this is."""
+"""Which Triton is installed."""
 
+import os
+from collections.abc import Mapping
 from pathlib import Path
 
-import triton
-
-from build_farm.model.variants import Toolchain
 from build_farm.toolchains.base import Installation
-from build_farm.toolchains.registry import sources_digest
-from build_farm.toolchains.triton import compat
+from build_farm.toolchains.common.packages import files_digest, folder_of, toolchain_of
+
+_NATIVE_FILES = ("_C/libtriton*.so", "backends/*/bin/ptxas*", "backends/*/lib/*.bc", "backends/*/lib/libtriton*.so")
 
 
-def toolchain() -> Toolchain:
-    return Toolchain("triton", triton.__version__, sources_digest(Path(triton.__file__).parent))
+def describe(env: Mapping[str, str]) -> Installation:
+    return Installation(toolchain_of("triton"), files_digest(native_files(env)))
 
 
-def installation(native: str) -> Installation:
-    if not compat.SUPPORTED:
-        raise RuntimeError(f"Triton {triton.__version__} is not supported")
-    return Installation(toolchain(), native)
+def native_files(env: Mapping[str, str]) -> list[Path]:
+    files = sorted(path for pattern in _NATIVE_FILES for path in folder_of("triton").glob(pattern))
+    # A manifest's `env` may swap in another ptxas or libdevice.
+    swapped = (path for name, path in sorted(env.items()) if name.startswith("TRITON_") and name.endswith("_PATH"))
+    return files + [Path(path) for path in swapped if os.path.isfile(path)]

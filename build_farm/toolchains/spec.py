@@ -1,0 +1,58 @@
+"""The record that registers a toolchain. It is read at Python's start, so it imports next to nothing."""
+
+from __future__ import annotations
+
+from importlib import import_module
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+    from typing import Any
+
+    from build_farm.toolchains.base import Compiler, Installation
+
+
+class ToolchainSpec:
+    """Describes a toolchain without importing its compiler.
+
+    Its folder holds the rest, imported on use: `installation.describe`, `compile.COMPILER`, and `serve`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        title: str,
+        entry_kinds: tuple[str, ...],
+        packages: tuple[str, ...] = (),
+        env: Mapping[str, str] | None = None,
+        reserved_env: Mapping[str, str] | None = None,
+    ) -> None:
+        # As a release stores it, and the name of its folder.
+        self.name = name
+        # As messages spell it.
+        self.title = title
+        # The kinds of manifest entry whose kernels may be this toolchain's.
+        self.entry_kinds = entry_kinds
+        # The installed packages that it compiles with. Serving starts when a program imports the first.
+        self.packages = packages
+        # What every build process has in its environment.
+        self.env = env or {}
+        # What a manifest's `env` may not change, each with the reason.
+        self.reserved_env = reserved_env or {}
+
+    def installation(self, env: Mapping[str, str]) -> Installation:
+        """Identify the installed compiler, without importing it. `env` may swap in other tools."""
+        installation: Installation = self._module("installation").describe(env)
+        return installation
+
+    def compiler(self) -> type[Compiler]:
+        compiler: type[Compiler] = self._module("compile").COMPILER
+        return compiler
+
+    def server(self) -> Any:
+        """The `serve` package, a `serving.server.Server`; None for a toolchain that has no JIT to replace."""
+        return self._module("serve") if self.packages else None
+
+    def _module(self, name: str) -> Any:
+        return import_module(f"{__package__}.{self.name}.{name}")
