@@ -7,37 +7,37 @@ import pytest
 
 from build_farm import api
 from build_farm.elf import read_object
-from tests.support.project import REPOSITORY, SHARED, Project, statuses
+from tests.support.project import REPOSITORY, Project, statuses
 
-OLD = importlib.metadata.version("flydsl").startswith("0.3")
-ABORT = SHARED / "failing-kernels" / "flydsl_lds_abort.py"
-WAYS = ("fine", "idle", "large", "rejected", "tanh")
+IS_FLYDSL_0_3 = importlib.metadata.version("flydsl").startswith("0.3")
+LOAD_TO_LDS = (REPOSITORY / "tests/support/failing_flydsl_kernel.py").read_text()
+MODES = ("fine", "idle", "large", "rejected", "tanh")
 BAD = """
 import flydsl.compiler as flyc
 import flydsl.expr as fx
 
 @flyc.kernel
-def kernel(x: fx.Pointer, HOW: fx.Constexpr[str]):
-    assert HOW != "rejected", "no such way"
-    x[0] = fx.math.tanh(x[1]) if fx.const_expr(HOW == "tanh") else x[1]
+def kernel(x: fx.Pointer, MODE: fx.Constexpr[str]):
+    assert MODE != "rejected", "unsupported mode"
+    x[0] = fx.math.tanh(x[1]) if fx.const_expr(MODE == "tanh") else x[1]
 
 @flyc.jit
-def launch(x: fx.Pointer, HOW: fx.Constexpr[str]):
-    if fx.const_expr(HOW != "idle"):
-        kernel(x, HOW).launch(grid=(1, 1, 1), block=(64, 1, 1), smem=400_000 * (HOW == "large"))
+def launch(x: fx.Pointer, MODE: fx.Constexpr[str]):
+    if fx.const_expr(MODE != "idle"):
+        kernel(x, MODE).launch(grid=(1, 1, 1), block=(64, 1, 1), smem=400_000 * (MODE == "large"))
 """
 
 
-def of(report, name):
+def variants_named(report, name):
     return [variant for variant in report["variants"] if variant["name"] == name]
 
 
 @pytest.mark.flydsl
 def test_one_release_holds_both_toolchains_and_every_form_of_launch(farm):
-    assert [v["config"] for v in of(farm.report, "add")] == [{"STEP": 1}, {"STEP": 2}]
-    assert [v["config"] for v in of(farm.report, "listed")] == [{"threads": 256}]
-    assert len({v["digest"] for v in of(farm.report, "step")}) == 2
-    host = {json.dumps(v["config"], sort_keys=True): v for v in of(farm.report, "host")}
+    assert [v["config"] for v in variants_named(farm.report, "add")] == [{"STEP": 1}, {"STEP": 2}]
+    assert [v["config"] for v in variants_named(farm.report, "listed")] == [{"threads": 256}]
+    assert len({v["digest"] for v in variants_named(farm.report, "step")}) == 2
+    host = {json.dumps(v["config"], sort_keys=True): v for v in variants_named(farm.report, "host")}
     assert {config: v["status"] for config, v in host.items()} == {
         '{"BLOCK": 64}': "built",
         '{"STEP": 4}': "built",
@@ -57,7 +57,7 @@ def test_one_release_holds_both_toolchains_and_every_form_of_launch(farm):
     assert all("gpu.launch_func" in text and "ELF" not in text for text in launchers)
 
 
-def test_paths_comments_and_stray_variables_leave_the_release_as_it_is(farm):
+def test_paths_comments_and_environment_variables_do_not_change_the_release(farm):
     shutil.rmtree(farm.store)
     farm.edit("fly.py", "@flyc.kernel\ndef add", "# A comment, which moves every line.\n@flyc.kernel\ndef add")
     again = farm.build(env={"ARCH": "gfx942", "ROCM_PATH": "/nowhere", "FLYDSL_DEBUG_ENABLE_DEBUG_INFO": "1"})
@@ -75,15 +75,13 @@ def test_a_constant_of_a_helper_in_another_folder_rebuilds_only_its_readers(farm
 def failures(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("failures"))
     project.write("bad.py", BAD)
-    entries = [
-        f"- {{name: {how}, kernel: 'bad:launch', signature: {{x: '*fp32'}}, configs: {{HOW: {how}}}, targets: gfx1250}}"
-        for how in WAYS
-    ]
-    if ABORT.exists():
-        project.write("abort.py", ABORT.read_text())
-        project.write("silent.py", ABORT.read_text().replace("fx.rocdl.s_waitcnt(0)", ""))
-        args = "args: {src: 'fp32[64]', dst: '*fp32'}"
-        entries += [f"- {{name: {name}, call: '{name}:launch', {args}}}" for name in ("abort", "silent")]
+    launch = "kernel: 'bad:launch', signature: {x: '*fp32'}"
+    entries = [f"- {{name: {mode}, {launch}, configs: {{MODE: {mode}}}, targets: gfx1250}}" for mode in MODES]
+    project.write("abort.py", LOAD_TO_LDS)
+    project.write("silent.py", LOAD_TO_LDS)
+    project.edit("silent.py", "fx.rocdl.s_waitcnt(0)", "")
+    args = "args: {src: 'fp32[64]', dst: '*fp32'}"
+    entries += [f"- {{name: {name}, call: '{name}:launch', {args}}}" for name in ("abort", "silent")]
     project.manifest("\n".join(entries), targets="gfx950, gfx1250")
     report = api.build(project.folder / "demo.yaml", store=project.store)
     assert report.releases == {}
@@ -91,32 +89,31 @@ def failures(tmp_path_factory):
 
 
 @pytest.mark.flydsl
-@pytest.mark.skipif(not ABORT.exists(), reason="needs ../shared")
-@pytest.mark.parametrize(("name", "kind"), [("abort", "crash"), ("silent", "crash" if OLD else "compile")])
+@pytest.mark.parametrize(("name", "kind"), [("abort", "crash"), ("silent", "crash" if IS_FLYDSL_0_3 else "compile")])
 def test_a_load_that_the_target_lacks_is_named_whether_llvm_aborts_or_drops_it(failures, name, kind):
     failure = failures[name, "gfx1250"].failure
     assert (failure.kind, failures[name, "gfx1250"].builds_on) == (kind, ("gfx950",))
     assert "gfx1250 lacks llvm.amdgcn.raw.ptr.buffer.load.lds (raw_ptr_buffer_load_lds)" in failure.message
-    assert ("Do not know how to expand this operator's operand!" in failure.message) == OLD
+    assert ("Do not know how to expand this operator's operand!" in failure.message) == IS_FLYDSL_0_3
     assert "rocdl.raw.ptr.buffer.load.lds" in Path(failure.ir[0]).read_text() and failure.ir[0] in failure.remedy
 
 
 @pytest.mark.flydsl
-def test_each_other_failure_has_its_kind_and_hides_no_sibling(failures):
-    fine, idle, large, rejected, tanh = (failures[how, "gfx1250"].failure for how in WAYS)
+def test_each_failure_has_its_kind_and_does_not_affect_other_variants(failures):
+    fine, idle, large, rejected, tanh = (failures[mode, "gfx1250"].failure for mode in MODES)
     assert fine is None and idle is None
     assert "LDS: needs 400,000 bytes; gfx1250 has 327,680" in large.message
-    assert (rejected.kind, rejected.message) == ("source", "AssertionError: no such way\nat bad.py:7")
+    assert (rejected.kind, rejected.message) == ("source", "AssertionError: unsupported mode\nat bad.py:7")
     # FlyDSL prints an error, and returns an empty kernel.
     assert (tanh.kind, tanh.lacks) == ("compile", ("ftanh",))
 
 
-def test_the_example_fails_as_the_incident_did(project):
+def test_the_failing_example_names_the_shapes_and_the_missing_instruction(project):
     manifest = REPOSITORY / "manifests/flydsl/experts_abort.yaml"
-    said = project.run("build", manifest, "--target", "gfx1250", expect=1).stdout
-    assert "3 variants: 1 built, 0 cached, 2 failed" in said
+    output = project.run("build", manifest, "--target", "gfx1250", expect=1).stdout
+    assert "3 variants: 1 built, 0 cached, 2 failed" in output
     for phrase in ("example_experts:make_gemm.launch", "tokens=17..63", "tokens=64..256", "(raw_ptr_buffer_load_lds)"):
-        assert phrase in said
+        assert phrase in output
 
 
 def test_bad_entries_are_manifest_errors_with_their_lines(farm):
