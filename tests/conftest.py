@@ -1,5 +1,7 @@
 import os
 import shutil
+import signal
+from importlib.metadata import version
 
 import pytest
 from hypothesis import settings
@@ -8,15 +10,30 @@ from tests.support import servers
 from tests.support.project import SCALE, SCALE_ENTRY, Project
 from tests.support.stand_ins import Recorder, compile_stand_in
 
+pytest_plugins = ["tests.support.skips"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 for name in [name for name in os.environ if name.startswith(("AWS_", "BUILD_FARM_TRUSTED", "BUILD_FARM_SIGNING"))]:
     del os.environ[name]
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_CONFIG_FILE": os.devnull} | servers.CREDENTIALS
 
+# A shell starts a background job with SIGINT ignored. Children inherit that, so no test could interrupt one.
+# They do not inherit a handler.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, lambda number, frame: None)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Deselect liger-kernel's layers on gfx1250 under Triton 3.6, which cannot assemble their many arguments."""
+    if version("triton").startswith("3.6."):
+        unsupported = [item for item in items if item.name.endswith("[layers-gfx1250]")]
+        config.hook.pytest_deselected(items=unsupported)
+        items[:] = [item for item in items if item not in unsupported]
+
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_cache_folder(tmp_path_factory):
+def _private_cache_folder(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
@@ -71,6 +88,7 @@ def hip(hip_library, _recorder, monkeypatch):
 
 @pytest.fixture
 def cuda(cuda_library, _recorder, monkeypatch):
+    """This process and its children see one sm_90."""
     monkeypatch.setenv("BUILD_FARM_CUDA_LIBRARY", str(cuda_library))
     return _recorder
 
@@ -120,7 +138,7 @@ def bucket(request, monkeypatch):
 
 @pytest.fixture
 def proxy(bucket, monkeypatch):
-    """What goes to `bucket` passes through this, to be counted or disturbed."""
-    with servers.Proxy(os.environ["AWS_ENDPOINT_URL"]) as between:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", between.url)
-        yield between
+    """A proxy in front of `bucket`, which counts requests and injects faults."""
+    with servers.Proxy(os.environ["AWS_ENDPOINT_URL"]) as server:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+        yield server

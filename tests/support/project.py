@@ -83,20 +83,21 @@ class Project:
         return self.json("build", "demo.yaml", *arguments, **options)
 
     def problems(self, *manifests):
-        found = self.json("plan", *(manifests or ["demo.yaml"]), expect=2)["error"]["problems"]
-        return [f"{problem['line']}: {problem['cause']} | {problem['remedy']}" for problem in found]
+        problems = self.json("plan", *(manifests or ["demo.yaml"]), expect=2)["error"]["problems"]
+        return [f"{problem['line']}: {problem['cause']} | {problem['remedy']}" for problem in problems]
 
 
 def statuses(report):
-    found = {}
+    """Each entry's status in a build report, such as `built` or `built+cached`."""
+    by_name = {}
     for variant in report["variants"]:
-        found.setdefault(variant["name"], set()).add(variant["status"])
-    return {name: "+".join(sorted(kinds)) for name, kinds in found.items()}
+        by_name.setdefault(variant["name"], set()).add(variant["status"])
+    return {name: "+".join(sorted(kinds)) for name, kinds in by_name.items()}
 
 
 def wait_for(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
+        assert time.monotonic() < deadline, "timed out waiting for the condition"
         time.sleep(0.02)
     return result

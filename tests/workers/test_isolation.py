@@ -1,4 +1,4 @@
-"""Whatever happens to one job, or to the build itself, the rest is safe."""
+"""A job that crashes, hangs or is killed affects no other job, and a stopped build leaves a valid store."""
 
 import json
 import os
@@ -12,27 +12,27 @@ from tests.support.project import SCALE, SCALE_ENTRY, statuses, wait_for
 
 pytestmark = pytest.mark.triton
 
-# A constexpr_function runs inside the compile, so it can stand for a compiler that misbehaves.
-MOODY = """
+# A constexpr_function runs inside the compile, so it can simulate a compiler that hangs or prints.
+FAULTY = """
 from triton.language import core
 
 @triton.constexpr_function
-def behave(mood):
+def inject(fault):
     import os, subprocess, time
-    if mood == "hang":
+    if fault == "hang":
         child = subprocess.Popen(["sleep", "600"], start_new_session=True)
         with open("pids.new", "w") as file:
             file.write(f"{os.getpid()} {child.pid}")
         os.rename("pids.new", "pids")
         while not os.path.exists("go"):
             time.sleep(0.05)
-    if mood == "chatty":
-        print("error: this is only the kernel talking")
-    return len(mood)
+    if fault == "prints":
+        print("error: printed by the kernel")
+    return len(fault)
 
 @triton.jit
-def moody(x, MOOD: tl.constexpr):
-    tl.store(x, behave(MOOD))
+def faulty(x, FAULT: tl.constexpr):
+    tl.store(x, inject(FAULT))
 
 @core.extern
 def clock(_semantic=None):
@@ -45,29 +45,30 @@ def timed(x, N: tl.constexpr):
     else:
         tl.store(x, N)
 """
-HANG = '- {name: hang, kernel: "ops:moody", signature: {x: "*i32:small"}, configs: {MOOD: hang}}\n'
+HANG = '- {name: hang, kernel: "ops:faulty", signature: {x: "*i32:small"}, configs: {FAULT: hang}}\n'
 
 
 @pytest.fixture
-def moody(project):
-    project.kernels(SCALE + MOODY)
+def faulty(project):
+    project.kernels(SCALE + FAULTY)
     project.manifest(SCALE_ENTRY + HANG)
     return project
 
 
-def hanging(project):
+def wait_for_hang(project):
+    """Wait until the compile hangs, and return its worker and the worker's child."""
     wait_for((project.folder / "pids").exists)
     return [psutil.Process(int(pid)) for pid in (project.folder / "pids").read_text().split()]
 
 
-def gone(processes):
+def have_exited(processes):
     return all(not p.is_running() or p.status() == psutil.STATUS_ZOMBIE for p in processes)
 
 
-def test_4_of_18_configs_abort_inside_llvm(moody):
+def test_4_of_18_configs_abort_inside_llvm(faulty):
     entry = f'- {{name: timed, kernel: "ops:timed", signature: {{x: "*i64:small"}}, matrix: {{N: {list(range(18))}}}}}'
-    moody.manifest(entry, targets="gfx1250")
-    done = moody.run("build", "demo.yaml", "--json", expect=1)
+    faulty.manifest(entry, targets="gfx1250")
+    done = faulty.run("build", "demo.yaml", "--json", expect=1)
     report = json.loads(done.stdout)
     failed = [v for v in report["variants"] if v["status"] == "failed"]
     assert [v["config"]["N"] for v in failed] == [14, 15, 16, 17]
@@ -77,65 +78,65 @@ def test_4_of_18_configs_abort_inside_llvm(moody):
     assert done.stderr.count("demo.yaml:6  timed on gfx1250 crashes the compiler") == 4
     # The failures left nothing behind: the store holds the 14 objects that built, and no others.
     built = {v["digest"][7:] for v in report["variants"] if v["status"] == "built"}
-    assert {path.name for path in (moody.store / "staged").iterdir()} == built
+    assert {path.name for path in (faulty.store / "staged").iterdir()} == built
     assert len(built) == 14
 
 
-def test_a_compile_that_never_ends_is_killed_with_its_children(moody):
-    build = moody.start("build", "demo.yaml", "--timeout", "5", "--json")
-    processes = hanging(moody)
+def test_a_compile_that_never_ends_is_killed_with_its_children(faulty):
+    build = faulty.start("build", "demo.yaml", "--timeout", "5", "--json")
+    processes = wait_for_hang(faulty)
     report = json.loads(build.communicate()[0])
     assert statuses(report) == {"scale": "built", "hang": "failed"}
     assert report["variants"][-1]["failure"]["kind"] == "timeout"
-    assert gone(processes)
+    assert have_exited(processes)
 
 
 @pytest.mark.parametrize("generations", [0, 1, 2], ids=["worker", "template", "zygote"])
-def test_a_job_runs_again_when_its_process_is_killed_from_outside(moody, generations):
-    build = moody.start("build", "demo.yaml", "--json")
-    worker, child = hanging(moody)
-    (moody.folder / "pids").unlink()
+def test_a_job_runs_again_when_its_process_is_killed_from_outside(faulty, generations):
+    build = faulty.start("build", "demo.yaml", "--json")
+    worker, child = wait_for_hang(faulty)
+    (faulty.folder / "pids").unlink()
     [worker, *worker.parents()][generations].kill()
-    assert hanging(moody)[0].pid != worker.pid
-    (moody.folder / "go").touch()
+    assert wait_for_hang(faulty)[0].pid != worker.pid
+    (faulty.folder / "go").touch()
     assert statuses(json.loads(build.communicate()[0])) == {"scale": "built", "hang": "built"}
-    if not gone([child]):  # With its zygote killed, no process of ours was left to end it.
+    if not have_exited([child]):  # With its zygote killed, no process of ours was left to end it.
         child.kill()
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_a_stopped_build_leaves_no_process_and_keeps_finished_work(moody, stop, tmp_path):
+def test_a_stopped_build_leaves_no_process_and_keeps_finished_work(faulty, stop, tmp_path):
     (tmp_path / "scratch").mkdir()
-    build = moody.start("build", "demo.yaml", "-j", "2", env={"TMPDIR": str(tmp_path / "scratch")})
-    hanging(moody)
-    wait_for(lambda: len(list(moody.store.glob("cache/*/*"))) == 2)
-    kernel_plan = psutil.Process(build.pid).children(recursive=True)
+    build = faulty.start("build", "demo.yaml", "-j", "2", env={"TMPDIR": str(tmp_path / "scratch")})
+    wait_for_hang(faulty)
+    wait_for(lambda: len(list(faulty.store.glob("cache/*/*"))) == 2)
+    descendants = psutil.Process(build.pid).children(recursive=True)
     build.send_signal(stop)
-    _, said = build.communicate()
+    _, stderr = build.communicate()
     if stop != signal.SIGKILL:
-        assert (build.returncode, "Traceback" in said, gone(kernel_plan)) == (130, False, True)
-    wait_for(lambda: gone(kernel_plan) and not os.listdir(tmp_path / "scratch"))
-    moody.run("verify")
-    (moody.folder / "go").touch()
-    assert statuses(moody.build()) == {"scale": "cached", "hang": "built"}
+        assert (build.returncode, "Traceback" in stderr, have_exited(descendants)) == (130, False, True)
+    wait_for(lambda: have_exited(descendants) and not os.listdir(tmp_path / "scratch"))
+    faulty.run("verify")
+    (faulty.folder / "go").touch()
+    assert statuses(faulty.build()) == {"scale": "cached", "hang": "built"}
 
 
-def test_two_builds_share_a_store_and_one_is_killed(moody):
-    moody.manifest(SCALE_ENTRY.replace("[64, 128]", "[32, 64, 128, 256]"), name="other", file="other.yaml")
-    doomed, other = moody.start("build", "demo.yaml"), moody.start("build", "other.yaml")
-    hanging(moody)
-    doomed.kill()
-    doomed.communicate()
+def test_two_builds_share_a_store_and_one_is_killed(faulty):
+    faulty.manifest(SCALE_ENTRY.replace("[64, 128]", "[32, 64, 128, 256]"), name="other", file="other.yaml")
+    killed, other = faulty.start("build", "demo.yaml"), faulty.start("build", "other.yaml")
+    wait_for_hang(faulty)
+    killed.kill()
+    killed.communicate()
     other.communicate()
     assert other.returncode == 0
-    (moody.folder / "go").touch()
-    assert statuses(moody.build())["scale"] == "cached"
-    assert moody.json("verify") == {"releases": 2, "objects": 5, "damage": []}
+    (faulty.folder / "go").touch()
+    assert statuses(faulty.build())["scale"] == "cached"
+    assert faulty.json("verify") == {"releases": 2, "objects": 5, "damage": []}
 
 
-def test_what_a_kernel_prints_is_no_compiler_error(moody):
-    moody.manifest(HANG.replace("hang", "chatty"))
-    assert statuses(moody.build()) == {"chatty": "built"}
+def test_a_kernels_output_is_not_taken_for_a_compiler_error(faulty):
+    faulty.manifest(HANG.replace("hang", "prints"))
+    assert statuses(faulty.build()) == {"prints": "built"}
 
 
 def test_an_import_that_kills_its_process_hides_no_other_error(project):
