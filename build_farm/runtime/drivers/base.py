@@ -11,7 +11,7 @@ from build_farm.model.abi import DirectLaunch
 from build_farm.model.errors import DriverError
 from build_farm.model.targets import Backend
 
-# Given the grid and the stream, it launches and returns the driver's status.
+# A prepared launch. It takes the grid's x, y and z and the stream, and returns the driver's status code.
 Fire = Callable[[int, int, int, int], int]
 
 COOPERATIVE, CLUSTER_DIMENSION = 2, 4
@@ -20,22 +20,22 @@ _DEVICE_POINTER = 3
 
 
 def attribute(identifier: int, first: int, second: int = 0, third: int = 0) -> bytes:
-    """A launch attribute. HIP's have the layout and the numbers of CUDA's."""
+    """Encode a launch attribute. HIP and CUDA use the same layout and identifiers."""
     return _ATTRIBUTE.pack(identifier, first, second, third)
 
 
 class Driver(ABC):
-    """Safe from many threads. A call that the library refuses raises DriverError."""
+    """A vendor's driver library. It is thread-safe, and a call that fails raises DriverError."""
 
     backend: ClassVar[Backend]
-    # The names of the functions that both vendors have in the same form.
+    # This vendor's names for the functions whose signatures are the same in HIP and CUDA.
     _names: ClassVar[dict[str, str]]
 
     def __init__(self, library: ctypes.CDLL) -> None:
         self._library = library
         self._call(self._names["init"], 0)
         if not self.device_count():
-            raise DriverError("it sees no GPU")
+            raise DriverError("the driver reports no GPU")
 
     def device_count(self) -> int:
         return self._get(c_int, self._names["count"])
@@ -45,47 +45,50 @@ class Driver(ABC):
 
     @abstractmethod
     def set_device(self, device: int) -> None:
-        """For this thread."""
+        """Make `device` the calling thread's current device."""
 
     @abstractmethod
-    def current_device(self) -> int: ...
+    def current_device(self) -> int:
+        """The calling thread's current device, which is 0 until one is set."""
 
     @abstractmethod
     def architecture(self, device: int) -> str:
-        """As the driver spells it."""
+        """The device's architecture as the driver reports it, such as `gfx942:xnack-` or `sm_90`."""
 
     @abstractmethod
     def properties(self, device: int) -> dict[str, Any]:
-        """Under the names that Triton gives them."""
+        """The device's properties, under Triton's names for them."""
 
     @abstractmethod
     def load(self, code: bytes, launch: DirectLaunch, device: int) -> int:
-        """Load a code object on `device`, which is current, and return its function. It is never unloaded."""
+        """Load a code object on `device`, which must be current, and return the kernel's handle. It stays loaded."""
 
     @abstractmethod
-    def attributes(self, launch: DirectLaunch) -> list[bytes]: ...
+    def attributes(self, launch: DirectLaunch) -> list[bytes]:
+        """The encoded attributes that belong in this launch's configuration."""
 
     @abstractmethod
     def firing(self, function: int, launch: DirectLaunch, config: int, parameters: int) -> Fire:
-        """`config` is the address of a launch configuration, and `parameters` that of the arguments' addresses."""
+        """Prepare a launch. `config` points to a launch configuration, `parameters` to the arguments' addresses."""
 
     @abstractmethod
-    def describe(self, status: int) -> str: ...
+    def describe(self, status: int) -> str:
+        """The driver's message for a status code."""
 
     def attach(self, device: int) -> bool:
-        """Give this thread what it needs in order to use `device`. True if it lacked that."""
+        """Give the calling thread a context on `device`, if the vendor needs one. Return whether it lacked one."""
         return False
 
     def device_address(self, address: int) -> int | None:
-        """Where the GPU finds memory that may be the host's; None if it cannot reach it."""
-        found = c_void_p()
-        status = self._function(self._names["pointer"])(byref(found), _DEVICE_POINTER, c_void_p(address))
-        return None if status else found.value
+        """The GPU's address for host or device memory, or None if the GPU cannot access it."""
+        mapped = c_void_p()
+        status = self._function(self._names["pointer"])(byref(mapped), _DEVICE_POINTER, c_void_p(address))
+        return None if status else mapped.value
 
     def launch(
         self, function: int, device: int, sizes: Sequence[int], lds_bytes: int, stream: int, arguments: Sequence[bytes]
     ) -> None:
-        """The plain way, for any block shape and any bytes. `sizes` are the grid's three and the block's three."""
+        """Launch with raw argument bytes and no attributes. `sizes` is the grid's x, y and z, then the block's."""
         self.attach(device)
         values = (c_char_p * len(arguments))(*arguments)
         self._call(self._names["launch"], c_void_p(function), *sizes, lds_bytes, c_void_p(stream), values, None)
@@ -104,7 +107,9 @@ class Driver(ABC):
         try:
             return getattr(self._library, name)
         except AttributeError:
-            raise DriverError(f"{self._library._name} has no {name}; it is too old, or no GPU driver") from None
+            raise DriverError(
+                f"{name} not found in {self._library._name}: it is too old, or not a GPU driver"
+            ) from None
 
     def _call(self, name: str, *arguments: object) -> None:
         if status := self._function(name)(*arguments):

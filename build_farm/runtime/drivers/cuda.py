@@ -1,4 +1,4 @@
-"""libcuda, from CUDA 12 on."""
+"""The driver for NVIDIA GPUs: libcuda of CUDA 12 or later."""
 
 import ctypes
 from collections.abc import Sequence
@@ -41,7 +41,7 @@ class Cuda(Driver):
 
     def current_device(self) -> int:
         device = c_int()
-        # A thread that has no context yet is on device 0, as CUDA's runtime has it.
+        # As in the CUDA runtime, a thread with no context is on device 0.
         return 0 if self._function("cuCtxGetDevice")(byref(device)) else device.value
 
     def set_device(self, device: int) -> None:
@@ -69,24 +69,25 @@ class Cuda(Driver):
         handle = c_void_p(function)
         if launch.dynamic_lds_bytes > _DEFAULT_SHARED_BYTES:
             static = self._get(c_int, "cuFuncGetAttribute", _STATIC_SHARED, handle)
-            most = self._attribute(_PROPERTIES["max_shared_mem"], device) - static
+            limit = self._attribute(_PROPERTIES["max_shared_mem"], device) - static
             self._call("cuFuncSetCacheConfig", handle, _PREFER_SHARED)
-            self._call("cuFuncSetAttribute", handle, _MAX_DYNAMIC_SHARED, most)
+            self._call("cuFuncSetAttribute", handle, _MAX_DYNAMIC_SHARED, limit)
         if launch.cluster > _PORTABLE_CLUSTER:
             self._call("cuFuncSetAttribute", handle, _NON_PORTABLE_CLUSTER, 1)
         return function
 
     def attributes(self, launch: DirectLaunch) -> list[bytes]:
-        found = [attribute(_EARLY_START, 1)] if launch.early_start else []
-        found += [attribute(COOPERATIVE, 1)] if launch.cooperative else []
+        encoded = [attribute(_EARLY_START, 1)] if launch.early_start else []
+        if launch.cooperative:
+            encoded.append(attribute(COOPERATIVE, 1))
         if launch.cluster > 1:
-            found += [attribute(CLUSTER_DIMENSION, launch.cluster, 1, 1), attribute(_CLUSTER_POLICY, _SPREAD)]
-        return found
+            encoded += [attribute(CLUSTER_DIMENSION, launch.cluster, 1, 1), attribute(_CLUSTER_POLICY, _SPREAD)]
+        return encoded
 
     def firing(self, function: int, launch: DirectLaunch, config: int, parameters: int) -> Fire:
         call = self._function("cuLaunchKernelEx")
-        settings, handle, values = (c_void_p.from_param(item) for item in (config, function, parameters))
-        return lambda x, y, z, stream: call(settings, handle, values, None)
+        config_pointer, handle, values = (c_void_p.from_param(item) for item in (config, function, parameters))
+        return lambda x, y, z, stream: call(config_pointer, handle, values, None)
 
     def tensor_map(
         self,
@@ -98,10 +99,10 @@ class Cuda(Driver):
         *,
         fill_with_nan: bool,
     ) -> bytes:
-        """`shape` and `strides` are in elements, outermost first; the driver wants bytes, innermost first."""
+        """Encode a TMA descriptor. `shape` and `strides` count elements, outermost dimension first."""
         rank, size = len(shape), descriptor.element_bytes
-        space = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
-        aligned = ctypes.addressof(space) + -ctypes.addressof(space) % TENSOR_MAP_BYTES
+        buffer = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
+        aligned = ctypes.addressof(buffer) + -ctypes.addressof(buffer) % TENSOR_MAP_BYTES
         self._call(
             "cuTensorMapEncodeTiled",
             c_void_p(aligned),

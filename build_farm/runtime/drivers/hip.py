@@ -1,4 +1,4 @@
-"""libamdhip64, from ROCm 6 on."""
+"""The driver for AMD GPUs: libamdhip64 of ROCm 6 or later."""
 
 import ctypes
 import struct
@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from build_farm.model.abi import DirectLaunch
 from build_farm.runtime.drivers.base import CLUSTER_DIMENSION, COOPERATIVE, Driver, Fire, attribute
 
-# Offsets in hipDeviceProp_tR0600. That layout is frozen, which HIP's attribute numbers are not.
+# Offsets in hipDeviceProp_tR0600. Its layout is stable across releases, unlike HIP's attribute numbers.
 PROPERTIES_BYTES = 1472
 ARCHITECTURE_OFFSET = 1160
 PROPERTY_OFFSETS = {
@@ -40,7 +40,7 @@ class Hip(Driver):
 
     def __init__(self, library: ctypes.CDLL) -> None:
         super().__init__(library)
-        # HIP may read a module's image as late as its first launch.
+        # Keeps the images alive: HIP may read one as late as its kernel's first launch.
         self._images: list[bytes] = []
 
     def current_device(self) -> int:
@@ -55,8 +55,8 @@ class Hip(Driver):
     def properties(self, device: int) -> dict[str, Any]:
         data = ctypes.create_string_buffer(PROPERTIES_BYTES)
         self._call("hipGetDevicePropertiesR0600", data, device)
-        found = {name: struct.unpack_from("<i", data, at)[0] for name, at in PROPERTY_OFFSETS.items()}
-        return found | {"arch": data.raw[ARCHITECTURE_OFFSET:].partition(b"\0")[0].decode()}
+        numbers = {name: struct.unpack_from("<i", data, at)[0] for name, at in PROPERTY_OFFSETS.items()}
+        return numbers | {"arch": data.raw[ARCHITECTURE_OFFSET:].partition(b"\0")[0].decode()}
 
     def load(self, code: bytes, launch: DirectLaunch, device: int) -> int:
         self._images.append(code)
@@ -68,19 +68,19 @@ class Hip(Driver):
     def firing(self, function: int, launch: DirectLaunch, config: int, parameters: int) -> Fire:
         handle, values = c_void_p(function), c_void_p(parameters)
         if launch.cluster > 1:
-            extended, settings = self._function("hipDrvLaunchKernelEx"), c_void_p(config)
-            return lambda x, y, z, stream: extended(settings, handle, values, None)
+            extended, config_pointer = self._function("hipDrvLaunchKernelEx"), c_void_p(config)
+            return lambda x, y, z, stream: extended(config_pointer, handle, values, None)
         call = self._function("hipModuleLaunchCooperativeKernel" if launch.cooperative else "hipModuleLaunchKernel")
         threads, lds = launch.threads, launch.dynamic_lds_bytes
         return lambda x, y, z, stream: call(handle, x, y, z, threads, 1, 1, lds, c_void_p(stream), values, None)
 
     def device_address(self, address: int) -> int | None:
-        found = super().device_address(address)
-        if found is None:
-            self._function("hipGetLastError")()  # HIP keeps the error, and torch would take it for its own.
-        return found
+        mapped = super().device_address(address)
+        if mapped is None:
+            self._function("hipGetLastError")()  # Clear the error, or torch's next check would report it.
+        return mapped
 
     def describe(self, status: int) -> str:
-        explain = self._function("hipGetErrorString")
-        explain.restype = c_char_p
-        return f"{(explain(status) or b'unknown error').decode()} ({status})"
+        error_string = self._function("hipGetErrorString")
+        error_string.restype = c_char_p
+        return f"{(error_string(status) or b'unknown error').decode()} ({status})"

@@ -19,42 +19,43 @@ _opened: dict[str, Driver] = {}
 
 
 def find_driver(wanted: Collection[Backend] = ()) -> Driver:
-    """The first library that sees a GPU. On a machine with both vendors' GPUs, a `wanted` one."""
+    """Open the first driver library that reports a GPU. The `wanted` back ends are tried first."""
     reasons = []
-    for kind, path in _candidates(wanted):
+    for driver, path in _candidates(wanted):
         try:
             if path not in _opened:
-                _opened.setdefault(path, kind(ctypes.CDLL(path)))
+                _opened.setdefault(path, driver(ctypes.CDLL(path)))
             return _opened[path]
         except DriverError as error:
             reasons.append(f"{path}: {error}")
         except OSError as error:
             reasons.append(str(error).replace("cannot open shared object file: ", ""))
     raise NoDeviceError(
-        f"no GPU was found ({'; '.join(reasons)}). If the driver library lies elsewhere, name it in "
-        "BUILD_FARM_HIP_LIBRARY or BUILD_FARM_CUDA_LIBRARY."
+        f"no GPU was found ({'; '.join(reasons)}). If the driver library is elsewhere, set "
+        "BUILD_FARM_HIP_LIBRARY or BUILD_FARM_CUDA_LIBRARY to its path."
     )
 
 
 def _candidates(wanted: Collection[Backend]) -> Iterator[tuple[type[Driver], str]]:
     vendors = sorted(_VENDORS, key=lambda vendor: vendor[0].backend not in wanted)
-    if named := [(kind, os.environ[variable]) for kind, variable, _ in vendors if os.environ.get(variable)]:
-        yield from named
+    if configured := [(driver, os.environ[variable]) for driver, variable, _ in vendors if os.environ.get(variable)]:
+        yield from configured
         return
-    # torch's pointers and streams mean something only to the library that torch itself uses.
+    # torch's pointers and streams are valid only in the library that torch itself uses.
     if version := getattr(sys.modules.get("torch"), "version", None):
         vendors.sort(key=lambda vendor: not getattr(version, vendor[0].backend, None))
-    for kind, _, names in vendors:
-        if kind is Cuda:
-            yield kind, names[0]  # There is one libcuda, and the dynamic linker reuses it if it is loaded.
-        elif loaded := _loaded(names[0]):
-            yield kind, loaded
+    for driver, _, names in vendors:
+        if driver is Cuda:
+            yield driver, names[0]  # There is one libcuda, and the dynamic linker reuses it if it is loaded.
+        elif loaded := _loaded_path(names[0]):
+            yield driver, loaded
         else:
-            yield from ((kind, name) for name in names)
-            yield kind, os.path.join(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib", names[0])
+            yield from ((driver, name) for name in names)
+            yield driver, os.path.join(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib", names[0])
 
 
-def _loaded(name: str) -> str | None:
+def _loaded_path(name: str) -> str | None:
+    """The path of the library `name`, if this process has already loaded it."""
     try:
         with open("/proc/self/maps", errors="surrogateescape") as maps:
             return next((line[line.index("/") :].rstrip() for line in maps if f"/{name}" in line), None)
