@@ -1,6 +1,6 @@
-// A libamdhip64 that runs nothing and records what it is handed. Triton's and FlyDSL's launchers use it too.
+// A libamdhip64 that runs nothing and records its calls. Triton's and FlyDSL's launchers use it too.
 //
-// STAND_IN_ARCH lists the devices, separated by commas. Each call that matters appends a line of JSON to
+// STAND_IN_ARCH lists the devices, separated by commas. Loads, launches and allocations append a line of JSON to
 // $STAND_IN_DIR/calls, and each code object is saved beside it. Like the real library, it lays arguments out
 // as the code object's metadata note says.
 #define __HIP_PLATFORM_AMD__
@@ -14,14 +14,14 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { MOST_ARGUMENTS = 256, MOST_BYTES = 4096 };
+enum { MAX_ARGUMENTS = 256, MAX_BYTES = 4096 };
 
 struct module {
   char file[64], symbol[512];
   const unsigned char *image;
   size_t bytes;
   int device, count;
-  unsigned offset[MOST_ARGUMENTS], size[MOST_ARGUMENTS];
+  unsigned offset[MAX_ARGUMENTS], size[MAX_ARGUMENTS];
 };
 
 static __thread int current;
@@ -34,7 +34,7 @@ static FILE *open_in_folder(const char *name) {
 }
 
 static void record(const char *format, ...) {
-  char line[3 * MOST_BYTES];
+  char line[3 * MAX_BYTES];
   va_list values;
   va_start(values, format);
   int length = vsnprintf(line, sizeof line, format, values);
@@ -63,8 +63,12 @@ const char *hipGetErrorString(hipError_t error) { return "refused by the stand-i
 const char *hipGetErrorName(hipError_t error) { return "refused by the stand-in"; }
 hipError_t hipDriverGetVersion(int *version) { return *version = HIP_VERSION, hipSuccess; }
 hipError_t hipGetDevice(int *device) { return *device = current, hipSuccess; }
-hipError_t hipSetDevice(int device) { return current = device, hipSuccess; }
 hipError_t hipModuleUnload(hipModule_t module) { return hipSuccess; }
+
+hipError_t hipSetDevice(int device) {
+  if (!architecture(device)) return hipErrorInvalidDevice;
+  return current = device, hipSuccess;
+}
 
 hipError_t hipGetDeviceCount(int *count) {
   for (*count = 0; architecture(*count);) ++*count;
@@ -91,6 +95,7 @@ hipError_t hipGetDeviceProperties(hipDeviceProp_t *properties, int device) {
 hipError_t hipModuleLoadData(hipModule_t *handle, const void *image) {
   if (getenv("STAND_IN_FORBID_LOADS")) return hipErrorNotSupported;
   const Elf64_Ehdr *elf = image;
+  if (memcmp(image, ELFMAG, SELFMAG) || elf->e_machine != EM_AMDGPU) return hipErrorInvalidImage;
   struct module *module = calloc(1, sizeof *module);
   module->bytes = elf->e_shoff + elf->e_shnum * elf->e_shentsize;
   module->image = memcpy(malloc(module->bytes), image, module->bytes);
@@ -138,20 +143,22 @@ hipError_t hipPointerGetAttribute(void *result, hipPointer_attribute attribute, 
 }
 
 hipError_t hipMallocAsync(void **pointer, size_t size, hipStream_t stream) {
-  record("{\"call\": \"allocate\", \"size\": %zu}\n", size);
+  record("{\"call\": \"allocate\", \"device\": %d, \"size\": %zu, \"stream\": %zu}\n", current, size, (size_t)stream);
   return *pointer = (void *)0x7000000, hipSuccess;
 }
 
 hipError_t hipFreeAsync(void *pointer, hipStream_t stream) {
-  return record("{\"call\": \"free\"}\n"), hipSuccess;
+  record("{\"call\": \"free\", \"device\": %d, \"address\": %zu, \"stream\": %zu}\n", current, (size_t)pointer,
+         (size_t)stream);
+  return hipSuccess;
 }
 
 static hipError_t launch(hipFunction_t function, HIP_LAUNCH_CONFIG c, int cluster, int cooperative, void **values) {
   struct module *module = (struct module *)function;
   if (module->device != current) return hipErrorInvalidDevice;
   if (c.gridDimY > 65535) return hipErrorInvalidConfiguration;
-  unsigned char segment[MOST_BYTES] = {0};
-  char hex[2 * MOST_BYTES + 1] = "";
+  unsigned char segment[MAX_BYTES] = {0};
+  char hex[2 * MAX_BYTES + 1] = "";
   unsigned end = 0;
   for (int i = 0; i < module->count; i++) {
     memcpy(segment + module->offset[i], values[i], module->size[i]);
