@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
@@ -142,9 +143,10 @@ FAILING = {
 # Each of these compiles for more than a minute.
 SLOW = {
     "slow_unroll": Case("running_product", "gfx942", {"ROWS": 8192}, {"ROWS": 8}),
-    "slow_fp8": Case("matmul", "gfx1250", SMALL, "gfx942", MATMUL | {"a_ptr": "*fp8e4b8", "b_ptr": "*fp8e4b8"}),
     "slow_pipeline": Case("matmul", "gfx1250", DEEP | {"num_stages": 7}, {"num_stages": 2, "BLOCK_K": 64}),
 }
+if not version("triton").startswith("3.6."):  # Triton 3.6 compiles this one in seconds.
+    SLOW["slow_fp8"] = Case("matmul", "gfx1250", SMALL, "gfx942", MATMUL | {"a_ptr": "*fp8e4b8", "b_ptr": "*fp8e4b8"})
 SPILLS = Case("matmul", "gfx942", {"BLOCK": 256, "BLOCK_K": 16, "num_warps": 2}, {"num_warps": 8})
 VALID = Case("double", "gfx942", {"BLOCK": 1024}, {})
 CASES = {name: failing.case for name, failing in FAILING.items()} | SLOW | {"spills": SPILLS}
@@ -210,7 +212,8 @@ def test_the_rebuild_command_builds_just_that_variant_and_an_ignored_error_is_no
 
 def test_slow_compiles_time_out(project):
     project.manifest("".join(case.entry(name) for name, case in SLOW.items()))
-    assert [v["failure"]["kind"] for v in project.build("--timeout", "2", expect=1)["variants"]] == ["timeout"] * 3
+    variants = project.build("--timeout", "2", expect=1)["variants"]
+    assert [variant["failure"]["kind"] for variant in variants] == ["timeout"] * len(SLOW)
 
 
 def test_spills_warn_and_fail_only_over_a_limit(project):
