@@ -17,7 +17,7 @@ RUN python3 -m venv /opt/pip \
 RUN python3 -m venv --without-pip /opt/light \
  && /opt/pip/bin/pip --python /opt/light/bin/python install --quiet --no-deps /wheel/*.whl \
  && /opt/pip/bin/pip --python /opt/light/bin/python install --quiet --no-warn-conflicts --only-binary :all: \
-      click msgspec zstandard boto3 cryptography
+      click msgspec zstandard urllib3 boto3 cryptography
 
 FROM ${BASE} AS builder
 ARG PIP_INDEX_URL=""

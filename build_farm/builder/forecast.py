@@ -1,7 +1,7 @@
 """Looking a plan up in a store: in the build cache for what would compile, and in the release for why."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 
 from build_farm.analysis.pairing import Member
 from build_farm.analysis.rebuild_causes import why_compiled
@@ -12,19 +12,14 @@ from build_farm.model.errors import ReleaseNotFoundError, StoreError, UsageError
 from build_farm.model.results import Contents, Forecast, Plan
 from build_farm.model.variants import Built
 from build_farm.planner.plan import KernelPlan, plan
-from build_farm.store.backends.base import UnlistableError
+from build_farm.store.backends.base import Storage
+from build_farm.store.backends.files import FileRemote
+from build_farm.store.backends.registry import open_storage
 from build_farm.store.cache import Cache
 from build_farm.store.claims import Claim
-from build_farm.store.objects import Objects
-from build_farm.store.store import Location, Store, existing_storage
+from build_farm.store.publish import Objects
+from build_farm.store.store import Location, Store
 from build_farm.workers.pool import Pool, usable_cores
-
-
-class _NoClaim(Claim):
-    """A plan writes nothing, and relies on nothing."""
-
-    def keep(self, files: Iterable[str]) -> None:
-        pass
 
 
 def run_plan(
@@ -49,12 +44,13 @@ def _forecast_for(
     kernel_plans: Sequence[KernelPlan], pool: Pool, location: Location, against: str | None
 ) -> Forecast | None:
     try:
-        store = Store(existing_storage(location))  # Nothing is served, so signatures do not matter.
+        storage = open_storage(location)
+        store = Store(FileRemote(storage).require_existing())  # Nothing is served, so signatures do not matter.
         names = sorted({kernel_plan.manifest.name for kernel_plan in kernel_plans})
         if against and len(names) > 1:
             raise UsageError(f"--against names one release, and there are several manifests: {listing(names)}.")
         releases = {name: _contents(store, against or name, needed=bool(against)) for name in names}
-        return _forecast(kernel_plans, pool, store, releases)
+        return _forecast(kernel_plans, pool, storage, releases)
     except StoreError:
         if location or against:
             raise
@@ -71,22 +67,15 @@ def _contents(store: Store, ref: str, *, needed: bool) -> Contents | None:
     return Contents(release.digest, release.root, tuple(map(release.shard, release.held())))
 
 
-def _cached(cache: Cache, group: str) -> Mapping[str, object]:
-    try:
-        return cache.read(group)
-    except UnlistableError:
-        return {}
-
-
 def _forecast(
-    kernel_plans: Sequence[KernelPlan], pool: Pool, store: Store, releases: dict[str, Contents | None]
+    kernel_plans: Sequence[KernelPlan], pool: Pool, storage: Storage, releases: dict[str, Contents | None]
 ) -> Forecast:
-    cache = Cache(store.storage)
+    cache = Cache(storage)
     planned: dict[str, dict[Member, str]] = {name: {} for name in releases}
     cached: dict[Member, object] = {}
     for kernel_plan in kernel_plans:
         installation = pool.installation(kernel_plan.site.env, kernel_plan.kernel.toolchain)
-        results = _cached(cache, cache_keys.group_key(kernel_plan, installation))
+        results = cache.read(cache_keys.group_key(kernel_plan, installation)) if storage.listable else {}
         inputs = (
             kernel_plan.site.target,
             kernel_plan.kernel,
@@ -98,8 +87,8 @@ def _forecast(
             planned[variant.release][member] = variant.id
             cached[member] = results.get(cache_keys.job_key(variant.specialization))
     sound = {hit.digest for hit in cached.values() if isinstance(hit, Built)}
-    if sound and not store.storage.remote:  # Checking a remote's code objects would download them.
-        sound = Objects(store.storage, _NoClaim(store.storage)).sound(sound)
+    if sound and not storage.remote:  # Checking a remote's code objects would download them.
+        sound = Objects(storage, Claim(None)).sound(sound)
     missing = {m for m, hit in cached.items() if hit is None or (isinstance(hit, Built) and hit.digest not in sound)}
     causes = {
         ids[member]: own
@@ -107,4 +96,4 @@ def _forecast(
         for member, own in why_compiled(releases[name], list(ids), missing.intersection(ids)).items()
     }
     against = {name: release.digest if release else None for name, release in releases.items()}
-    return Forecast(store.storage.location, against, causes)
+    return Forecast(storage.location, against, causes)

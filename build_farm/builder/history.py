@@ -9,7 +9,7 @@ from build_farm.model.arguments import Constant
 from build_farm.model.results import PlannedVariant
 from build_farm.model.variants import Built, Failed
 from build_farm.planner.plan import KernelPlan
-from build_farm.store.objects import Objects
+from build_farm.store.publish import Objects
 from build_farm.toolchains.base import PreviousResult
 from build_farm.workers.pool import Pool
 

@@ -19,14 +19,17 @@ from build_farm.model.variants import Toolchain
 from build_farm.planner.plan import KernelPlan, plan
 from build_farm.store.backends.registry import open_storage
 from build_farm.store.publish import publish
-from build_farm.store.store import writable
 from build_farm.workers.pool import Pool, usable_cores
 
 Member = tuple[KernelPlan, list[VariantResult]]
 
 
 def run_build(options: BuildOptions, progress: Progress | None) -> BuildResult:
-    store, jobs, stopwatch = writable(open_storage(options.store)), options.jobs or usable_cores(), Stopwatch(progress)
+    store, jobs, stopwatch = (
+        open_storage(options.store).require_writable(),
+        options.jobs or usable_cores(),
+        Stopwatch(progress),
+    )
     cache = open_storage(options.cache) if options.cache else None
     # The workplace is opened only for a sound manifest, and closed only after the workers have ended.
     with ExitStack() as outer:

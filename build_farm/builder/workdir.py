@@ -8,11 +8,12 @@ from build_farm.model.errors import Position, Problem
 from build_farm.model.release import Ref
 from build_farm.store.backends.base import Storage
 from build_farm.store.backends.directory import Directory
-from build_farm.store.cache import Results
+from build_farm.store.backends.files import FileRemote
+from build_farm.store.cache import Results, SharedCache
 from build_farm.store.claims import Claim
-from build_farm.store.objects import Objects
-from build_farm.store.shared_cache import SharedCache
-from build_farm.store.store import Store, make_store
+from build_farm.store.publish import Objects
+from build_farm.store.refs import move_ref
+from build_farm.store.store import Store
 from build_farm.store.transfer import copy
 from build_farm.workers.local_cache import cache_folder
 
@@ -38,12 +39,12 @@ class WorkDir:
 
     def deliver(self, digest: str, refs: Sequence[Ref]) -> None:
         """Make a release that was published in `objects` the store's, and point `refs` at it."""
-        local = Store(self.objects.storage)
+        local = self.objects.store
         if self._store.remote:
-            copy(local.release(digest), self._store, refs=refs, outward=True)
+            copy(Store(local).release(digest), FileRemote(self._store), refs, trim=True)
         else:
             for ref in refs:
-                local.move(ref, digest)
+                move_ref(local, ref, digest)
 
     def warnings(self) -> list[Problem]:
         remedy = "mend that, so that other machines need not compile the same; this build's results are the same"
@@ -57,7 +58,7 @@ class WorkDir:
 @contextmanager
 def open_workdir(store: Storage, cache: Storage | None, *, read_only: bool, threads: int) -> Iterator[WorkDir]:
     with ExitStack() as stack:
-        local = make_store(store)
+        local = FileRemote(store).create().storage
         if store.remote:
             local = Directory(stack.enter_context(tempfile.TemporaryDirectory(prefix="build-farm-")))
         objects = Objects(local, stack.enter_context(Claim(local)))

@@ -9,6 +9,7 @@ from build_farm import api
 from build_farm.cli.output import emit, json_option, store_option, trust_option
 from build_farm.model.results import DEFAULT_AGE, DEFAULT_KEEP, Tag, Transfer, TransferProgress
 from build_farm.report import transfers
+from build_farm.report.progress import Display
 
 _key = click.option("--key", metavar="FILE", help="Sign with this private key. Default: $BUILD_FARM_SIGNING_KEY.")
 _targets = click.option(
@@ -21,7 +22,7 @@ def _example(*lines: str) -> str:
 
 
 def _transferred(as_json: bool, transfer: Callable[[TransferProgress], Transfer]) -> None:
-    with transfers.shown_transfer() as progress:
+    with Display("copying", in_bytes=True) as progress:
         done = transfer(progress)
     emit(as_json, lambda: msgspec.to_builtins(done), lambda: transfers.transfer_lines(done))
 
@@ -99,8 +100,8 @@ def sign(ref: str, store: str | None, key: str | None, as_json: bool) -> None:
 @json_option
 def tags(name: str | None, store: str | None, as_json: bool) -> None:
     """List the refs, and the releases that they name."""
-    found = api.tags(name, store=store)
-    emit(as_json, lambda: {"tags": msgspec.to_builtins(found)}, lambda: transfers.tag_lines(found))
+    refs = api.tags(name, store=store)
+    emit(as_json, lambda: {"tags": msgspec.to_builtins(refs)}, lambda: transfers.tag_lines(refs))
 
 
 @click.command(epilog=_example("tag serving:candidate serving:prod"))
@@ -118,7 +119,7 @@ def tag(ref: str, as_: str, store: str | None, as_json: bool) -> None:
 @store_option
 @json_option
 def untag(ref: str, store: str | None, as_json: bool) -> None:
-    """Remove a ref, so that gc may take its releases."""
+    """Remove a ref, so that gc may remove its releases."""
     api.untag(ref, store=store)
     emit(as_json, lambda: {"ref": ref}, lambda: [f"Removed {ref}"])
 
@@ -135,8 +136,8 @@ def rollback(ref: str, store: str | None, as_json: bool) -> None:
 @click.command(epilog=_example("gc --dry-run", "gc --keep 10 --older-than 30d --store s3://kernels/prod"))
 @store_option
 @click.option("--keep", default=DEFAULT_KEEP, show_default=True, help="Earlier releases to keep for each ref.")
-@click.option("--older-than", default=DEFAULT_AGE, metavar="AGE", show_default=True, help="Spare all that is younger.")
-@click.option("--dry-run", is_flag=True, help="Say what would go, and change nothing.")
+@click.option("--older-than", default=DEFAULT_AGE, metavar="AGE", show_default=True, help="Keep everything younger.")
+@click.option("--dry-run", is_flag=True, help="List what would be removed, and change nothing.")
 @json_option
 def gc(store: str | None, keep: int, older_than: str, dry_run: bool, as_json: bool) -> None:
     """Remove the releases that no ref needs, and all that only they use."""

@@ -1,28 +1,34 @@
-"""The build cache: what each job yielded, by the job's key.
+"""The build cache: each job's result, by the job's key.
 
 Jobs of one kernel, target, environment and toolchain form a group. A finished job adds a segment to its
 group, and the end of a build merges them. The cache can always be rebuilt, so a damaged segment is a miss.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 
 import zstandard
-from msgspec import Struct
 
-from build_farm.model.encoding import canonical, digest_of, hex_of
-from build_farm.model.errors import DamagedStoreError, NewerFormatError
+from build_farm.model.encoding import digest_of, hex_of
+from build_farm.model.errors import DamagedStoreError, NewerFormatError, StoreError
 from build_farm.model.release import RELEASE_FORMAT
 from build_farm.model.variants import Built, Failed
 from build_farm.store.backends.base import Storage
-from build_farm.store.documents import decode, decompress
+from build_farm.store.backends.files import FileRemote
+from build_farm.store.backends.parallel import for_each
+from build_farm.store.documents import Versioned, decode, decompress, encode
+from build_farm.store.pack_copier import PackCopier
+from build_farm.store.pack_writer import PackWriter
+from build_farm.store.publish import Objects
 
 # A group, and a job of it.
 Key = tuple[str, str]
 Results = dict[Key, Built | Failed]
 
+_PACKS_AT_ONCE = 64
 
-class _Segment(Struct, frozen=True):
-    format: int
+
+class _Segment(Versioned, frozen=True):
     results: dict[str, Built | Failed]
 
 
@@ -35,7 +41,7 @@ class Cache:
 
     def add(self, group: str, results: Mapping[str, Built | Failed]) -> str:
         level = 3 if len(results) == 1 else 12
-        data = zstandard.compress(canonical(_Segment(RELEASE_FORMAT, dict(results))).encode(), level)
+        data = zstandard.compress(encode(_Segment(RELEASE_FORMAT, dict(results))), level)
         name = f"cache/{hex_of(group)}/{hex_of(digest_of(data))}"
         self._storage.write(name, data, durable=False)
         return name
@@ -52,13 +58,13 @@ class Cache:
         results: dict[str, Built | Failed] = {}
         segments: set[str] = set()
         tried: set[str] = set()
-        # A segment vanishes when a build beside us merges it, and then the merged one is there to list.
+        # A segment vanishes when a concurrent build merges it, so list again until nothing is new.
         while names := set(self._storage.scan(folder)) - tried:
             tried |= names
             for name in sorted(names):
                 data = self._storage.read(f"{folder}/{name}")
-                if (own := segment_results(name, data)) is not None:
-                    results |= own
+                if (entries := segment_results(name, data)) is not None:
+                    results |= entries
                     segments.add(f"{folder}/{name}")
         return results, segments
 
@@ -71,7 +77,7 @@ def by_group(results: Results) -> dict[str, dict[str, Built | Failed]]:
 
 
 def segment_results(name: str, data: bytes | None) -> dict[str, Built | Failed] | None:
-    """None for a segment of a later format, which is not ours to merge or remove."""
+    """Decode a segment. None if it is of a newer format, which must be neither merged nor removed."""
     try:
         if data and name.endswith(hex_of(digest_of(data))):
             return decode(decompress(data, name), _Segment, name, RELEASE_FORMAT).results
@@ -80,3 +86,84 @@ def segment_results(name: str, data: bytes | None) -> dict[str, Built | Failed] 
     except DamagedStoreError:
         pass
     return {}
+
+
+class SharedCache:
+    """A cache that machines share: the `cache/` and `packs/` of another store. Its first error only disables it."""
+
+    def __init__(self, remote: Storage, local: Objects, *, read_only: bool) -> None:
+        self.location = remote.location
+        self.trouble: StoreError | None = None
+        self._cache, self._remote = Cache(remote), FileRemote(remote)
+        self._local = local
+        self._read_only = read_only or not remote.writable
+        # Code objects that its segments name, and its packs lack.
+        self._lost: set[str] = set()
+        self._seen: dict[str, dict[str, Built | Failed]] = {}
+
+    def pull(self, jobs: Collection[Key]) -> Results:
+        """Copy the results of these jobs, with their code objects, into the local store, and return them."""
+        hits: Results = {}
+        if jobs and not self.trouble:
+            with self._catch_error():
+                hits = self._pull(jobs)
+        for group, entries in by_group(hits).items():
+            Cache(self._local.storage).add(group, entries)
+        return hits
+
+    def push(self, results: Results, threads: int) -> None:
+        """Upload those of `results` that it lacks. Their code objects are in the local store."""
+        if results and not (self.trouble or self._read_only):
+            with self._catch_error():
+                self._push(results, threads)
+
+    def _pull(self, jobs: Collection[Key]) -> Results:
+        if not self._remote.exists():
+            return {}
+        self._read({group for group, _ in jobs})
+        hits = {(group, job): self._seen[group][job] for group, job in jobs if job in self._seen[group]}
+        code = set(_code(hits.values()))
+        here = self._local.sound(code)
+        likely, others = self._remote.known_packs() if code - here else ([], [])
+        for names in (likely, *(others[at : at + _PACKS_AT_ONCE] for at in range(0, len(others), _PACKS_AT_ONCE))):
+            if code - here:
+                here |= PackCopier(self._remote, names).copy(code - here, self._local).keys()
+        self._lost |= code - here
+        return {key: item for key, item in hits.items() if isinstance(item, Failed) or item.digest in here}
+
+    def _push(self, results: Results, threads: int) -> None:
+        def is_new(group: str, job: str, item: Built | Failed) -> bool:
+            return self._seen[group].get(job) != item or (isinstance(item, Built) and item.digest in self._lost)
+
+        def add(group: str) -> None:
+            self._cache.add(group, groups[group])
+            self._cache.merge(group, groups[group])
+
+        self._remote.create()
+        self._read({group for group, _ in results})
+        groups = by_group({key: item for key, item in results.items() if is_new(*key, item)})
+        if code := dict.fromkeys(digest for group in groups.values() for digest in _code(group.values())):
+            with self._remote.claim() as claim:
+                remote = PackWriter(self._remote, claim)
+                there = remote.locate(code, thorough=False)
+                missing = [digest for digest in code if digest not in there]
+                # Packed here and copied as they are, so that nothing is compressed twice.
+                placed = self._local.locate(missing)
+                placed |= self._local.pack([(self._local.read(d) for d in missing if d not in placed)], threads)
+                PackCopier(self._local.store, set(placed.values()), trim=True).copy(missing, remote)
+        for_each(self._remote, add, groups)
+
+    def _read(self, groups: Collection[str]) -> None:
+        new = [group for group in groups if group not in self._seen]
+        self._seen.update(zip(new, for_each(self._remote, self._cache.read, new), strict=True))
+
+    @contextmanager
+    def _catch_error(self) -> Iterator[None]:
+        try:
+            yield
+        except StoreError as error:
+            self.trouble = error
+
+
+def _code(results: Collection[Built | Failed]) -> Iterator[str]:
+    return (item.digest for item in results if isinstance(item, Built))

@@ -44,8 +44,8 @@ def decode(data: bytes, kind: type[T], what: str, newest: int = FORMAT) -> T:
         raise damaged(what, str(error)) from None
 
 
-def decode_if_sound(data: bytes | None, kind: type[T], what: str) -> T | None:
-    """For a writer, who replaces a damaged document, but never a newer one."""
+def decode_if_valid(data: bytes | None, kind: type[T], what: str) -> T | None:
+    """Decode for a writer, which may replace a damaged document but never a newer one. None if absent or damaged."""
     try:
         return decode(data, kind, what) if data is not None else None
     except DamagedStoreError:

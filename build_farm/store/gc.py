@@ -2,29 +2,28 @@
 
 import re
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import compress
 
-from msgspec import Struct
-
-from build_farm.model.errors import DamagedStoreError, StoreError
-from build_farm.model.results import Collected
+from build_farm.model.errors import DamagedStoreError, StoreError, UsageError
+from build_farm.model.results import DEFAULT_AGE, DEFAULT_KEEP, Collected
 from build_farm.model.variants import Built
-from build_farm.store.backends.base import Stat, Storage
+from build_farm.store.backends.base import Storage
+from build_farm.store.backends.files import FileRemote
+from build_farm.store.backends.parallel import for_each
+from build_farm.store.backends.registry import Location, open_storage
+from build_farm.store.backends.remote import Part
 from build_farm.store.cache import segment_results
 from build_farm.store.claims import CLAIM_SECONDS, WORK_IN_PROGRESS, claimed, removing
-from build_farm.store.packs import Pack, open_pack
-from build_farm.store.parallel import for_each
-from build_farm.store.releases import layout_name, parse_layout, root_name
-from build_farm.store.store import Store
+from build_farm.store.pack_format import Pack
+from build_farm.store.refs import read_refs
+from build_farm.store.releases import parse_layout
 
 _HEX = "[0-9a-f]{64}"
 # In the order of removal, so that a kill never leaves a root without its layout, or a layout without its packs.
-_FOLDERS = {
-    "releases": rf"{_HEX}\.json",
-    "layouts": rf"{_HEX}\.json",
-    "notes": rf"{_HEX}\.json",
-    "signatures": rf"{_HEX}\.json",
+_FOLDERS: dict[str, str] = {
+    **dict.fromkeys(Part, rf"{_HEX}\.json"),
     "packs": _HEX,
     "cache": f"{_HEX}/{_HEX}",
     "staged": _HEX,
@@ -32,46 +31,40 @@ _FOLDERS = {
     "logs": r"[0-9a-f]{12}\..+",
     "claims": "(keep|remove)-[0-9a-f]{24}",
 }
-_DOCUMENTS = ("releases", "layouts", "notes", "signatures")
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 
-class _Survey(Struct):
-    garbage: dict[str, Stat]
-    kept: int
-    claimed_since: float | None
-
-
-def collect(store: Store, *, keep: int, age: float, dry_run: bool) -> Collected:
-    """Keep what the refs name, `keep` earlier releases of each, and all that is younger than `age` seconds."""
-    storage, now = store.storage, time.time()
-    expander = _survey(store, keep, age, now)
-    garbage = expander.garbage
+def gc(
+    *, store: Location = None, keep: int = DEFAULT_KEEP, older_than: str = DEFAULT_AGE, dry_run: bool = False
+) -> Collected:
+    """Remove all but what the refs name, `keep` earlier releases of each ref, and what is younger than `older_than`."""
+    if keep < 0:
+        raise UsageError(f"invalid --keep {keep}: give a number from 0.")
+    if not (match := re.fullmatch(r"0|(\d{1,9}(?:\.\d+)?) ?([smhdw])", older_than.strip())):
+        raise UsageError(f"invalid --older-than {older_than!r}: write 0, or a number with s, m, h, d or w, as in 7d.")
+    age = float(match[1]) * _SECONDS[match[2]] if match[1] else 0
+    storage, now = open_storage(store), time.time()
+    backend = FileRemote(storage).require_existing().require_writable()
+    garbage, kept, claimed_since = _survey(backend, keep, age, now)
     if garbage and not dry_run:
         with ExitStack() as stack:
-            check = _give_notice(storage, garbage, stack)
+            check = _post_notice(storage, garbage, stack)
 
             def remove(name: str) -> None:
                 check()
                 storage.delete(name)
 
-            # Writers see the notice from here on. This second look finds those who came before it.
-            expander = _survey(store, keep, age, now)
-            garbage = {name: stat for name, stat in garbage.items() if name in expander.garbage or _is_expendable(name)}
+            # Writers see the notice from here on. A second survey finds those that began before it.
+            confirmed, kept, claimed_since = _survey(backend, keep, age, now)
+            garbage = {name: size for name, size in garbage.items() if name in confirmed or _is_expendable(name)}
             for folder in _FOLDERS:
-                for_each(storage, remove, [name for name in garbage if _folder(name) == folder])
-    releases = tuple(_digest(name) for name in garbage if _folder(name) == "releases")
-    return Collected(
-        dry_run,
-        releases,
-        tuple(garbage),
-        sum(stat.size for stat in garbage.values()),
-        expander.kept,
-        expander.claimed_since,
-    )
+                for_each(storage, remove, _under(garbage, folder))
+    releases = tuple(map(_digest, _under(garbage, Part.ROOT)))
+    return Collected(dry_run, releases, tuple(garbage), sum(garbage.values()), kept, claimed_since)
 
 
-def _give_notice(storage: Storage, garbage: dict[str, Stat], stack: ExitStack) -> Callable[[], None]:
-    """The notice takes room, and a full store is when `gc` is needed most."""
+def _post_notice(storage: Storage, garbage: dict[str, int], stack: ExitStack) -> Callable[[], None]:
+    """Post the notice of removal. If the store is full, first make room by deleting expendable files."""
     names = set(map(_as_claimed, garbage))
     with suppress(StoreError):
         return stack.enter_context(removing(storage, names))
@@ -79,7 +72,7 @@ def _give_notice(storage: Storage, garbage: dict[str, Stat], stack: ExitStack) -
         for_each(storage, storage.delete, list(filter(_is_expendable, garbage)))
         return stack.enter_context(removing(storage, names))
     except StoreError as error:
-        largest = max(garbage, key=lambda name: garbage[name].size * (not _is_expendable(name)))
+        largest = max(garbage, key=lambda name: (not _is_expendable(name), garbage[name]))
         raise StoreError(
             f"gc must write a small file before it removes any: {error} If the store is full, delete {largest}, "
             "which no kept release needs, and run gc again."
@@ -87,79 +80,70 @@ def _give_notice(storage: Storage, garbage: dict[str, Stat], stack: ExitStack) -
 
 
 def _is_expendable(name: str) -> bool:
-    """No writer is harmed if it goes unannounced."""
-    return _folder(name) in ("cache", "logs", "tmp")
+    """Whether a file may be deleted without notice to writers."""
+    return name.startswith(("cache/", "logs/", "tmp/"))
 
 
-def _survey(store: Store, keep: int, age: float, now: float) -> _Survey:
-    storage = store.storage
+def _survey(store: FileRemote, keep: int, age: float, now: float) -> tuple[dict[str, int], int, float | None]:
+    """Return the size of each unneeded file, the number of releases kept, and when the oldest running writer began."""
     # Claims, then refs, then files: a writer gives up its claim only after it has moved its ref.
-    needed, since = claimed(storage, now)
-    named = {digest for ref in _pointers(store) for digest in ref[: 1 + keep]}
+    needed, since = claimed(store.storage, now)
+    with _abort_on_damage():
+        releases = {digest for ref in read_refs(store) for digest in (ref.release, *ref.history[:keep])}
     files = {
         f"{folder}/{name}": stat
         for folder, pattern in _FOLDERS.items()
-        for name, stat in storage.scan(folder).items()
+        for name, stat in store.storage.scan(folder).items()
         if re.fullmatch(pattern, name)
     }
-    old = min(now - age, since)
-    needed |= {name for name, stat in files.items() if stat.modified >= old}
-    releases = named | {_digest(name) for name in needed if _folder(name) in ("releases", "layouts")}
-    documents = [name for name in files if _folder(name) in _DOCUMENTS]
-    needed |= {name for name in documents if _digest(name) in releases}
-    for packs in for_each(storage, lambda digest: _packs(storage, digest, root_name(digest) in files), releases):
-        needed |= packs
-    needed |= {name for name in files if _folder(name) == "claims" and now - files[name].modified < CLAIM_SECONDS}
-    needed |= {name for name in files if _as_claimed(name) in needed}
-    needed |= _useful_segments(storage, files, needed)
-    garbage = {name: stat for name, stat in files.items() if name not in needed}
-    return _Survey(garbage, sum(root_name(digest) in files for digest in releases), since if since < now else None)
+    needed |= {name for name, stat in files.items() if stat.modified >= min(now - age, since)}
+    releases.update(map(_digest, _under(needed, Part.ROOT, Part.LAYOUT)))
+    needed |= {part.path(digest) for digest in releases for part in Part}
+    needed.update(*for_each(store, lambda digest: _packs(store, digest, Part.ROOT.path(digest) in files), releases))
+    needed |= {name for name in _under(files, "claims") if now - files[name].modified < CLAIM_SECONDS}
+    needed = {name for name in files if name in needed or _as_claimed(name) in needed}
+    needed |= _useful_segments(store, _under(files.keys() - needed, "cache"), needed)
+    garbage = {name: stat.size for name, stat in files.items() if name not in needed}
+    return garbage, len(_under(needed, Part.ROOT)), since if since < now else None
 
 
-def _pointers(store: Store) -> list[tuple[str, ...]]:
-    try:
-        pointers = for_each(store.storage, store.pointer, store.refs())
-    except DamagedStoreError as error:
-        raise _unsafe(error) from None
-    return [(pointer.release, *pointer.history) for pointer in pointers if pointer]
-
-
-def _packs(storage: Storage, digest: str, has_root: bool) -> set[str]:
-    data = storage.read(layout_name(digest))
-    # Another `gc` may have just taken both.
-    if data is None and not (has_root and storage.read(root_name(digest))):
+def _packs(store: FileRemote, digest: str, has_root: bool) -> set[str]:
+    data = store.get_release(digest, Part.LAYOUT)
+    # Another `gc` may have just removed both.
+    if data is None and not (has_root and store.get_release(digest, Part.ROOT)):
         return set()
-    try:
+    with _abort_on_damage():
         return {f"packs/{name}" for names in parse_layout(digest, data).values() for name in names}
-    except DamagedStoreError as error:
-        raise _unsafe(error) from None
 
 
-def _useful_segments(storage: Storage, files: dict[str, Stat], needed: set[str]) -> set[str]:
-    """The old segments of the build cache that lead to a code object which stays."""
+def _useful_segments(store: FileRemote, segments: list[str], kept: set[str]) -> set[str]:
+    """Select the segments of the build cache that refer to a kept code object."""
 
-    def blobs(name: str) -> list[str]:
-        pack = open_pack(name.removeprefix("packs/"), storage.open(name))
-        return list(pack.places()) if isinstance(pack, Pack) else []
+    def blobs(name: str) -> Iterable[str]:
+        with suppress(DamagedStoreError):
+            return list(Pack(name.removeprefix("packs/"), store).places())
+        return ()
 
     def is_useful(name: str) -> bool:
-        results = segment_results(name, storage.read(name))
+        results = segment_results(name, store.storage.read(name))
         return results is None or any(isinstance(item, Built) and item.digest in code for item in results.values())
 
-    if not (segments := [name for name in files if _folder(name) == "cache" and name not in needed]):
+    if not segments:
         return set()
-    kept = needed & files.keys()
-    code = {_digest(name) for name in kept if _folder(name) == "staged"}
-    code.update(*for_each(storage, blobs, [name for name in kept if _folder(name) == "packs"]))
-    return {name for name, useful in zip(segments, for_each(storage, is_useful, segments), strict=True) if useful}
+    code = set(map(_digest, _under(kept, "staged"))).union(*for_each(store, blobs, _under(kept, "packs")))
+    return set(compress(segments, for_each(store, is_useful, segments)))
 
 
-def _unsafe(error: DamagedStoreError) -> DamagedStoreError:
-    return DamagedStoreError(f"gc removed nothing, since it cannot tell what is needed: {error}")
+@contextmanager
+def _abort_on_damage() -> Iterator[None]:
+    try:
+        yield
+    except DamagedStoreError as error:
+        raise DamagedStoreError(f"gc removed nothing, since it cannot tell what is needed: {error}") from None
 
 
-def _folder(name: str) -> str:
-    return name.partition("/")[0]
+def _under(names: Iterable[str], *folders: str) -> list[str]:
+    return [name for name in names if name.partition("/")[0] in folders]
 
 
 def _digest(name: str) -> str:
@@ -167,4 +151,4 @@ def _digest(name: str) -> str:
 
 
 def _as_claimed(name: str) -> str:
-    return WORK_IN_PROGRESS if _folder(name) in ("staged", "tmp") else name
+    return WORK_IN_PROGRESS if name.startswith(("staged/", "tmp/")) else name

@@ -1,23 +1,61 @@
-"""Writing a release: its objects and shards, then its layout, then its root. The caller moves refs last."""
+"""A build's output: code objects are staged as they arrive, then packed and published as a release."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 
-from build_farm.model.encoding import digest_of
-from build_farm.model.errors import StoreError
-from build_farm.model.release import FORMAT, RELEASE_FORMAT, Root, Shard, ShardRef
+import zstandard
+
+from build_farm.model.encoding import digest_of, hex_of
+from build_farm.model.errors import DamagedStoreError
+from build_farm.model.release import RELEASE_FORMAT, Root, Shard, ShardRef
 from build_farm.model.targets import Target
 from build_farm.model.variants import Toolchain
 from build_farm.store.backends.base import Storage
+from build_farm.store.backends.files import FileRemote
 from build_farm.store.claims import Claim
-from build_farm.store.documents import decode, decode_if_sound, encode
-from build_farm.store.objects import Objects
-from build_farm.store.pack_transfer import consolidated
-from build_farm.store.releases import Layout, Notes, document_names, layout_name, notes_name, root_name, signatures_name
-from build_farm.store.trust import Signature, add_signatures
+from build_farm.store.documents import damaged, decompress, encode
+from build_farm.store.pack_copier import merge_small_packs
+from build_farm.store.pack_writer import PackWriter
+from build_farm.store.releases import write_release
 
 
-class VanishedError(StoreError):
-    """A pack that a release was to reuse is gone."""
+class Objects(PackWriter):
+    """The code objects of the store that a build works in, whether staged or packed."""
+
+    def __init__(self, storage: Storage, claim: Claim) -> None:
+        super().__init__(FileRemote(storage), claim)
+        self.storage = storage
+
+    def stage(self, code: bytes) -> None:
+        self.storage.write(f"staged/{hex_of(digest_of(code))}", zstandard.compress(code), durable=False)
+
+    def unstage(self, digests: Iterable[str]) -> None:
+        for name in set(self.storage.scan("staged")).intersection(map(hex_of, digests)):
+            self.storage.delete(f"staged/{name}")
+
+    def sound(self, digests: Collection[str]) -> set[str]:
+        """Return those of `digests` that are present and intact."""
+        # Staged ones first: a concurrent build packs them before it deletes them.
+        names = self.storage.scan("staged")
+        staged = {digest for digest in digests if hex_of(digest) in names and self._staged(digest)}
+        return staged | self.locate(set(digests) - staged).keys()
+
+    def read(self, digest: str) -> bytes:
+        if code := self._staged(digest):
+            return code
+        # A concurrent build has packed it, most likely with its neighbours, so try the open packs first.
+        known = [name for name, pack in self._packs.items() if self._intact.get(name) and digest in pack.places()]
+        for name in known or self.locate([digest]).values():
+            if code := self.opened(name).read(digest):
+                return code
+        raise damaged(digest, "it went missing during the build")
+
+    def _staged(self, digest: str) -> bytes | None:
+        file = self.storage.open(f"staged/{hex_of(digest)}")
+        with suppress(DamagedStoreError):
+            if file and digest_of(code := decompress(file.read(0, file.size), digest)) == digest:
+                return code
+        return None
 
 
 def publish(
@@ -30,70 +68,29 @@ def publish(
     messages: Mapping[str, str],
     threads: int,
 ) -> str:
-    """Store a release whose code objects are all staged or packed, and return its digest."""
+    """Store a release whose code objects are all staged or packed, and return its digest. No ref is moved."""
     ordered = tuple(sorted(set(targets), key=lambda target: target.name))
     refs: list[ShardRef] = []
     packs = {}
     for target in ordered:
-        own = [(shard, encode(shard)) for shard in shards if shard.target == target.name]
-        indexed = sorted(((_ref(shard, data), shard, data) for shard, data in own), key=lambda item: item[0])
+        indexed = sorted((_index(shard) for shard in shards if shard.target == target.name), key=lambda item: item[0])
         refs += [ref for ref, _, _ in indexed]
         code = list(dict.fromkeys(v.built.digest for _, shard, _ in indexed for v in shard.variants))
         packed = objects.locate({*code, *(ref.digest for ref, _, _ in indexed)})
         # A shard has a frame to itself, so that reading it decompresses no code.
         groups: list[Iterable[bytes]] = [[data] for ref, _, data in indexed if ref.digest not in packed]
         groups.append(objects.read(digest) for digest in code if digest not in packed)
-        packs[target.name] = consolidated(objects, packed | objects.pack(groups, threads))
+        packs[target.name] = merge_small_packs(objects, packed | objects.pack(groups, threads))
         objects.unstage(code)
     root = encode(Root(RELEASE_FORMAT, name, tuple(sorted(set(toolchains))), ordered, tuple(refs)))
-    commit(objects, root, packs, messages)
+    write_release(objects.store, objects.claim, root, packs, messages)
     return digest_of(root)
 
 
-def commit(
-    objects: Objects,
-    root: bytes,
-    packs: Mapping[str, Collection[str]],
-    messages: Mapping[str, str],
-    signatures: Sequence[Signature] = (),
-) -> Collection[str]:
-    """Make a release of packs that are in the store. Returns all its targets that the store now holds."""
-    storage, digest = objects.storage, digest_of(root)
-    secure(storage, objects.claim, digest, packs)
-    layout = {target: tuple(sorted(names)) for target, names in packs.items()}
-    known = {target.name for target in decode(root, Root, root_name(digest)).targets}
-    held = layout
-
-    def merged(data: bytes | None) -> bytes:
-        nonlocal held
-        old = decode_if_sound(data, Layout, layout_name(digest))
-        # Listed after the layout was read, since another push may have just added a target.
-        present = storage.scan("packs").keys() if old and old.packs.keys() - layout.keys() else set()
-        others = {t: names for t, names in (old.packs if old else {}).items() if t in known and present >= set(names)}
-        held = others | layout
-        return encode(Layout(FORMAT, held))
-
-    if messages:
-        storage.update(notes_name(digest), lambda _: encode(Notes(FORMAT, dict(messages))))
-    if signatures or storage.read(signatures_name(digest)) is not None:
-        add_signatures(storage, digest, signatures)
-    storage.update(layout_name(digest), merged)
-    storage.update(root_name(digest), lambda _: root)
-    return held.keys()
-
-
-def secure(storage: Storage, claim: Claim, digest: str, packs: Mapping[str, Collection[str]]) -> None:
-    """Claim a release's files, and then check that its packs are still there."""
-    names = {name for own in packs.values() for name in own}
-    claim.keep([*document_names(digest), *(f"packs/{name}" for name in names)])
-    if gone := names - storage.scan("packs").keys():
-        raise VanishedError(f"packs/{min(gone)} is gone from {storage.location}. Push, fetch or build {digest} again.")
-
-
-def _ref(shard: Shard, data: bytes) -> ShardRef:
-    kernel = shard.kernel
+def _index(shard: Shard) -> tuple[ShardRef, Shard, bytes]:
+    """Return the shard's entry in the root, the shard, and its bytes."""
+    kernel, data = shard.kernel, encode(shard)
     origins = [*(o for variant in shard.variants for o in variant.origins), *(item.origin for item in shard.dropped)]
-    entries = tuple(sorted({origin.entry for origin in origins}))
-    return ShardRef(
-        shard.target, kernel.name, kernel.module, kernel.source, digest_of(data), entries, len(shard.variants)
-    )
+    entries, count = tuple(sorted({origin.entry for origin in origins})), len(shard.variants)
+    ref = ShardRef(shard.target, kernel.name, kernel.module, kernel.source, digest_of(data), entries, count)
+    return ref, shard, data

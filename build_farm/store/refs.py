@@ -1,64 +1,100 @@
-"""Pointing refs at releases that a store already holds."""
+"""Moving, listing and removing refs."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from build_farm.model.errors import ReleaseNotFoundError, StoreError, UsageError
-from build_farm.model.release import FORMAT, Ref
+from build_farm.model.release import Ref, parse_ref
 from build_farm.model.results import Tag
-from build_farm.store.claims import Claim
-from build_farm.store.parallel import for_each
-from build_farm.store.publish import secure
-from build_farm.store.releases import StoredRelease
-from build_farm.store.store import Pointer, Store
+from build_farm.store.backends.parallel import for_each
+from build_farm.store.backends.remote import Pointer, Remote
+from build_farm.store.releases import claim_release
+from build_farm.store.store import Location, Store, not_found, open_existing, open_store
+
+_MAX_HISTORY = 100
 
 
-def tags(store: Store, name: str | None) -> list[Tag]:
-    refs = [ref for ref in store.refs() if name in (None, ref.name)]
+def move_ref(store: Remote, ref: Ref, digest: str) -> Tag:
+    """Point a ref at a release, and add the previous one to its history. The caller must have claimed the release."""
+    new = Pointer(digest)
+
+    def move(old: Pointer | None) -> Pointer:
+        nonlocal new
+        earlier = (old.release, *old.history) if old else ()
+        new = Pointer(digest, tuple(item for item in earlier if item != digest)[:_MAX_HISTORY])
+        return new
+
+    store.set_ref(ref, move)
+    return Tag(str(ref), digest, new.history)
+
+
+def read_refs(store: Remote, name: str | None = None) -> list[Tag]:
+    refs = [ref for ref in store.list_refs() if name in (None, ref.name)]
     if name and not refs:
-        raise store.not_found(name)
-    pointers = zip(refs, for_each(store.storage, store.pointer, refs), strict=True)
+        raise not_found(store, name)
+    pointers = zip(refs, for_each(store, store.resolve, refs), strict=True)
     return [Tag(str(ref), pointer.release, pointer.history) for ref, pointer in pointers if pointer]
 
 
-def tag(store: Store, source: str, ref: Ref) -> Tag:
-    with _secured(store, store.release(source).digest, ref) as release:
-        moved = store.move(ref, release.digest)
-    return Tag(str(ref), moved.release, moved.history)
+def tags(name: str | None = None, *, store: Location = None) -> list[Tag]:
+    """List every ref, or those of one NAME."""
+    return read_refs(open_existing(store), name)
 
 
-def roll_back(store: Store, ref: Ref) -> Tag:
-    if (current := store.pointer(ref)) is None:
-        raise store.not_found(str(ref))
+def tag(ref: str, as_: str, *, store: Location = None) -> Tag:
+    """Point `as_`, which is NAME or NAME:TAG, at the release that `ref` names."""
+    opened = open_store(store)
+    backend, moved, digest = opened.backend.require_writable(), _movable(as_), opened.release(ref).digest
+    with _claimed(opened, digest, moved):
+        return move_ref(backend, moved, digest)
+
+
+def untag(ref: str, *, store: Location = None) -> None:
+    """Remove a ref, so that `gc` may remove its releases."""
+    if not (backend := open_existing(store).require_writable()).delete_ref(_movable(ref)):
+        raise not_found(backend, ref)
+
+
+def rollback(ref: str, *, store: Location = None) -> Tag:
+    """Point a ref at the release that it named before. Each call goes one step further back."""
+    opened = open_store(store)
+    backend, moved = opened.backend.require_writable(), _movable(ref)
+    if (current := backend.resolve(moved)) is None:
+        raise not_found(backend, ref)
     if not current.history:
         raise UsageError(f"{ref} has named no other release in this store. Point it at one with `build-farm tag`.")
-    earlier = Pointer(FORMAT, current.history[0], current.history[1:])
+    earlier = Pointer(current.history[0], current.history[1:])
 
-    def back(old: Pointer | None) -> Pointer:
-        # It is `earlier` already where the answer to our own write was lost.
+    def step_back(old: Pointer | None) -> Pointer:
+        # It is already `earlier` if our write succeeded but its response was lost.
         if old not in (current, earlier):
             raise StoreError(f"{ref} was moved meanwhile, so it was not rolled back. See `build-farm tags`.")
         return earlier
 
     try:
-        with _secured(store, earlier.release, ref):
-            store.change(ref, back)
+        with _claimed(opened, earlier.release, moved):
+            backend.set_ref(moved, step_back)
     except ReleaseNotFoundError:
         raise ReleaseNotFoundError(
             f"{ref} named {earlier.release} before, which is no longer in this store. Fetch or build it again, and "
             "give `gc` a larger --keep."
         ) from None
-    return Tag(str(ref), earlier.release, earlier.history)
+    return Tag(str(moved), earlier.release, earlier.history)
+
+
+def _movable(text: str) -> Ref:
+    if isinstance(ref := parse_ref(text), str):
+        raise UsageError(f"{text} is a digest, which never moves. Write NAME or NAME:TAG.")
+    return ref
 
 
 @contextmanager
-def _secured(store: Store, digest: str, ref: Ref) -> Iterator[StoredRelease]:
-    with Claim(store.storage) as claim:
-        secure(store.storage, claim, digest, {})
-        release = store.release(digest)  # Only now that `gc` can no longer take it.
-        if release.root.name != ref.name:
-            raise UsageError(
-                f"{digest} is a release of `{release.root.name}`, so its tags are {release.root.name}:TAG."
-            )
-        secure(store.storage, claim, digest, release.layout)
-        yield release
+def _claimed(store: Store, digest: str, ref: Ref) -> Iterator[None]:
+    """Protect a release from `gc`, and check that `ref` may name it."""
+    with store.backend.claim() as claim:
+        claim_release(store.backend, claim, digest, {})
+        release = store.release(digest)  # Read only now that `gc` cannot remove it.
+        if (name := release.root.name) != ref.name:
+            raise UsageError(f"{digest} is a release of `{name}`, so its tags are {name}:TAG.")
+        claim_release(store.backend, claim, digest, release.layout)
+        yield

@@ -1,98 +1,67 @@
-"""Reading one release from a store. Every byte is checked against the digest that led to it."""
+"""Reading and writing one release. Every byte that is read is checked against the digest that led to it."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
+from itertools import chain
 
-from msgspec import Struct
+from build_farm.model.encoding import digest_of, is_digest
+from build_farm.model.errors import DamagedStoreError, NewerFormatError, StoreError
+from build_farm.model.release import FORMAT, Root, Shard, ShardRef
+from build_farm.store.backends.base import Change
+from build_farm.store.backends.remote import Part, Remote
+from build_farm.store.claims import Claim
+from build_farm.store.documents import REPAIR, Versioned, damaged, decode, decode_if_valid, encode
+from build_farm.store.pack_format import Pack
+from build_farm.store.trust import Signature, adding_signatures
 
-from build_farm.model.encoding import digest_of, hex_of, is_digest
-from build_farm.model.errors import DamagedStoreError, NewerFormatError
-from build_farm.model.release import Root, Shard, ShardRef
-from build_farm.store.backends.base import OpenFile, Storage, UnlistableError
-from build_farm.store.documents import REPAIR, damaged, decode
-from build_farm.store.packs import Pack, open_pack
+
+class MissingPackError(StoreError):
+    """A pack that a release was about to reuse is gone."""
 
 
-class Layout(Struct, frozen=True):
-    """Which targets of a release a store holds, and in which packs. It is no part of the release's digest."""
+class _Layout(Versioned, frozen=True):
+    """Which targets of a release a store holds, and in which packs."""
 
-    format: int
     packs: dict[str, tuple[str, ...]]
 
 
-class Notes(Struct, frozen=True):
-    """What the build said of each dropped variant, by its id. It is no part of the release's digest."""
+class _Notes(Versioned, frozen=True):
+    """The build's message for each dropped variant, by its id."""
 
-    format: int
     messages: dict[str, str]
 
 
-def notes_name(digest: str) -> str:
-    return f"notes/{hex_of(digest)}.json"
-
-
-def root_name(digest: str) -> str:
-    return f"releases/{hex_of(digest)}.json"
-
-
-def layout_name(digest: str) -> str:
-    return f"layouts/{hex_of(digest)}.json"
-
-
-def signatures_name(digest: str) -> str:
-    return f"signatures/{hex_of(digest)}.json"
-
-
-def document_names(digest: str) -> list[str]:
-    return [root_name(digest), layout_name(digest), notes_name(digest), signatures_name(digest)]
-
-
-def pack_names(storage: Storage) -> list[str]:
-    return [name for name in storage.scan("packs") if is_digest(f"sha256:{name}")]
-
-
-def parse_layout(digest: str, data: bytes | None) -> dict[str, tuple[str, ...]]:
-    if data is None:
-        raise damaged(layout_name(digest), "it is missing")
-    layout = decode(data, Layout, layout_name(digest)).packs
-    if not all(is_digest(f"sha256:{name}") for names in layout.values() for name in names):
-        raise damaged(layout_name(digest), "it lists a name that is no pack's")
-    if not layout:
-        raise damaged(layout_name(digest), "it lists no target")
-    return layout
-
-
 class StoredRelease:
-    def __init__(self, storage: Storage, digest: str, root: bytes, signed_by: str | None) -> None:
+    def __init__(self, storage: Remote, digest: str, root: bytes, signed_by: str | None) -> None:
         self.digest = digest
         self.signed_by = signed_by
         self.storage = storage
         self.location = storage.location
         self.root_bytes = root
-        self._packs: dict[str, Pack | DamagedStoreError] = {}
-        self._files: dict[str, OpenFile | None] = {}
+        self._packs: dict[str, Pack] = {}
         if digest_of(root) != digest:
-            # A later format may be told apart even so, and that is the more useful thing to hear.
-            decode(root, Root, root_name(digest))
-            raise damaged(root_name(digest), f"its bytes do not match {digest}")
-        self.root = decode(root, Root, root_name(digest))
-        self.layout = parse_layout(digest, storage.read(layout_name(digest)))
+            if not signed_by:  # If it is of a newer format, that is the more useful error.
+                decode(root, Root, Part.ROOT.path(digest))
+            raise damaged(Part.ROOT.path(digest), f"its bytes do not match {digest}")
+        self.root = decode(root, Root, Part.ROOT.path(digest))
+        self.layout = parse_layout(digest, storage.get_release(digest, Part.LAYOUT))
         if not self.layout.keys() <= {target.name for target in self.root.targets}:
-            raise damaged(layout_name(digest), "it lists a target that the release lacks")
+            raise damaged(Part.LAYOUT.path(digest), "it lists a target that the release lacks")
 
     def hold(self) -> None:
-        """Open every file of the release now, so that it stays readable if `gc` removes it."""
+        """Open every file of a local release now, so that it stays readable if `gc` removes it."""
         if not self.storage.remote:
-            packs = (f"packs/{name}" for names in self.layout.values() for name in names)
-            self._files = {name: self.storage.open(name) for name in {notes_name(self.digest), *packs}}
+            _ = self._notes
+            for name in chain(*self.layout.values()):
+                with suppress(NewerFormatError, DamagedStoreError):  # Raised again if the pack is needed.
+                    self._pack(name)
 
     def messages(self) -> dict[str, str]:
-        name = notes_name(self.digest)
-        data = file.read(0, file.size) if (file := self._files.get(name)) else self.storage.read(name)
-        return decode(data, Notes, name).messages if data else {}
+        return decode(self._notes, _Notes, Part.NOTES.path(self.digest)).messages if self._notes else {}
 
     def held(self) -> list[ShardRef]:
-        """The shards of the targets that this store holds."""
+        """List the shards of the targets that this store holds."""
         return [shard for shard in self.root.shards if shard.target in self.layout]
 
     def shard(self, ref: ShardRef) -> Shard:
@@ -100,31 +69,80 @@ class StoredRelease:
 
     def blob(self, digest: str, target: str) -> bytes:
         if not is_digest(digest):
-            raise damaged(f"the release {self.digest}", f"it names {digest!r}, which is no digest")
-        trouble: list[Exception] = []
-        for pack, listed in self._candidates(target):
+            raise damaged(f"the release {self.digest}", f"it holds the invalid digest {digest!r}")
+        errors = []
+        for name in self.layout.get(target, ()):
             try:
-                if isinstance(pack, DamagedStoreError):
-                    trouble += [pack] if listed else []
-                elif (blob := pack.read(digest)) is not None:
+                if (blob := self._pack(name).read(digest)) is not None:
                     return blob
             except DamagedStoreError as error:
-                trouble.append(error)
-        why = str(trouble[0]) if trouble else f"no pack lists it, so one is damaged or missing. {REPAIR}"
+                errors.append(str(error))
+        # Another build may have packed an intact copy since the layout was written.
+        for name in chain(*self.storage.known_packs()):
+            with suppress(NewerFormatError, DamagedStoreError):
+                if (blob := Pack(name, self.storage).read(digest)) is not None:
+                    return blob
+        why = errors[0] if errors else f"no pack lists it, so one is damaged or missing. {REPAIR}"
         raise DamagedStoreError(why if digest in why else f"{digest} cannot be read: {why}")
 
-    def _candidates(self, target: str) -> Iterator[tuple[Pack | DamagedStoreError, bool]]:
-        listed = self.layout.get(target, ())
-        for name in listed:
-            yield self._pack(name), True
-        # Another build may have packed a sound copy since the layout was written.
-        with suppress(UnlistableError):
-            for name in pack_names(self.storage):
-                with suppress(NewerFormatError):
-                    yield open_pack(name, self.storage.open(f"packs/{name}")), False
+    @cached_property
+    def _notes(self) -> bytes | None:
+        return self.storage.get_release(self.digest, Part.NOTES)
 
-    def _pack(self, name: str) -> Pack | DamagedStoreError:
-        if not isinstance(self._packs.get(name), Pack):
-            file = self._files.pop(f"packs/{name}", None) or self.storage.open(f"packs/{name}")
-            self._packs[name] = open_pack(name, file)
+    def _pack(self, name: str) -> Pack:
+        if name not in self._packs:
+            self._packs[name] = Pack(name, self.storage)
         return self._packs[name]
+
+
+def parse_layout(digest: str, data: bytes | None) -> dict[str, tuple[str, ...]]:
+    what = Part.LAYOUT.path(digest)
+    if data is None:
+        raise damaged(what, "it is missing")
+    layout = decode(data, _Layout, what).packs
+    if not all(is_digest(f"sha256:{name}") for name in chain(*layout.values())):
+        raise damaged(what, "it lists an invalid pack name")
+    if not layout:
+        raise damaged(what, "it lists no target")
+    return layout
+
+
+def write_release(
+    store: Remote,
+    claim: Claim,
+    root: bytes,
+    packs: Mapping[str, Collection[str]],
+    messages: Mapping[str, str],
+    signatures: Sequence[Signature] = (),
+) -> Collection[str]:
+    """Write the documents of a release whose packs are in the store. Return all its targets that the store holds."""
+    digest = digest_of(root)
+    claim_release(store, claim, digest, packs)
+    held = layout = {target: tuple(sorted(names)) for target, names in packs.items()}
+    other_targets = {target.name for target in decode(root, Root, Part.ROOT.path(digest)).targets} - layout.keys()
+
+    def merge_layouts(data: bytes | None) -> bytes:
+        nonlocal held
+        old = decode_if_valid(data, _Layout, Part.LAYOUT.path(digest))
+        others = {target: names for target, names in old.packs.items() if target in other_targets} if old else {}
+        # Tested after the layout was read, since another push may have just added a target.
+        present = store.has_packs(set(chain(*others.values())))
+        held = {target: names for target, names in others.items() if present >= set(names)} | layout
+        return encode(_Layout(FORMAT, held))
+
+    changes: dict[Part, Change] = {}
+    if messages:
+        changes[Part.NOTES] = lambda _: encode(_Notes(FORMAT, dict(messages)))
+    if signatures or store.get_release(digest, Part.SIGNATURES) is not None:
+        changes[Part.SIGNATURES] = adding_signatures(digest, signatures)
+    # The root comes last, since the release exists once it does.
+    store.put_release(digest, changes | {Part.LAYOUT: merge_layouts, Part.ROOT: lambda _: root})
+    return held.keys()
+
+
+def claim_release(store: Remote, claim: Claim, digest: str, packs: Mapping[str, Collection[str]]) -> None:
+    """Claim a release's files, and then check that its packs still exist."""
+    names = set(chain(*packs.values()))
+    claim.keep([*(part.path(digest) for part in Part), *(f"packs/{name}" for name in names)])
+    if gone := names - store.has_packs(names):
+        raise MissingPackError(f"packs/{min(gone)} is gone from {store.location}. Push, fetch or build {digest} again.")

@@ -1,40 +1,49 @@
-"""Ed25519 keys as PEM, the form that `openssl genpkey -algorithm ed25519` writes too."""
+"""Signing with Ed25519. Keys are PEM, as `openssl genpkey -algorithm ed25519` writes them."""
 
 import os
+import pathlib
 import re
 from collections.abc import Iterable
-from pathlib import Path
 
 from build_farm.model.errors import UsageError
+from build_farm.model.results import Signed
+from build_farm.store.backends.remote import Part
+from build_farm.store.releases import StoredRelease
+from build_farm.store.store import Location, Store, open_existing
+from build_farm.store.trust import KEY_VARIABLE, Path, Signature, adding_signatures, signing_key, statement
 
 try:
     from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
     from cryptography.hazmat.primitives import serialization
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 except ModuleNotFoundError:
-    raise UsageError("signatures need `cryptography`, which this install lacks. Install it.") from None
+    raise UsageError("signatures need `cryptography`, which is not installed. Install it.") from None
 
 _PEM = serialization.Encoding.PEM
-_BEGIN = "-----BEGIN"
 
 
-class Signer:
-    def __init__(self, source: str) -> None:
-        """`source` is a file, or the PEM text itself."""
-        what, text = _content(source)
-        try:
-            key = serialization.load_pem_private_key(text, None)
-        except TypeError:
-            raise UsageError(f"{what} has a passphrase. Decrypt it with `openssl pkey`.") from None
-        except (ValueError, UnsupportedAlgorithm):
-            key = None
-        if not isinstance(key, Ed25519PrivateKey):
-            raise UsageError(f"{what} is no private Ed25519 key. Name the .key file of `build-farm keygen`.")
-        self._key = key
-        self.public = key.public_key().public_bytes_raw().hex()
+def sign(ref: str, key: Path | None, store: Location) -> Signed:
+    if not (source := signing_key(key)):
+        raise UsageError(f"name the private key with --key, or in ${KEY_VARIABLE}.")
+    release = Store(open_existing(store).require_writable()).release(ref)
+    signature = make_signature(release, source)
+    release.storage.put_release(release.digest, {Part.SIGNATURES: adding_signatures(release.digest, [signature])})
+    return Signed(release.digest, signature.key)
 
-    def sign(self, message: bytes) -> str:
-        return self._key.sign(message).hex()
+
+def make_signature(release: StoredRelease, source: str) -> Signature:
+    """Sign a release. `source` is the private key's file, or its PEM text."""
+    what, text = _content(source)
+    try:
+        key = serialization.load_pem_private_key(text, None)
+    except TypeError:
+        raise UsageError(f"{what} has a passphrase. Decrypt it with `openssl pkey`.") from None
+    except (ValueError, UnsupportedAlgorithm):
+        key = None
+    if not isinstance(key, Ed25519PrivateKey):
+        raise UsageError(f"{what} is not a private Ed25519 key. Name the .key file of `build-farm keygen`.")
+    name = release.root.name
+    return Signature(key.public_key().public_bytes_raw().hex(), name, key.sign(statement(name, release.digest)).hex())
 
 
 def is_signed(public: str, signature: str, message: bytes) -> bool:
@@ -46,12 +55,12 @@ def is_signed(public: str, signature: str, message: bytes) -> bool:
 
 
 def read_public(sources: Iterable[str]) -> frozenset[str]:
-    """The keys, in hex, of these files, PEM texts, and folders of .pub and .pem files."""
+    """Read public keys, as hex, from files, PEM texts, and folders of .pub and .pem files."""
     keys: set[str] = set()
     for source in sources:
         files = [source]
         if os.path.isdir(source):
-            files = sorted(str(path) for path in Path(source).glob("[!.]*") if path.suffix in (".pub", ".pem"))
+            files = sorted(str(path) for path in pathlib.Path(source).glob("[!.]*") if path.suffix in (".pub", ".pem"))
             if not files:
                 raise UsageError(f"the folder of trusted keys {source} has no .pub or .pem file. Add one.")
         for file in files:
@@ -59,7 +68,7 @@ def read_public(sources: Iterable[str]) -> frozenset[str]:
     return frozenset(keys)
 
 
-def generate(name: str) -> str:
+def keygen(name: str) -> str:
     """Write NAME.key, which only its owner can read, and NAME.pub. Returns the public key in hex."""
     key = Ed25519PrivateKey.generate()
     private = key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
@@ -82,19 +91,19 @@ def _public(what: str, text: bytes) -> list[str]:
         keys = [serialization.load_pem_public_key(block) for block in blocks]
     except (ValueError, UnsupportedAlgorithm):
         keys = []
-    found = [key.public_bytes_raw().hex() for key in keys if isinstance(key, Ed25519PublicKey)]
-    if not found or len(found) < len(keys):
-        raise UsageError(f"{what} is no public Ed25519 key. Name the .pub file of `build-farm keygen`.")
-    return found
+    ed25519 = [key.public_bytes_raw().hex() for key in keys if isinstance(key, Ed25519PublicKey)]
+    if not ed25519 or len(ed25519) < len(keys):
+        raise UsageError(f"{what} is not a public Ed25519 key. Name the .pub file of `build-farm keygen`.")
+    return ed25519
 
 
 def _content(source: str) -> tuple[str, bytes]:
-    """What to call a key, and its text. A value that is no file may be a mangled secret, so it is not repeated."""
-    if _BEGIN in source:
+    """Return a key's name for messages, and its text. A path that may be a mangled secret is never shown."""
+    if "-----BEGIN" in source:
         return "the key given as text", source.replace("\\n", "\n").encode(errors="replace")
     try:
         with open(os.path.expanduser(source), "rb") as file:
             return source, file.read(2**20)
     except OSError as error:
-        shown = source if re.search(r"\.\w{1,4}$", source) or len(source) < 40 else "that was named"
+        shown = source if re.search(r"\.\w{1,4}$", source) or len(source) < 40 else "that was given"
         raise UsageError(f"cannot read the key file {shown}: {error.strerror}. Check its path.") from None

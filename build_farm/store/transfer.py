@@ -1,23 +1,31 @@
-"""Copying a release from one store to another: what `push`, `fetch` and `bundle` all do."""
+"""Copying a release from one store to another: `push`, `fetch` and `bundle`."""
 
-from collections.abc import Collection, Sequence
+import os
+import tempfile
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from build_farm.model.encoding import is_digest
 from build_farm.model.errors import DamagedStoreError, UsageError, did_you_mean, listing
-from build_farm.model.release import Ref, ShardRef
+from build_farm.model.release import RELEASE_FORMAT, Ref, parse_ref
 from build_farm.model.results import Transfer, TransferProgress
-from build_farm.store.backends.base import Storage
-from build_farm.store.claims import Claim
+from build_farm.store.backends.bundle import write_bundle
+from build_farm.store.backends.directory import os_errors
+from build_farm.store.backends.registry import Location, open_remote
+from build_farm.store.backends.remote import Remote
 from build_farm.store.documents import decode
-from build_farm.store.objects import Objects
-from build_farm.store.pack_transfer import Haul, Hauled, consolidated
-from build_farm.store.publish import VanishedError, commit
-from build_farm.store.releases import StoredRelease
-from build_farm.store.store import Store
-from build_farm.store.trust import Signature, read_signatures
+from build_farm.store.pack_copier import PackCopier, merge_small_packs
+from build_farm.store.pack_writer import PackWriter
+from build_farm.store.refs import move_ref
+from build_farm.store.releases import MissingPackError, StoredRelease, write_release
+from build_farm.store.store import Store, open_existing, open_store
+from build_farm.store.trust import Keys, Path, Signature, read_signatures, signing_key
+
+# Chooses the targets to copy. An empty list means all that the source holds.
+Select = Callable[[StoredRelease], Sequence[str]]
+Progress = TransferProgress | None
 
 
 class _Built(Struct, frozen=True):
@@ -29,51 +37,78 @@ class _Variant(Struct, frozen=True):
 
 
 class _Shard(Struct, frozen=True):
-    """As little of a shard as tells its code objects."""
+    """The part of a shard that names its code objects. It is the same in every format."""
 
     variants: list[_Variant]
 
 
+def push(ref: str, to: Path, store: Location, select: Select, key: Path | None, progress: Progress) -> Transfer:
+    remote = open_remote(_required(to, "--to"))
+    if private := signing_key(key):
+        from build_farm.store.signing import make_signature
+
+        release = Store(open_existing(store)).release(ref)  # It need not be signed yet.
+        signature = make_signature(release, private)
+    else:
+        release, signature = open_store(store).release(ref), None
+    return copy(release, remote, _refs(ref), select(release), progress, trim=True, is_push=True, signature=signature)
+
+
+def fetch(ref: str, source: Path, store: Location, select: Select, trust: Keys, progress: Progress) -> Transfer:
+    local, release = open_remote(store), open_store(_required(source, "--from"), trust).release(ref)
+    return copy(release, local, _refs(ref), select(release), progress)
+
+
+def bundle(ref: str, to: Path, store: Location, select: Select, progress: Progress) -> Transfer:
+    release, path = open_store(store).release(ref), _required(to, "--to")
+    if "://" in path or os.path.isdir(path):
+        raise UsageError("--to names the file to write, such as serving.tar. To copy into a store, use `push`.")
+    with os_errors("write", path):
+        scratch = tempfile.TemporaryDirectory(prefix=".bundle-", dir=os.path.dirname(os.path.abspath(path)))
+    with scratch as folder:
+        transfer = copy(release, open_remote(folder), _refs(ref), select(release), progress, trim=True)
+        write_bundle(folder, path)
+    return structs.replace(transfer, destination=path)
+
+
 def copy(
     release: StoredRelease,
-    to: Storage,
-    *,
-    refs: Sequence[Ref] = (),
+    to: Remote,
+    refs: Sequence[Ref],
     targets: Collection[str] = (),
-    outward: bool = False,
-    guarded: bool = False,
-    signatures: Sequence[Signature] = (),
-    progress: TransferProgress | None = None,
+    progress: Progress = None,
+    *,
+    trim: bool = False,
+    is_push: bool = False,
+    signature: Signature | None = None,
 ) -> Transfer:
-    """Copy what `to` lacks of the release, and then point `refs` at it.
+    """Copy what `to` lacks of the release, add `signature` if given, and then point `refs` at it.
 
-    `targets` defaults to all that the source holds. `outward` says that others will fetch from `to`, and
-    `guarded` that they need all targets.
+    `targets` defaults to all that the source holds. `trim` is the `PackCopier`'s. A push never moves an untagged
+    ref, which production follows, to a release that lacks a target.
     """
-    chosen = _chosen(release, targets)
-    signed = (*read_signatures(release.storage, release.digest), *signatures)
-    with Claim(to) as claim:
+    chosen = _check_targets(release, targets)
+    signatures = [*read_signatures(release.storage, release.digest), *([signature] if signature else [])]
 
-        def attempt() -> tuple[Collection[str], set[str], Hauled]:
-            objects = Objects(to, claim)
-            packs, code, hauled = _carry(release, chosen, objects, outward, progress)
-            return commit(objects, release.root_bytes, packs, release.messages(), signed), code, hauled
+    def attempt() -> tuple[Collection[str], set[str], PackCopier]:
+        packs, code, copier = _copy_blobs(release, chosen, PackWriter(to, claim), trim, progress)
+        return write_release(to, claim, release.root_bytes, packs, release.messages(), signatures), code, copier
 
+    with to.create().claim() as claim:
         try:
-            held, code, hauled = attempt()
-        except VanishedError:  # Not by our `gc`, which heeds the claim, but by a lifecycle rule or by hand.
-            held, code, hauled = attempt()
+            held, code, copier = attempt()
+        except MissingPackError:  # Deleted by a lifecycle rule or by hand: `gc` respects the claim.
+            held, code, copier = attempt()
         lacking = [target.name for target in release.root.targets if target.name not in held]
-        if guarded and refs and lacking and not targets:
-            raise UsageError(
-                f"{refs[0]} was not moved: neither {release.location} nor {to.location} has this release for "
-                f"{listing(lacking)}. Fetch those first, or name the targets to push with --target."
-            )
-        # What production follows must not move to a part of a release.
-        refs = [ref for ref in refs if ref.tag or not (guarded and lacking)]
+        if is_push and lacking:
+            if refs and not targets:
+                raise UsageError(
+                    f"{refs[0]} was not moved: neither {release.location} nor {to.location} has this release for "
+                    f"{listing(lacking)}. Fetch those first, or name the targets to push with --target."
+                )
+            refs = [ref for ref in refs if ref.tag]
         for ref in refs:
-            Store(to).move(ref, release.digest)
-    moved = len(code.intersection(hauled.placed))
+            move_ref(to, ref, release.digest)
     return Transfer(
         release=release.digest,
         ref=str(refs[0]) if refs else None,
@@ -81,14 +116,24 @@ def copy(
         destination=to.location,
         targets=tuple(chosen),
         lacking=tuple(lacking),
-        moved=moved,
-        reused=len(code) - moved,
-        bytes=hauled.bytes,
-        signed_by=release.signed_by,
+        moved=len(code & copier.placed.keys()),
+        reused=len(code - copier.placed.keys()),
+        bytes=copier.copied_bytes,
+        signed_by=signature.key if signature else release.signed_by,
     )
 
 
-def _chosen(release: StoredRelease, targets: Collection[str]) -> list[str]:
+def _required(location: Path, flag: str) -> str:
+    if not os.fspath(location):  # It would mean the default store.
+        raise UsageError(f"{flag} is empty. Name a folder, a URL or a file.")
+    return os.fspath(location)
+
+
+def _refs(text: str) -> list[Ref]:
+    return [ref] if isinstance(ref := parse_ref(text), Ref) else []
+
+
+def _check_targets(release: StoredRelease, targets: Collection[str]) -> list[str]:
     built = [target.name for target in release.root.targets]
     for target in targets:
         if target not in built:
@@ -102,51 +147,48 @@ def _chosen(release: StoredRelease, targets: Collection[str]) -> list[str]:
     return sorted(set(targets or release.layout))
 
 
-def _carry(
-    release: StoredRelease, targets: Sequence[str], objects: Objects, outward: bool, progress: TransferProgress | None
-) -> tuple[dict[str, set[str]], set[str], Hauled]:
-    """The packs of each target at the destination, the release's code objects, and what had to be moved."""
+def _copy_blobs(
+    release: StoredRelease, targets: Sequence[str], writer: PackWriter, trim: bool, progress: Progress
+) -> tuple[dict[str, set[str]], set[str], PackCopier]:
+    """Copy the missing blobs. Return each target's packs at the destination, the code objects, and the copier."""
     names = {name for target in targets for name in release.layout[target]}
-    there = objects.storage.scan("packs").keys()
-    haul = Haul(release.storage, names - there, names & there, trim=outward)
+    present = writer.store.has_packs(names)
+    copier = PackCopier(release.storage, names - present, present, trim=trim)
     shards = [shard for shard in release.root.shards if shard.target in targets]
-    code = _code_objects(release, shards, haul, objects)
+    code = _code_objects(release, {shard.digest for shard in shards}, copier, writer)
     blobs = {target: set[str]() for target in targets}
     for shard in shards:
         blobs[shard.target].update([shard.digest], code[shard.digest])
     wanted = set[str]().union(*blobs.values())
-    placed = objects.locate(wanted)
-    hauled = haul.carry(wanted - placed.keys(), objects, progress)
-    placed |= hauled.placed
-    _check_whole(release, haul, wanted - placed.keys())
-    packs = {target: consolidated(objects, {digest: placed[digest] for digest in own}) for target, own in blobs.items()}
-    return packs, wanted - code.keys(), hauled
+    placed = writer.locate(wanted, sorted(present))
+    placed |= copier.copy(wanted - placed.keys(), writer, progress)
+    _check_complete(release, copier, wanted - placed.keys())
+    packs = {target: merge_small_packs(writer, {blob: placed[blob] for blob in blobs[target]}) for target in targets}
+    return packs, wanted - code.keys(), copier
 
 
-def _code_objects(
-    release: StoredRelease, shards: Sequence[ShardRef], haul: Haul, objects: Objects
-) -> dict[str, list[str]]:
-    """Those of each shard. A shard is read from whichever side is on this machine."""
+def _code_objects(release: StoredRelease, shards: set[str], copier: PackCopier, to: PackWriter) -> dict[str, list[str]]:
+    """List each shard's code objects. A shard is read from whichever side is on this machine."""
 
-    def listed(digest: str, data: bytes | None) -> list[str]:
-        return [variant.built.digest for variant in decode(data or b"", _Shard, f"the shard {digest}").variants]
+    def parse(digest: str, data: bytes | None) -> list[str]:
+        shard = decode(data or b"", _Shard, f"the shard {digest}", RELEASE_FORMAT)
+        return [variant.built.digest for variant in shard.variants]
 
-    digests = {shard.digest for shard in shards}
-    here = objects.locate(digests) if release.storage.remote and not objects.storage.remote else {}
+    local = to.locate(shards) if release.storage.remote and not to.store.remote else {}
     code = {}
-    for digest, name in here.items():
+    for digest, name in local.items():
         with suppress(DamagedStoreError):
-            code[digest] = listed(digest, objects.opened(name).read(digest))
+            code[digest] = parse(digest, to.opened(name).read(digest))
     try:
-        code |= {digest: listed(digest, data) for digest, data in haul.read(digests - code.keys())}
+        code |= {digest: parse(digest, data) for digest, data in copier.read(shards - code.keys())}
     except DamagedStoreError as error:
-        haul.troubles.insert(0, error)
-    _check_whole(release, haul, digests - code.keys())
+        copier.errors.insert(0, error)
+    _check_complete(release, copier, shards - code.keys())
     return code
 
 
-def _check_whole(release: StoredRelease, haul: Haul, missing: Collection[str]) -> None:
+def _check_complete(release: StoredRelease, copier: PackCopier, missing: Collection[str]) -> None:
     if missing:
         first = min(missing)
-        why = haul.troubles[0] if haul.troubles else f"no pack of it lists {first if is_digest(first) else 'a blob'}."
+        why = copier.errors[0] if copier.errors else f"no pack of it lists {first if is_digest(first) else 'a blob'}."
         raise DamagedStoreError(f"{release.location} cannot supply {release.digest}, and no ref was moved: {why}")

@@ -1,61 +1,56 @@
-"""Checking that releases are whole."""
+"""Checking that releases are complete and intact."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from build_farm.model.errors import DamagedStoreError, ReleaseNotFoundError, UntrustedError
 from build_farm.model.results import Verification
+from build_farm.store.backends.remote import Part
 from build_farm.store.documents import damaged
-from build_farm.store.packs import Pack, open_pack
-from build_farm.store.releases import StoredRelease, signatures_name
+from build_farm.store.pack_format import Pack
+from build_farm.store.releases import StoredRelease
 from build_farm.store.store import Store
-from build_farm.store.trust import read_signatures, sound_signatures
+from build_farm.store.trust import is_invalid, read_signatures
 
 
 def verify(store: Store, ref: str | None) -> Verification:
     """Read every shard and code object of one release, or of all, and check each against its digest."""
-    damage: list[str] = []
-    releases: set[str] = set()
-    objects: set[str] = set()
-    packs: set[str] = set()
-    for name in [ref] if ref is not None else [*map(str, store.refs()), *store.releases()]:
-        try:
+    backend, damage, objects = store.backend, list[str](), set[str]()
+    releases: dict[str, dict[str, tuple[str, ...]]] = {}
+    # A release may be removed after it was listed.
+    removed = [ReleaseNotFoundError] if ref is None else []
+    for name in [*map(str, backend.list_refs()), *backend.list_releases()] if ref is None else [ref]:
+        with suppress(*removed), _collect(damage):
             release = store.release(name)
             release.messages()
-            signatures = read_signatures(store.storage, release.digest)
-            if len(sound_signatures(signatures, release.digest)) < len(signatures):
-                damage.append(str(damaged(signatures_name(release.digest), "a signature does not match the release")))
-        except (DamagedStoreError, UntrustedError) as error:
-            damage.append(str(error))
-            continue
-        except ReleaseNotFoundError:
-            if ref is not None:
-                raise
-            continue  # It was removed since it was listed.
-        if release.digest not in releases:
-            releases.add(release.digest)
-            packs.update(*release.layout.values())
-            damage += _check(release, objects)
-    for name in sorted(packs):
-        pack = open_pack(name, store.storage.open(f"packs/{name}"))
-        if not isinstance(pack, Pack):
-            damage.append(str(pack))
-        elif not pack.is_intact():
-            damage.append(str(damaged(f"packs/{name}", "its bytes do not match its name")))
+            if any(is_invalid(item, release.digest) for item in read_signatures(backend, release.digest)):
+                damage.append(
+                    str(damaged(Part.SIGNATURES.path(release.digest), "a signature does not match the release"))
+                )
+            if release.digest not in releases:
+                releases[release.digest] = release.layout
+                _check_blobs(release, objects, damage)
+    for name in sorted({name for layout in releases.values() for names in layout.values() for name in names}):
+        with _collect(damage):
+            if not Pack(name, backend).is_intact():
+                raise damaged(f"packs/{name}", "its bytes do not match its name")
     return Verification(len(releases), len(objects), tuple(dict.fromkeys(damage)))
 
 
-def _check(release: StoredRelease, seen: set[str]) -> list[str]:
-    damage = []
+def _check_blobs(release: StoredRelease, seen: set[str], damage: list[str]) -> None:
     for ref in release.held():
-        where = f"{release.root.name}, {ref.name} on {ref.target}"
-        try:
-            shard = release.shard(ref)
-        except DamagedStoreError as error:
-            damage.append(f"{where}: {error}")
-            continue
-        for digest in (variant.built.digest for variant in shard.variants):
-            if digest not in seen:
-                seen.add(digest)
-                try:
-                    release.blob(digest, ref.target)
-                except DamagedStoreError as error:
-                    damage.append(f"{where}: {error}")
-    return damage
+        where = f"{release.root.name}, {ref.name} on {ref.target}: "
+        with _collect(damage, where):
+            for variant in release.shard(ref).variants:
+                if variant.built.digest not in seen:
+                    seen.add(variant.built.digest)
+                    with _collect(damage, where):
+                        release.blob(variant.built.digest, ref.target)
+
+
+@contextmanager
+def _collect(damage: list[str], where: str = "") -> Iterator[None]:
+    try:
+        yield
+    except (DamagedStoreError, UntrustedError) as error:
+        damage.append(f"{where}{error}")

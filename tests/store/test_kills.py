@@ -12,7 +12,7 @@ import pytest
 
 import build_farm
 from build_farm import api
-from build_farm.store import objects
+from build_farm.store import pack_writer
 from build_farm.store.backends.registry import open_storage
 from tests.support import synthetic
 
@@ -71,8 +71,8 @@ def kill_often(times, store, reset, command, repeat=lambda number: True):
 def stores(request, tmp_path, monkeypatch):
     """`old` has three releases, of which a tag names the first. `new` has a fourth, which is signed."""
     if "bucket" not in request.fixturenames:  # Many packs, where they are cheap.
-        monkeypatch.setattr(objects, "FRAME_BYTES", 600)
-        monkeypatch.setattr(objects, "PACK_BYTES", 1500)
+        monkeypatch.setattr(pack_writer, "FRAME_BYTES", 600)
+        monkeypatch.setattr(pack_writer, "PACK_BYTES", 1500)
     for edits, tag in (([], "lts"), ([0], None), ([0, 1], None), ([0, 0], None)):
         synthetic.release(tmp_path / "old", edits=edits, tag=tag)
     synthetic.release(tmp_path / "new", edits=[0, 1, 1])

@@ -8,7 +8,7 @@ import pytest
 
 import build_farm
 from build_farm import DamagedStoreError, StoreError, UsageError, api
-from build_farm.store import objects
+from build_farm.store import pack_writer
 from build_farm.store.backends.registry import open_storage
 from tests.support import servers, synthetic
 from tests.support.servers import on_both_servers, s3_error
@@ -93,8 +93,8 @@ def test_many_edits_do_not_scatter_a_release(tmp_path, ci, site):
 
 
 def test_a_transfer_that_broke_off_goes_on_where_it_was(tmp_path, bucket, proxy, site, monkeypatch):
-    monkeypatch.setattr(objects, "FRAME_BYTES", 20_000)
-    monkeypatch.setattr(objects, "PACK_BYTES", 20_000)
+    monkeypatch.setattr(pack_writer, "FRAME_BYTES", 20_000)
+    monkeypatch.setattr(pack_writer, "PACK_BYTES", 20_000)
     synthetic.release(tmp_path / "ci", size=20_000)
     last = max(os.listdir(tmp_path / "ci/packs"))
     proxy.before = lambda request: s3_error(400, "Stop") if last in request.path else None
@@ -164,7 +164,7 @@ def test_a_fetch_works_from_https_and_keeps_the_login_out_of_its_words(ci, site,
         assert "hunter2" not in repr(api.fetch("demo", url, store=site)) + str(refusal.value) and is_whole(site)
         with pytest.raises(build_farm.ReleaseNotFoundError, match="has no release `demo:absent`"):
             api.fetch("demo:absent", url, store=site)
-        with pytest.raises(UsageError, match="can only be read"):
+        with pytest.raises(UsageError, match="is read-only"):
             api.push("demo", url, store=site)
 
 
@@ -193,7 +193,7 @@ def test_a_bundle_is_one_file_that_fetches_and_whose_names_never_become_paths(ci
     api.fetch("demo", tmp_path / "demo.tar", store=site)
     assert is_whole(site, 6) and sorted(os.listdir(tmp_path)) == ["again.tar", "ci", "demo.tar", "site"]
     (tmp_path / "cut.tar").write_bytes((tmp_path / "again.tar").read_bytes()[:2000])
-    with pytest.raises(StoreError, match="no whole bundle"):
+    with pytest.raises(StoreError, match="invalid or truncated bundle"):
         api.fetch("demo", tmp_path / "cut.tar", store=site)
 
 
@@ -226,7 +226,7 @@ def test_each_trouble_with_a_server_has_its_own_message(project, ci, bucket, pro
     assert "no credentials were found" in said(AWS_ACCESS_KEY_ID="", AWS_SECRET_ACCESS_KEY="", HOME=str(project.folder))
     assert "no such bucket" in said("s3://absent/farm")
     down = f"http://me:hunter2@127.0.0.1:{servers.free_port()}"
-    assert "out of reach" in said(AWS_ENDPOINT_URL=down, AWS_MAX_ATTEMPTS="1")
+    assert "unreachable" in said(AWS_ENDPOINT_URL=down, AWS_MAX_ATTEMPTS="1")
     proxy.before = lambda request: s3_error(507, "XMinioStorageFull") if request.method == "PUT" else None
     assert "the server's disk is full" in said()
 

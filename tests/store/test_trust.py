@@ -109,7 +109,7 @@ def test_a_key_that_is_missing_or_wrong_fails_closed_and_is_not_repeated(remote,
         with pytest.raises(UsageError) as refusal:
             api.fetch("demo", remote, store="site", trust=trust)
         assert secret.splitlines()[1] not in str(refusal.value)
-    with pytest.raises(UsageError, match="no private Ed25519 key"):
+    with pytest.raises(UsageError, match="not a private Ed25519 key"):
         api.sign("demo", key="ci.pub", store=remote)
     with pytest.raises(UsageError, match="never overwritten"):
         api.keygen("ci")

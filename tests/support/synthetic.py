@@ -9,10 +9,10 @@ from build_farm.model.release import RELEASE_FORMAT, Ref, Shard, Variant
 from build_farm.model.targets import TARGETS
 from build_farm.model.variants import Built, Kernel, Origin, Parameter, Resources, Specialization, Toolchain
 from build_farm.store.backends.directory import Directory
+from build_farm.store.backends.files import FileRemote
 from build_farm.store.claims import Claim
-from build_farm.store.objects import Objects
-from build_farm.store.publish import publish
-from build_farm.store.store import Store, make_store
+from build_farm.store.publish import Objects, publish
+from build_farm.store.refs import move_ref
 
 
 class _Unstaged(Objects):
@@ -22,7 +22,7 @@ class _Unstaged(Objects):
 
 def release(store, *, name="demo", targets=("gfx942", "sm_90"), kernels=2, variants=3, size=300, edits=(), tag=None):
     """Returns the digest. A kernel is edited once for each time that its number is in `edits`."""
-    storage, code = make_store(Directory(str(store))), {}
+    storage, code = FileRemote(Directory(str(store))).create().storage, {}
 
     def shard(target, number):
         source = fingerprint(number, list(edits).count(number))
@@ -51,5 +51,5 @@ def release(store, *, name="demo", targets=("gfx942", "sm_90"), kernels=2, varia
             messages={},
             threads=1,
         )
-        Store(storage).move(Ref(name, tag), digest)
+        move_ref(objects.store, Ref(name, tag), digest)
     return digest

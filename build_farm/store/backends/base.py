@@ -1,31 +1,29 @@
-"""The contract between a store and the place where its files lie."""
+"""What every back end declares, and `Storage`, the contract for those that hold files."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Protocol
+from typing import Protocol, Self
 
 from msgspec import Struct
 
-from build_farm.model.errors import StoreError
+from build_farm.model.errors import StoreError, UsageError
 
-# What a remote may make us read. A pack closes far below the second.
+# Limits on what is read from a back end. Real packs are far smaller than theirs.
 MAX_DOCUMENT_BYTES = 64 * 2**20
 MAX_PACK_BYTES = 2**30
 
+# Computes a document from its old content, if any. It is called again after a conflict with another writer.
 Change = Callable[[bytes | None], bytes]
-
-
-class UnlistableError(StoreError):
-    """This storage hands out files by name only."""
 
 
 class Stat(Struct, frozen=True):
     size: int
-    # Seconds since 1970, by the storage's own clock.
+    # Seconds since 1970, by the storage's clock.
     modified: float
 
 
 class OpenFile(Protocol):
-    """Safe from many threads. Unless it is remote, it stays readable while it is held, even if it is deleted."""
+    """A file that many threads may read. A local one stays readable after it is deleted."""
 
     size: int
     remote: bool
@@ -35,32 +33,57 @@ class OpenFile(Protocol):
     def read(self, offset: int, size: int) -> bytes: ...
 
 
-class Storage(Protocol):
-    """Files under `/`-separated names. A file that is absent is None; any other trouble is a StoreError."""
+class Backend:
+    """A place that holds a store, and its capabilities. What is absent is None; any failure is a StoreError."""
 
-    # For messages, without any secret.
+    # For messages. It has no credentials.
     location: str
-    # What opens it again, from any folder.
+    # Opens it again, from any working directory.
     address: str
-    # Each call is a request.
-    remote: bool
+    # Each call is a network request.
+    remote = False
+    writable = False
+    listable = False
 
-    def read(self, name: str) -> bytes | None:
-        """A whole file of up to MAX_DOCUMENT_BYTES."""
+    def require_writable(self) -> Self:
+        if not self.writable:
+            raise UsageError(f"{self.location} is read-only. Use a folder or s3://BUCKET/PREFIX.")
+        return self
 
+
+class Storage(Backend, ABC):
+    """Files under `/`-separated names. A back end overrides the methods that its capabilities promise."""
+
+    @abstractmethod
     def open(self, name: str) -> OpenFile | None: ...
 
-    def write(self, name: str, data: bytes, *, durable: bool = True) -> None:
-        """Readers see the old file or the new one, never a part. A durable one also outlives a power cut."""
-
-    def update(self, name: str, change: Change) -> None:
-        """Write `change(old)`, losing no other update. `change` may be called again, with a newer file."""
+    def read(self, name: str) -> bytes | None:
+        """Read a whole file of up to MAX_DOCUMENT_BYTES."""
+        if (file := self.open(name)) is None:
+            return None
+        check_size(file.size, MAX_DOCUMENT_BYTES, f"{self.location}/{name}")
+        return file.read(0, file.size)
 
     def scan(self, folder: str) -> dict[str, Stat]:
-        """All files below `folder`, by their names relative to it, in order."""
+        """List all files below `folder`, sorted by their names relative to it."""
+        raise StoreError(f"{self.location} cannot be listed. Name a release, or use the store behind this URL.")
 
-    def delete(self, name: str) -> None: ...
+    def is_blank(self) -> bool:
+        """Whether this is an empty folder, as left by a first build that was killed. That is a valid store."""
+        return False
+
+    def write(self, name: str, data: bytes, *, durable: bool = True) -> None:
+        """Replace a file atomically. A durable write also survives a power cut."""
+        self.require_writable()
+
+    def update(self, name: str, change: Change) -> None:
+        """Write `change(old)`, without losing a concurrent update."""
+        self.require_writable()
+
+    def delete(self, name: str) -> None:
+        self.require_writable()
 
 
-def too_large(what: str, limit: int) -> StoreError:
-    return StoreError(f"{what} is over {limit // 2**20:,} MiB, which no such file of a store is. Check its source.")
+def check_size(size: int, limit: int, what: str) -> None:
+    if size > limit:
+        raise StoreError(f"{what} is over the limit of {limit // 2**20:,} MiB. Check where it came from.")

@@ -1,44 +1,29 @@
-"""A store behind a read-only HTTP(S) URL: any server of static files will do."""
+"""Read-only storage behind an HTTP(S) URL. Any server of static files works."""
 
-import base64
-import http.client
 import os
 import ssl
 import tempfile
-import urllib.error
-import urllib.request
+from base64 import b64encode
 from collections.abc import Callable
 from typing import TypeVar
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote, urljoin, urlsplit
+from urllib.request import getproxies, proxy_bypass
 
-from build_farm.model.errors import StoreError, UsageError
-from build_farm.store.backends.base import (
-    MAX_DOCUMENT_BYTES,
-    MAX_PACK_BYTES,
-    OpenFile,
-    Stat,
-    UnlistableError,
-    too_large,
-)
-from build_farm.store.backends.directory import LocalFile, explained
-from build_farm.store.backends.network import (
-    TAIL_BYTES,
-    PassingError,
-    RemoteFile,
-    read_bounded,
-    whole_size,
-    with_back_off,
-    without_secrets,
-)
-from build_farm.store.backends.readonly import ReadOnly
+import urllib3
+from urllib3.exceptions import HTTPError, MaxRetryError, ResponseError
+
+from build_farm.model.errors import UsageError
+from build_farm.store.backends.base import MAX_DOCUMENT_BYTES, MAX_PACK_BYTES, OpenFile, Storage
+from build_farm.store.backends.directory import LocalFile, os_errors
+from build_farm.store.backends.ranges import TAIL, RemoteFile, chunks, request_error
 
 T = TypeVar("T")
-Answer = http.client.HTTPResponse
 
-_TIMEOUT_SECONDS = 30
+_RETRY = urllib3.Retry(total=6, backoff_factor=0.08, backoff_jitter=0.1)
+_MAX_REDIRECTS = 10
 
 
-class Http(ReadOnly):
+class Http(Storage):
     remote = True
 
     def __init__(self, url: str) -> None:
@@ -48,82 +33,90 @@ class Http(ReadOnly):
             if not parts.hostname or parts.port == 0 or not url.isascii() or not url.isprintable() or " " in url:
                 raise ValueError
         except ValueError:
-            raise UsageError("that is no URL. Write https://HOST/PATH, with special characters as %XX.") from None
+            raise UsageError("invalid URL. Write https://HOST/PATH, with special characters as %XX.") from None
         self.location = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}".rstrip("/")
         self._query = f"?{parts.query}" if parts.query else ""
-        self._login = f"{unquote(parts.username)}:{unquote(parts.password or '')}" if parts.username else ""
+        self._pools: dict[tuple[int, str | None], urllib3.PoolManager] = {}
         self._has_read = False
 
-    def read(self, name: str) -> bytes | None:
-        return self._get(name, "", lambda answer: self._body(name, answer, MAX_DOCUMENT_BYTES))
+    def read(self, name: str, span: str = "") -> bytes | None:
+        limit, url = MAX_PACK_BYTES if span else MAX_DOCUMENT_BYTES, f"{self.location}/{name}"
+        return self._get(url, span, lambda response: b"".join(chunks(response.read, limit, url)))
 
     def open(self, name: str) -> OpenFile | None:
-        def part(span: str) -> bytes | None:
-            return self._get(name, span, lambda answer: self._body(name, answer, MAX_PACK_BYTES))
+        def as_file(response: urllib3.BaseHTTPResponse) -> OpenFile:
+            if response.status == 206:
+                tail = b"".join(chunks(response.read, MAX_DOCUMENT_BYTES, url))
+                return RemoteFile(url, tail, response.headers.get("Content-Range", ""), lambda s: self.read(name, s))
+            # The server ignores ranges and sends the whole file, so keep it.
+            with os_errors("write", "a temporary file"), tempfile.TemporaryFile() as file:
+                file.writelines(chunks(response.read, MAX_PACK_BYTES, url))
+                file.flush()
+                return LocalFile(os.dup(file.fileno()), url)
 
-        def opened(answer: Answer) -> OpenFile:
-            if answer.status != 206:
-                return self._spooled(name, answer)
-            tail = self._body(name, answer, MAX_DOCUMENT_BYTES)
-            size = whole_size(answer.headers["Content-Range"], len(tail))
-            return RemoteFile(f"{self.location}/{name}", size, tail, part)
+        url = f"{self.location}/{name}"
+        return self._get(url, TAIL, as_file)
 
-        return self._get(name, f"bytes=-{TAIL_BYTES}", opened)
-
-    def scan(self, folder: str) -> dict[str, Stat]:
-        raise UnlistableError(f"{self.location} cannot be listed over HTTP. Name a release, or the store behind it.")
-
-    def _body(self, name: str, answer: Answer, limit: int) -> bytes:
-        data = read_bounded(answer, limit, f"{self.location}/{name}")
-        _check_whole(answer)
-        return data
-
-    def _spooled(self, name: str, answer: Answer) -> LocalFile:
-        """The server knows no ranges and sends all of the file, so keep it."""
-        with explained("write", "a temporary file"):
-            file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        with file:
-            while chunk := answer.read(2**22):
-                with explained("write", "a temporary file"):
-                    file.write(chunk)
-                if file.tell() > MAX_PACK_BYTES:
-                    raise too_large(f"{self.location}/{name}", MAX_PACK_BYTES)
-            _check_whole(answer)
-            return LocalFile(os.dup(file.fileno()), f"{self.location}/{name}")
-
-    def _get(self, name: str, span: str, take: Callable[[Answer], T]) -> T | None:
-        def said(why: str) -> str:
-            return f"cannot read {self.location}/{name}: {without_secrets(why)}"
-
-        def attempt() -> T | None:
-            request = urllib.request.Request(f"{self.location}/{name}{self._query}")
-            if span:
-                request.add_header("Range", span)
-            if self._login:  # A redirect may lead to another host, which must not see it.
-                login = base64.b64encode(self._login.encode()).decode()
-                request.add_unredirected_header("Authorization", f"Basic {login}")
+    def _get(self, url: str, span: str, consume: Callable[[urllib3.BaseHTTPResponse], T]) -> T | None:
+        # The pool's own retries would not cover a streamed body, and would log the URL's query as a warning.
+        retry = _RETRY
+        while True:
             try:
-                with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as answer:
-                    self._has_read = True
-                    return take(answer)
-            except urllib.error.HTTPError as error:
-                # A public bucket calls an absent file forbidden, and an empty file has no range.
-                if error.code in (404, 410, 416) or (error.code == 403 and self._has_read):
-                    return None
-                if error.code in (401, 403):
-                    raise StoreError(said(f"access is refused (HTTP {error.code}). Check the credentials.")) from None
-                kind = PassingError if error.code >= 500 or error.code in (408, 429) else StoreError
-                raise kind(said(f"the server answers HTTP {error.code}. Check the URL, or try again.")) from None
-            except (OSError, http.client.HTTPException, ValueError) as error:
-                reason = getattr(error, "reason", error) if isinstance(error, urllib.error.URLError) else error
-                if isinstance(reason, ssl.SSLCertVerificationError):
-                    why = f"its certificate is not trusted ({reason.verify_message}). Name its CA in $SSL_CERT_FILE."
-                    raise StoreError(said(why)) from None
-                raise PassingError(said(f"the server is out of reach ({reason}). Check the URL.")) from None
+                with self._request(url + self._query, {"Range": span} if span else {}) as response:
+                    return consume(response) if self._is_present(url, response.status) else None
+            except (HTTPError, ValueError) as error:
+                if error.args and isinstance(cause := error.args[0], ssl.SSLCertVerificationError):
+                    why = f"its certificate is not trusted ({cause.verify_message}). Name its CA in $SSL_CERT_FILE."
+                    raise request_error("read", url, why) from None
+                try:
+                    retry = retry.increment("GET", error=error)
+                except MaxRetryError:
+                    raise request_error("read", url, f"the request failed ({error}). Check the URL.") from None
+                retry.sleep()
 
-        return with_back_off(attempt)
+    def _is_present(self, url: str, status: int) -> bool:
+        # A public bucket reports an absent file as forbidden, and an empty file has no range.
+        if status in (404, 410, 416) or (status == 403 and self._has_read):
+            return False
+        if status >= 500 or status in (408, 429):
+            raise ResponseError(f"HTTP {status}")
+        if status >= 300:
+            remedy = "Check the credentials." if status in (401, 403) else "Check the URL."
+            raise request_error("read", url, f"the server returned HTTP {status}. {remedy}")
+        self._has_read = True
+        return True
+
+    def _request(self, url: str, headers: dict[str, str]) -> urllib3.BaseHTTPResponse:
+        """Send a GET and follow redirects. Each hop chooses its own proxy, and only the first gets the login."""
+        login = _basic_auth("Authorization", self.address)
+        for _ in range(_MAX_REDIRECTS + 1):
+            response = self._pool(url).request(
+                "GET", url, headers=headers | login, redirect=False, preload_content=False, decode_content=False
+            )
+            if not (location := response.get_redirect_location()):
+                break
+            response.close()
+            url, login = urljoin(url, location), {}
+        return response
+
+    def _pool(self, url: str) -> urllib3.PoolManager:
+        parts = urlsplit(url)
+        proxy = None if proxy_bypass(parts.netloc) else getproxies().get(parts.scheme)
+        # Keyed by process, since a forked child must not share its parent's connections.
+        if (key := (os.getpid(), proxy)) not in self._pools:
+            self._pools[key] = _connect(proxy)
+        return self._pools[key]
 
 
-def _check_whole(answer: Answer) -> None:
-    if answer.length:
-        raise ConnectionError("the answer broke off")
+def _connect(proxy: str | None) -> urllib3.PoolManager:
+    if not proxy:
+        return urllib3.PoolManager(maxsize=32, timeout=30, retries=False)
+    proxy = proxy if "://" in proxy else f"http://{proxy}"
+    login = _basic_auth("Proxy-Authorization", proxy)
+    return urllib3.ProxyManager(proxy, proxy_headers=login, maxsize=32, timeout=30, retries=False)
+
+
+def _basic_auth(header: str, url: str) -> dict[str, str]:
+    parts = urlsplit(url)
+    login = b64encode(unquote(f"{parts.username}:{parts.password or ''}").encode()).decode()
+    return {header: f"Basic {login}"} if parts.username else {}

@@ -1,48 +1,49 @@
-"""From what a user calls a store to its storage."""
+"""The back ends by URL scheme, and opening a store's location."""
 
 import os
-import re
+from importlib import import_module
 
 from build_farm.model.errors import UsageError
 from build_farm.store.backends.base import Storage
-from build_farm.store.backends.directory import Directory
+from build_farm.store.backends.files import FileRemote
+from build_farm.store.backends.remote import Remote
 
 Location = str | os.PathLike[str] | None
 
+# A `Storage` or `Remote` class that is constructed from the URL. Its module is imported on first use.
+SCHEMES = {
+    "http": "build_farm.store.backends.http:Http",
+    "https": "build_farm.store.backends.http:Http",
+    "s3": "build_farm.store.backends.s3:S3",
+}
+_FOLDER = "build_farm.store.backends.directory:Directory"
+_FILE = "build_farm.store.backends.bundle:Bundle"
+
+
+def open_remote(location: Location) -> Remote:
+    """Open the store at `location`, else at $BUILD_FARM_STORE, else at ./artifacts. It need not exist yet."""
+    backend = _open(location)
+    return backend if isinstance(backend, Remote) else FileRemote(backend)
+
 
 def open_storage(location: Location) -> Storage:
-    """At `location`, else at $BUILD_FARM_STORE, else at ./artifacts."""
+    """Like `open_remote`, for work that needs files: building, the build cache and `gc`."""
+    if not isinstance(backend := _open(location), Storage):
+        raise UsageError(f"{backend.location} holds only releases. Use a folder or s3://BUCKET/PREFIX here.")
+    return backend
+
+
+def _open(location: Location) -> Storage | Remote:
     path = os.path.expanduser(location or os.environ.get("BUILD_FARM_STORE") or "artifacts")
-    scheme, separator, rest = path.partition("://")
-    if not separator:
-        if path.lower().startswith(("s3:/", "http:/", "https:/")):  # pathlib makes one slash of two.
-            raise UsageError("a URL needs two slashes, as in s3://BUCKET/PREFIX. From Python, pass it as a string.")
-        if not os.path.isfile(path):
-            return Directory(path)
-        from build_farm.store.backends.bundle import Bundle
-
-        return Bundle(path)
-    if scheme.lower() in ("http", "https"):
-        from build_farm.store.backends.http import Http
-
-        return Http(path)
-    if scheme.lower() == "s3":
-        return _s3(rest)
-    raise UsageError(
-        f"{scheme}:// is no kind of store. Name a folder, s3://BUCKET/PREFIX, an http(s) URL, or a bundle file."
-    )
-
-
-def _s3(rest: str) -> Storage:
-    bucket, *folders = filter(None, rest.split("/")) if rest.strip("/") else [""]
-    # The text is not repeated, since what is wrong with it may be a password.
-    if not re.fullmatch(r"[\w.-]{1,255}", bucket) or "@" in rest or "?" in rest or {".", ".."} & set(folders):
-        raise UsageError(
-            "write an S3 store as s3://BUCKET/PREFIX. Credentials go in $AWS_ACCESS_KEY_ID and "
-            "$AWS_SECRET_ACCESS_KEY or a profile, and a server's address in $AWS_ENDPOINT_URL."
-        )
+    scheme, is_url, _ = path.lower().partition("://")
+    if is_url and scheme not in SCHEMES:
+        known = ", ".join(f"{name}://" for name in SCHEMES)
+        raise UsageError(f"unsupported store scheme {scheme}://. Use a folder, a bundle file, or one of {known}.")
+    if not is_url and scheme.startswith(tuple(f"{name}:/" for name in SCHEMES)):  # pathlib collapses the slashes.
+        raise UsageError("a URL needs two slashes, as in s3://BUCKET/PREFIX. From Python, pass it as a string.")
+    module, name = (SCHEMES[scheme] if is_url else _FILE if os.path.isfile(path) else _FOLDER).split(":")
     try:
-        from build_farm.store.backends.s3 import S3
+        backend: Storage | Remote = getattr(import_module(module), name)(path)
     except ModuleNotFoundError as error:
-        raise UsageError(f"an S3 store needs boto3, and this install lacks `{error.name}`. Install it.") from None
-    return S3(bucket, "/".join(folders))
+        raise UsageError(f"{scheme}:// stores need `{error.name}`, which is not installed. Install it.") from None
+    return backend

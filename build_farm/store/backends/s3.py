@@ -3,197 +3,199 @@
 import base64
 import hashlib
 import os
-from collections.abc import Iterator
+import random
+import re
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeVar
 
 import boto3
 from botocore import exceptions
 from botocore.config import Config
 
-from build_farm.model.errors import StoreError
-from build_farm.store.backends.base import MAX_DOCUMENT_BYTES, MAX_PACK_BYTES, Change, Stat, UnlistableError
-from build_farm.store.backends.network import (
-    TAIL_BYTES,
-    PassingError,
-    RemoteFile,
-    read_bounded,
-    whole_size,
-    with_back_off,
-    without_secrets,
-)
+from build_farm.model.errors import UsageError
+from build_farm.store.backends.base import MAX_DOCUMENT_BYTES, MAX_PACK_BYTES, Change, Stat, Storage
+from build_farm.store.backends.ranges import TAIL, RemoteFile, chunks, request_error
 
+T = TypeVar("T")
+
+_CONFIG = Config(
+    # botocore retries lost connections, throttling and 5xx, with back-off. $AWS_MAX_ATTEMPTS sets how often.
+    retries={"mode": "standard"},
+    connect_timeout=5,
+    read_timeout=30,
+    max_pool_connections=32,
+    # Many servers reject the checksum trailers that boto3 sends by default.
+    request_checksum_calculation="when_required",
+    response_checksum_validation="when_required",
+)
 _CREDENTIALS = "the server does not accept the credentials. Check $AWS_ACCESS_KEY_ID, its secret, or $AWS_PROFILE."
-_EXPIRED = "the credentials have expired. Renew them."
 _FULL = "the server's disk is full, or the bucket is at its quota. Free some space there."
 _EXPLANATIONS = {
-    "InvalidAccessKeyId": _CREDENTIALS,
-    "SignatureDoesNotMatch": _CREDENTIALS,
-    "InvalidToken": _CREDENTIALS,
-    "InvalidTokenId": _CREDENTIALS,
-    "ExpiredToken": _EXPIRED,
-    "TokenRefreshRequired": _EXPIRED,
-    "AccessDenied": "these credentials are not allowed to. Check the bucket's policy.",
+    **dict.fromkeys(("InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "InvalidTokenId"), _CREDENTIALS),
+    **dict.fromkeys(("ExpiredToken", "TokenRefreshRequired"), "the credentials have expired. Renew them."),
+    **dict.fromkeys(("XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded"), _FULL),
+    "AccessDenied": "access is denied. Check the bucket's policy.",
     "NoSuchBucket": "there is no such bucket. Check its name and $AWS_ENDPOINT_URL, or create it.",
     "RequestTimeTooSkewed": "this machine's clock is too far from the server's. Set it.",
-    "XMinioStorageFull": _FULL,
-    "XMinioAdminBucketQuotaExceeded": _FULL,
-    "QuotaExceeded": _FULL,
 }
-_UPDATE_TRIES = 12
 
 
-class _RefusedError(StoreError):
-    def __init__(self, message: str, code: str, status: int) -> None:
-        super().__init__(message)
-        self.code = code
-        self.status = status
+class S3(Storage):
+    remote = writable = True
 
-
-class S3:
-    remote = True
-
-    def __init__(self, bucket: str, prefix: str) -> None:
-        self.location = self.address = f"s3://{bucket}/{prefix}".rstrip("/")
+    def __init__(self, url: str) -> None:
+        bucket, *folders = [name for name in url.split("/")[1:] if name] or [""]
+        # The message omits the URL, which may hold a password.
+        if not re.fullmatch(r"[\w.-]{1,255}", bucket) or "@" in url or "?" in url or {".", ".."} & set(folders):
+            raise UsageError(
+                "write an S3 store as s3://BUCKET/PREFIX. Credentials go in $AWS_ACCESS_KEY_ID and "
+                "$AWS_SECRET_ACCESS_KEY or a profile, and a server's address in $AWS_ENDPOINT_URL."
+            )
+        self.location = self.address = "/".join([f"s3://{bucket}", *folders])
         self._bucket = bucket
-        self._prefix = f"{prefix}/" if prefix else ""
+        self._prefix = "".join(f"{name}/" for name in folders)
         self._clients: dict[int, Any] = {}
         self._has_read = False
-        self._takes_conditions = True
+        self._supports_conditions = True
 
-    def read(self, name: str) -> bytes | None:
-        found = self._get(name, MAX_DOCUMENT_BYTES)
-        return found[0] if found else None
+    @cached_property
+    def listable(self) -> bool:  # type: ignore[override]
+        """Ask the server, since it depends on the credentials."""
+        with self._errors("list", "claims"):
+            try:
+                self._client().list_objects_v2(Bucket=self._bucket, Prefix=f"{self._prefix}claims/")
+            except exceptions.ClientError as error:
+                if _code(error) != "AccessDenied":
+                    raise
+                return False
+        return True
+
+    def read(self, name: str, span: str = "") -> bytes | None:
+        return self._get(name, span)[0]
 
     def open(self, name: str) -> RemoteFile | None:
-        def part(span: str) -> bytes | None:
-            found = self._get(name, MAX_PACK_BYTES, Range=span)
-            return found[0] if found else None
-
-        if (found := self._get(name, MAX_PACK_BYTES, Range=f"bytes=-{TAIL_BYTES}")) is None:
+        tail, response = self._get(name, TAIL)
+        if tail is None:
             return None
-        tail, answer = found
-        checksum = next((value for key, value in answer.get("Metadata", {}).items() if key.lower() == "sha256"), "")
-        size = whole_size(answer.get("ContentRange"), len(tail))
-        return RemoteFile(f"{self.location}/{name}", size, tail, part, checksum)
+        url, content_range = f"{self.location}/{name}", response.get("ContentRange", "")
+        file = RemoteFile(url, tail, content_range, lambda span: self.read(name, span))
+        file.checksum = {key.lower(): value for key, value in response.get("Metadata", {}).items()}.get("sha256", "")
+        return file
 
     def write(self, name: str, data: bytes, *, durable: bool = True) -> None:
-        with_back_off(lambda: self._put(name, data))
+        with self._errors("write", name):
+            _retry(lambda: self._put(name, data), _is_transient)
 
     def update(self, name: str, change: Change) -> None:
         def attempt() -> None:
-            old, answer = self._get(name, MAX_DOCUMENT_BYTES) or (None, {})
-            if (new := change(old)) == old:
-                return
-            condition = {"IfNoneMatch": "*"} if old is None else {"IfMatch": answer.get("ETag", "*")}
-            try:
-                self._put(name, new, **(condition if self._takes_conditions else {}))
-            except _RefusedError as error:
-                if error.status == 501 and self._takes_conditions:
-                    self._takes_conditions = False  # Then the last writer wins, as where a server ignores them.
-                elif error.status != 412 and error.code != "NoSuchKey":
-                    raise
-                raise PassingError(str(error)) from None
+            old, response = self._get(name)
+            condition = {"IfNoneMatch": "*"} if old is None else {"IfMatch": response.get("ETag", "*")}
+            if (new := change(old)) != old:
+                self._put(name, new, **(condition if self._supports_conditions else {}))
 
-        with_back_off(attempt, _UPDATE_TRIES)
+        def should_retry(error: Exception) -> bool:
+            if _status(error) == 501 and self._supports_conditions:
+                self._supports_conditions = False  # Then the last writer wins, as on a server that ignores them.
+                return True
+            return _status(error) == 412 or _code(error) == "NoSuchKey" or _is_transient(error)
+
+        with self._errors("write", name):
+            _retry(attempt, should_retry, tries=12)
 
     def scan(self, folder: str) -> dict[str, Stat]:
         prefix = f"{self._prefix}{folder}/"
-        try:
-            with self._explained("list", folder):
-                pages = self._client().get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=prefix)
-                items = [item for page in pages for item in page.get("Contents", ()) if not item["Key"].endswith("/")]
-        except _RefusedError as error:
-            raise UnlistableError(str(error)) if error.code == "AccessDenied" else error from None
-        found = {item["Key"][len(prefix) :]: Stat(item["Size"], item["LastModified"].timestamp()) for item in items}
-        return dict(sorted(found.items()))
+        with self._errors("list", folder):
+            pages = self._client().get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=prefix)
+            items = [item for page in pages for item in page.get("Contents", ()) if not item["Key"].endswith("/")]
+        files = {item["Key"][len(prefix) :]: Stat(item["Size"], item["LastModified"].timestamp()) for item in items}
+        return dict(sorted(files.items()))
 
     def delete(self, name: str) -> None:
-        with self._explained("delete", name):
+        with self._errors("delete", name):
             self._client().delete_object(Bucket=self._bucket, Key=self._prefix + name)
 
-    def _get(self, name: str, limit: int, **options: str) -> tuple[bytes, dict[str, Any]] | None:
+    def _get(self, name: str, span: str = "") -> tuple[bytes | None, dict[str, Any]]:
         def attempt() -> tuple[bytes, dict[str, Any]]:
-            with self._explained("read", name):
-                answer = self._client().get_object(Bucket=self._bucket, Key=self._prefix + name, **options)
-                return read_bounded(answer["Body"], limit, f"{self.location}/{name}"), answer
+            limit, options = (MAX_PACK_BYTES, {"Range": span}) if span else (MAX_DOCUMENT_BYTES, {})
+            response = self._client().get_object(Bucket=self._bucket, Key=self._prefix + name, **options)
+            self._has_read = True
+            return b"".join(chunks(response["Body"].read, limit, f"{self.location}/{name}")), response
 
-        try:
-            found = with_back_off(attempt)
-        except _RefusedError as error:
-            if error.code == "InvalidRange":  # An empty file has no range.
-                return b"", {}
-            if error.code == "NoSuchKey" or (error.code == "AccessDenied" and self._hides_absence()):
-                return None
-            raise
-        self._has_read = True
-        return found
-
-    def _hides_absence(self) -> bool:
-        """To a reader who may not list the bucket, S3 calls an absent file forbidden."""
-        try:
-            if self._has_read:
-                self.scan("claims")
-        except UnlistableError:
-            return True
-        return False
+        with self._errors("read", name):
+            try:
+                return _retry(attempt, _is_transient)
+            except exceptions.ClientError as error:
+                if (code := _code(error)) == "InvalidRange":  # An empty file has no range.
+                    return b"", {}
+                # To a reader who may not list the bucket, S3 reports an absent file as forbidden.
+                if code == "NoSuchKey" or (code == "AccessDenied" and self._has_read and not self.listable):
+                    return None, {}
+                raise
 
     def _put(self, name: str, data: bytes, **condition: str) -> None:
-        with self._explained("write", name):
-            self._client().put_object(
-                Bucket=self._bucket,
-                Key=self._prefix + name,
-                Body=data,
-                # Every S3 server knows this check of an upload.
-                ContentMD5=base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode(),
-                Metadata={"sha256": hashlib.sha256(data).hexdigest()},
-                **condition,
-            )
+        self._client().put_object(
+            Bucket=self._bucket,
+            Key=self._prefix + name,
+            Body=data,
+            # Every S3 server supports this check of an upload.
+            ContentMD5=base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode(),
+            Metadata={"sha256": hashlib.sha256(data).hexdigest()},
+            **condition,
+        )
 
     def _client(self) -> Any:
         # One for each process, since a forked child must not share its parent's connections.
         if (pid := os.getpid()) not in self._clients:
-            self._clients.setdefault(pid, _connect())
+            self._clients.setdefault(pid, boto3.session.Session().client("s3", config=_CONFIG))
         return self._clients[pid]
 
     @contextmanager
-    def _explained(self, verb: str, name: str) -> Iterator[None]:
-        def said(why: object) -> str:
-            return f"cannot {verb} {self.location}/{name}: {without_secrets(str(why))}"
-
+    def _errors(self, verb: str, name: str) -> Iterator[None]:
         try:
             yield
-        except exceptions.ClientError as error:
-            code = error.response.get("Error", {}).get("Code", "")
-            status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-            # The server's own words are left out, since some quote the request with its token.
-            why = _EXPLANATIONS.get(
-                code, _FULL if status == 507 else "the server refuses. Check its log, or try again."
-            )
-            message = said(f"{why} ({code or 'HTTP'}, {status})")
-            if status == 409 or code == "BadDigest":
-                raise PassingError(message) from None
-            raise _RefusedError(message, code, status) from None
-        except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError):
-            remedy = "Set $AWS_ACCESS_KEY_ID and $AWS_SECRET_ACCESS_KEY, or $AWS_PROFILE, or give the machine a role."
-            raise StoreError(said(f"no credentials were found. {remedy}")) from None
-        except (exceptions.ResponseStreamingError, exceptions.IncompleteReadError) as error:
-            raise PassingError(said(f"the answer broke off ({error}). Try again.")) from None
-        except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
-            raise StoreError(said(f"the server is out of reach ({error}). Check $AWS_ENDPOINT_URL.")) from None
-        except (exceptions.BotoCoreError, ValueError) as error:
-            raise StoreError(said(f"{error}. Check the AWS settings.")) from None
+        except (exceptions.ClientError, exceptions.BotoCoreError, ValueError) as error:
+            raise request_error(verb, f"{self.location}/{name}", _explain(error)) from None
 
 
-def _connect() -> Any:
-    config = Config(
-        # boto3 retries lost connections, throttling and 5xx, with back-off. $AWS_MAX_ATTEMPTS sets how often.
-        retries={"mode": "standard"},
-        connect_timeout=5,
-        read_timeout=30,
-        max_pool_connections=32,
-        # Many servers refuse the checksum trailers that boto3 sends by default.
-        request_checksum_calculation="when_required",
-        response_checksum_validation="when_required",
-    )
-    return boto3.session.Session().client("s3", config=config)
+def _retry(attempt: Callable[[], T], should_retry: Callable[[Exception], bool], tries: int = 7) -> T:
+    """Retry what botocore does not: a body that breaks off, and an upload that conflicts or arrives damaged."""
+    for failures in range(tries - 1):
+        try:
+            return attempt()
+        except (exceptions.ClientError, exceptions.BotoCoreError) as error:
+            if not should_retry(error):
+                raise
+        time.sleep(2 ** min(failures, 5) * random.uniform(0.05, 0.1))
+    return attempt()
+
+
+def _is_transient(error: Exception) -> bool:
+    is_truncated = isinstance(error, exceptions.ResponseStreamingError | exceptions.IncompleteReadError)
+    return is_truncated or _status(error) == 409 or _code(error) == "BadDigest"
+
+
+def _code(error: Any) -> str:
+    return str(error.response.get("Error", {}).get("Code", "")) if isinstance(error, exceptions.ClientError) else ""
+
+
+def _status(error: Any) -> int:
+    is_response = isinstance(error, exceptions.ClientError)
+    return int(error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)) if is_response else 0
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, exceptions.ClientError):
+        # The server's own message is omitted, since some quote the request with its token.
+        default = _FULL if _status(error) == 507 else "the server rejected the request. Check its log, or try again."
+        return f"{_EXPLANATIONS.get(_code(error), default)} ({_code(error) or 'HTTP'}, {_status(error)})"
+    if isinstance(error, exceptions.NoCredentialsError | exceptions.PartialCredentialsError):
+        remedy = "Set $AWS_ACCESS_KEY_ID and $AWS_SECRET_ACCESS_KEY, or $AWS_PROFILE, or give the machine a role."
+        return f"no credentials were found. {remedy}"
+    if _is_transient(error):
+        return f"the response was truncated ({error}). Try again."
+    if isinstance(error, exceptions.ConnectionError | exceptions.HTTPClientError):
+        return f"the server is unreachable ({error}). Check $AWS_ENDPOINT_URL."
+    return f"{error}. Check the AWS settings."

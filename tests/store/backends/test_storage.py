@@ -38,7 +38,7 @@ def readable(request, tmp_path, monkeypatch):
         with servers.static_files(tmp_path) as url:
             yield open_storage(f"{url}/store/")
     elif request.param == "bundle":
-        write_bundle(written.address, str(tmp_path / "partial"), str(tmp_path / "bundle"))
+        write_bundle(written.address, str(tmp_path / "bundle"))
         yield open_storage(tmp_path / "bundle")
     else:
         yield written

@@ -1,4 +1,4 @@
-"""Pack files: zstd frames of related blobs, then an index that is searched in place."""
+"""The pack file format: zstd frames of related blobs, then an index that is searched in place."""
 
 import bisect
 import hashlib
@@ -12,7 +12,7 @@ from msgspec import Struct
 from build_farm.model.encoding import digest_of, hex_of
 from build_farm.model.errors import DamagedStoreError, UsageError
 from build_farm.model.release import FORMAT
-from build_farm.store.backends.base import OpenFile
+from build_farm.store.backends.remote import Remote
 from build_farm.store.documents import MAX_FRAME_BYTES, check_format, damaged, decompress
 
 _MAGIC = b"BFARMPAK"
@@ -28,7 +28,7 @@ CHUNK_BYTES = 16 * 2**20
 
 
 class Place(Struct, frozen=True):
-    """Where a blob lies: its frame in the file, and its bytes in the decompressed frame."""
+    """Where a blob is: its frame in the file, and its bytes in the decompressed frame."""
 
     offset: int
     size: int
@@ -41,6 +41,9 @@ class Frame(Struct, frozen=True):
 
     blobs: dict[str, tuple[int, int]]
     data: bytes
+
+    def __len__(self) -> int:
+        return len(self.data)
 
 
 def compress(blobs: Sequence[bytes]) -> Frame:
@@ -66,24 +69,26 @@ def encode_pack(frames: Sequence[Frame]) -> bytes:
 class Pack:
     """An open pack. `name` is the SHA-256 of the file, in hex."""
 
-    def __init__(self, name: str, file: OpenFile) -> None:
+    def __init__(self, name: str, store: Remote) -> None:
         self.name = name
-        self.file = file
         self._what = f"packs/{name}"
+        if (file := store.open_pack(name)) is None:
+            raise damaged(self._what, "it is missing")
+        self.file = file
         self._frames: dict[int, bytes] = {}
         self._places: dict[str, Place] | None = None
         if file.size < _HEADER.size + _TRAILER.size:
-            raise damaged(self._what, "it is cut short")
+            raise damaged(self._what, "it is truncated")
         magic, version = _HEADER.unpack(file.read(0, _HEADER.size))
         if magic != _MAGIC:
-            raise damaged(self._what, "it does not start as a pack does")
+            raise damaged(self._what, "its header is invalid")
         if version > FORMAT and not self.is_intact():
             raise damaged(self._what, "it does not match its name")
         check_format(version, self._what)
         (self.count,) = _TRAILER.unpack(file.read(file.size - _TRAILER.size, _TRAILER.size))
         self._index = file.size - _TRAILER.size - self.count * _RECORD.size
         if self._index < _HEADER.size:
-            raise damaged(self._what, "its index is cut short")
+            raise damaged(self._what, "its index is truncated")
 
     def is_intact(self) -> bool:
         hasher = hashlib.sha256()
@@ -92,28 +97,28 @@ class Pack:
         return hasher.hexdigest() == self.name
 
     def places(self) -> dict[str, Place]:
-        """The whole index."""
+        """Read the whole index."""
         if self._places is None:
             index = self.file.read(self._index, self.count * _RECORD.size)
             if len(index) != self.count * _RECORD.size:
-                raise damaged(self._what, "its index is cut short")
+                raise damaged(self._what, "its index is truncated")
             self._places = {f"sha256:{key.hex()}": Place(*rest) for key, *rest in _RECORD.iter_unpack(index)}
         return self._places
 
     def read(self, digest: str) -> bytes | None:
-        """The blob, checked against its digest; None if this pack does not list it."""
+        """Read a blob and check its digest. None if this pack does not list it."""
         whole = self.file.remote or self._places or self.count <= _SMALL_INDEX
         place = self.places().get(digest) if whole else self._search(digest)
         if place is None:
             return None
         try:
-            return self.cut(self._frame(place.offset, place.size, f"{digest} in {self._what}"), digest, place)
+            return self.extract(self._frame(place.offset, place.size, f"{digest} in {self._what}"), digest, place)
         except DamagedStoreError:
             self._frames = {}
             raise
 
-    def cut(self, frame: bytes, digest: str, place: Place) -> bytes:
-        """A blob out of its decompressed frame, checked."""
+    def extract(self, frame: bytes, digest: str, place: Place) -> bytes:
+        """Extract a blob from its decompressed frame, and check its digest."""
         blob = frame[place.start : place.start + place.length]
         if digest_of(blob) != digest:
             raise damaged(f"{digest} in {self._what}", "its bytes do not match its digest")
@@ -136,10 +141,3 @@ class Pack:
         # Replaced, not changed, so that other threads need no lock.
         self._frames = dict([*frames.items(), (offset, frame)][-_FRAMES_KEPT:])
         return frame
-
-
-def open_pack(name: str, file: OpenFile | None) -> Pack | DamagedStoreError:
-    try:
-        return Pack(name, file) if file else damaged(f"packs/{name}", "it is missing")
-    except DamagedStoreError as error:
-        return error

@@ -1,11 +1,10 @@
-"""Doing several things at once, with flat memory."""
+"""Running work on threads, with bounded memory."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from build_farm.store.backends.base import Storage
+from build_farm.store.backends.base import Backend
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -14,7 +13,9 @@ _REQUESTS = 16
 
 
 def in_order(work: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
-    """Like `Executor.map`, but it reads no further ahead than it must."""
+    """Like `Executor.map`, but consumes `items` only as threads become free."""
+    from concurrent.futures import Future, ThreadPoolExecutor  # Slow to import, and the loader never needs it.
+
     executor = ThreadPoolExecutor(threads)
     try:
         pending: deque[Future[R]] = deque()
@@ -28,6 +29,6 @@ def in_order(work: Callable[[T], R], items: Iterable[T], threads: int) -> Iterat
         executor.shutdown(cancel_futures=True)
 
 
-def for_each(storage: Storage, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """For small reads and writes, which gain from threads only where they are requests."""
-    return list(in_order(work, items, _REQUESTS) if storage.remote else map(work, items))
+def for_each(backend: Backend, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Map small reads or writes over `items`, on threads if they are network requests."""
+    return list(in_order(work, items, _REQUESTS) if backend.remote else map(work, items))

@@ -1,0 +1,134 @@
+"""`Remote` on any `Storage`: which file holds each ref, release and pack."""
+
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from functools import cached_property
+from typing import Self
+
+from build_farm.model.encoding import is_digest
+from build_farm.model.errors import DamagedStoreError, NewerFormatError, StoreError
+from build_farm.model.release import FORMAT, Ref, is_name
+from build_farm.store.backends.base import Change, OpenFile, Storage
+from build_farm.store.backends.parallel import for_each
+from build_farm.store.backends.remote import Part, Pointer, Remote
+from build_farm.store.claims import Claim
+from build_farm.store.documents import Versioned, damaged, decode, decode_if_valid, encode
+from build_farm.store.releases import parse_layout
+
+_MARKER = "store.json"
+_UNTAGGED = "_"  # No tag starts with an underscore.
+_NEWEST_PACKS, _NEWEST_RELEASES = 16, 4
+
+
+class _RefFile(Versioned, frozen=True, omit_defaults=True):
+    release: str
+    history: tuple[str, ...] = ()
+
+
+class FileRemote(Remote):
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+        self.location, self.address = storage.location, storage.address
+        self.remote, self.writable = storage.remote, storage.writable
+        self._marker = f"the store {storage.location} ({_MARKER})"
+
+    @cached_property
+    def listable(self) -> bool:  # type: ignore[override]
+        return self.storage.listable
+
+    def exists(self) -> bool:
+        if (marker := self.storage.read(_MARKER)) is not None:
+            decode(marker, Versioned, self._marker)
+        return marker is not None or self.storage.is_blank()
+
+    def require_existing(self) -> Self:
+        if not self.exists():
+            raise StoreError(
+                f"there is no store at {self.location}: it has no {_MARKER}. Check the path, or build, push or fetch "
+                "into it first."
+            )
+        return self
+
+    def create(self) -> Self:
+        if decode_if_valid(self.storage.require_writable().read(_MARKER), Versioned, self._marker) is None:
+            self.storage.write(_MARKER, encode(Versioned(FORMAT)))
+        return self
+
+    def resolve(self, ref: Ref) -> Pointer | None:
+        return _parse_ref(ref, self.storage.read(_path(ref)))
+
+    def set_ref(self, ref: Ref, change: Callable[[Pointer | None], Pointer]) -> None:
+        def update(data: bytes | None) -> bytes:
+            old = None
+            with suppress(DamagedStoreError):
+                old = _parse_ref(ref, data)
+            new = change(old)
+            return encode(_RefFile(FORMAT, new.release, new.history))
+
+        self.storage.update(_path(ref), update)
+
+    def delete_ref(self, ref: Ref) -> bool:
+        if existed := self.storage.read(_path(ref)) is not None:
+            self.storage.delete(_path(ref))
+        return existed
+
+    def list_refs(self) -> list[Ref]:
+        pairs = (path.partition("/")[::2] for path in self.storage.scan("refs"))
+        refs = (Ref(name, None if tag == _UNTAGGED else tag) for name, tag in pairs)
+        return [ref for ref in refs if is_name(ref.name) and (ref.tag is None or is_name(ref.tag))]
+
+    def list_releases(self) -> list[str]:
+        return sorted(f"sha256:{name}" for name in self._newest(Part.ROOT, ".json"))
+
+    def get_release(self, digest: str, part: Part) -> bytes | None:
+        return self.storage.read(part.path(digest))
+
+    def put_release(self, digest: str, changes: Mapping[Part, Change]) -> None:
+        for part, change in changes.items():
+            self.storage.update(part.path(digest), change)
+
+    def has_packs(self, names: Collection[str]) -> set[str]:
+        if names and self.listable:  # One listing costs less than a request for each.
+            return self.storage.scan("packs").keys() & names
+        return set(filter(self.open_pack, names))
+
+    def open_pack(self, name: str) -> OpenFile | None:
+        return self.storage.open(f"packs/{name}")
+
+    def put_pack(self, name: str, data: bytes) -> None:
+        self.storage.write(f"packs/{name}", data)
+
+    def known_packs(self) -> tuple[list[str], list[str]]:
+        """List all packs, newest first. Over a network, only the newest and those of the newest releases are likely."""
+        names = self._newest("packs") if self.listable else []
+        if not self.remote or len(names) <= _NEWEST_PACKS:
+            return names, []
+        releases = [f"sha256:{name}" for name in self._newest(Part.LAYOUT, ".json")[:_NEWEST_RELEASES]]
+        likely = set(names[:_NEWEST_PACKS]).union(*for_each(self, self._packs_of, releases))
+        return [name for name in names if name in likely], [name for name in names if name not in likely]
+
+    def claim(self) -> Claim:
+        return Claim(self.storage)
+
+    def _newest(self, folder: str, suffix: str = "") -> list[str]:
+        """List the hashes that name a folder's files, newest first."""
+        files = {name.removesuffix(suffix): stat for name, stat in self.storage.scan(folder).items()}
+        return sorted((name for name in files if is_digest(f"sha256:{name}")), key=lambda name: -files[name].modified)
+
+    def _packs_of(self, digest: str) -> set[str]:
+        with suppress(NewerFormatError, DamagedStoreError):
+            return set[str]().union(*parse_layout(digest, self.get_release(digest, Part.LAYOUT)).values())
+        return set()
+
+
+def _path(ref: Ref) -> str:
+    return f"refs/{ref.name}/{ref.tag or _UNTAGGED}"
+
+
+def _parse_ref(ref: Ref, data: bytes | None) -> Pointer | None:
+    if data is None:
+        return None
+    file = decode(data, _RefFile, _path(ref))
+    if not all(map(is_digest, (file.release, *file.history))):
+        raise damaged(_path(ref), "it holds an invalid digest")
+    return Pointer(file.release, file.history)
