@@ -1,22 +1,23 @@
-"""What differs between two releases, and which of it is for the worse."""
+"""Compares two releases: changed variants, regressions and lost coverage."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
 
-from build_farm.analysis.coverage import Shapes, Space, without
 from build_farm.analysis.occupancy import occupancy
-from build_farm.analysis.pairing import Member, Pair, Pairing, by_entry, members_of
+from build_farm.analysis.pairing import Member, Pair, Pairing, by_entry, members_of, missing_targets
 from build_farm.analysis.rebuild_causes import cause_of_presence, cause_of_reshaping, causes_of_change
 from build_farm.analysis.redefinitions import Redefinition, no_longer_accepted, ops_of, redefinitions
-from build_farm.model.errors import listing
+from build_farm.model.errors import UsageError, did_you_mean, listing
+from build_farm.model.matching import Mismatch, match
 from build_farm.model.results import Cause, Contents
+from build_farm.model.shape_set import ShapeSet, main_variable
 from build_farm.model.values import Config
 
 Regression = Literal["spills", "dropped", "occupancy"]
-_WORST_FIRST = ("spills", "dropped", "occupancy")
+_WORST_FIRST = get_args(Regression)
 _KINDS = ("changed", "removed", "added")
 
 
@@ -39,7 +40,7 @@ class Change(Struct, frozen=True):
 
 
 class Loss(Struct, frozen=True):
-    """What an entry served on a target, and no longer does: shapes, or else the argument types of one that has none."""
+    """The shapes or signatures that an entry served on a target and no longer serves."""
 
     entry: str
     target: str
@@ -58,50 +59,52 @@ class Diff(Struct, frozen=True):
     redefined: tuple[Redefinition, ...]
     # Targets that differ, but that one of the stores does not hold.
     not_compared: tuple[str, ...]
-    # What fails the checks that the caller asked for.
+    # A message for each requested check that failed.
     violations: tuple[str, ...] = ()
 
 
 def compare(old: Contents, new: Contents) -> Diff:
-    absent = {name for side in (old, new) for name in _not_held(side)}
+    absent = missing_targets(old) | missing_targets(new)
     before, after = ([m for m in members_of(side) if m.target.name not in absent] for side in (old, new))
-    old_entries, new_entries = entries_of(old), entries_of(new)
-    old_ops, new_ops = ops_of(old), ops_of(new)
-    changes, lost, unchanged = [], [], 0
+    old_entries, new_entries, old_ops, new_ops = _entries(old), _entries(new), ops_of(old), ops_of(new)
+    changes: list[Change] = []
+    losses = []
     for (entry, target), (olds, news) in by_entry(before, after).items():
-        pairing = Pairing(olds, news)
-        own: list[Change] = []
-        for pair in pairing.pairs():
+        for pair in Pairing(olds, news).pairs():
             if pair.old and pair.new:
-                own += _change(pair, pair.old, pair.new)
+                changes += _change(pair, pair.old, pair.new)
             elif pair.new:
                 cause = cause_of_presence(pair.new, olds, old_entries, "added")
-                own.append(Change(None, pair.new, (cause,), pair.gained, _regressions(None, pair.new)))
+                changes.append(Change(None, pair.new, (cause,), pair.gained, _regressions(None, pair.new)))
             elif pair.old:
                 cause = cause_of_presence(pair.old, news, new_entries, "removed")
-                own.append(Change(pair.old, None, (cause,), pair.lost, ()))
-        changes += own
-        unchanged += len(set(news).difference(change.new for change in own))
+                changes.append(Change(pair.old, None, (cause,), pair.lost, ()))
         if op := old_ops.get((entry, target)):
-            loss = Loss(entry, target, no_longer_accepted(op, new_ops.get((entry, target))))
+            losses.append(Loss(entry, target, no_longer_accepted(op, new_ops.get((entry, target)))))
         else:
-            loss = Loss(entry, target, _lost_shapes(pairing.space, olds, news), _lost_signatures(olds, news))
-        lost += [loss] if loss.shapes or loss.signatures else []
+            losses.append(Loss(entry, target, _lost_shapes(olds, news), _lost_signatures(olds, news)))
+    lost = tuple(loss for loss in losses if loss.shapes or loss.signatures)
+    unchanged = len(set(after).difference(change.new for change in changes))
     differing = {shard.target for shard in set(old.root.shards) ^ set(new.root.shards)}
     ordered, redefined = tuple(sorted(changes, key=_importance)), tuple(sorted(redefinitions(old, new)))
-    return Diff(old, new, ordered, tuple(lost), unchanged, redefined, tuple(sorted(absent & differing)))
+    return Diff(old, new, ordered, lost, unchanged, redefined, tuple(sorted(absent & differing)))
 
 
-def entries_of(contents: Contents) -> set[str]:
+def _entries(contents: Contents) -> set[str]:
     dropped = {item.origin.entry for shard in contents.shards for item in shard.dropped}
     return dropped.union(*(shard.entries for shard in contents.root.shards))
 
 
 def violations(diff: Diff, *, spills: bool, coverage: bool, only: Sequence[str]) -> Iterator[str]:
-    """A line for each of these checks that fails. `only` has the entries that may change, as names or globs."""
-    spilling = [_where(change.member) for change in diff.changes if "spills" in change.regressions]
+    """Yield a message for each requested check that fails. `only` lists the entries that may change, as globs."""
+    entries = _entries(diff.old) | _entries(diff.new)
+    for pattern in only:
+        if not any(fnmatchcase(entry, pattern) for entry in entries):
+            remedy = did_you_mean(pattern, entries)
+            raise UsageError(f"--fail-outside {pattern}: neither release has such an entry; {remedy}")
+    spilling = [change.member for change in diff.changes if "spills" in change.regressions]
     if spills and spilling:
-        yield f"new spills in {listing(spilling, 5)}"
+        yield f"new spills in {listing((f'{m.origin.entry} on {m.target.name}' for m in spilling), 5)}"
     if coverage and diff.lost:
         yield f"lost coverage in {listing((f'{loss.entry} on {loss.target}' for loss in diff.lost), 5)}"
     touched = {change.member.origin.entry for change in diff.changes} | {item.name for item in diff.redefined}
@@ -112,21 +115,13 @@ def violations(diff: Diff, *, spills: bool, coverage: bool, only: Sequence[str])
         yield f"{listing(diff.not_compared)} could not be checked: fetch that target first"
 
 
-def _where(member: Member) -> str:
-    return f"{member.origin.entry} on {member.target.name}"
-
-
-def _not_held(contents: Contents) -> set[str]:
-    return {shard.target for shard in contents.root.shards} - {shard.target for shard in contents.shards}
-
-
 def _change(pair: Pair, old: Member, new: Member) -> Iterator[Change]:
-    # Another `env` or toolchain that yields the same bytes changes nothing. Another source is another identity.
+    # A new `env` or toolchain that gives the same bytes is not a change. A new source always is.
     recompiled = not pair.same or old.built != new.built or old.kernel.source != new.kernel.source
     causes = list(causes_of_change(pair)) if recompiled else []
     if recompiled and not causes:
-        refit = Cause("config", "a limit, or a rule that drops it")
-        native = Cause("toolchain", "its native files, or the names of symbols, as no other input differs")
+        refit = Cause("config", "a limit or a drop rule changed")
+        native = Cause("toolchain", "no other input differs, so its native libraries or symbol names changed")
         causes.append(refit if old.dropped or new.dropped else native)
     if pair.same and (pair.gained or pair.lost):
         causes.append(cause_of_reshaping(pair))
@@ -139,10 +134,10 @@ def _regressions(old: Member | None, new: Member) -> tuple[Regression, ...]:
     if new.built is None:
         return () if old and old.dropped else ("dropped",)
     before, after = old.built.resources if old and old.built else None, new.built.resources
-    found: list[Regression] = ["spills"] if after.spills > (before.spills if before else 0) else []
+    regressions: list[Regression] = ["spills"] if after.spills > (before.spills if before else 0) else []
     if before and (occupancy(after, new.target) or 0) < (occupancy(before, new.target) or 0):
-        found.append("occupancy")
-    return tuple(found)
+        regressions.append("occupancy")
+    return tuple(regressions)
 
 
 def _importance(change: Change) -> tuple[int, int, bool, int]:
@@ -152,36 +147,34 @@ def _importance(change: Change) -> tuple[int, int, bool, int]:
 
 
 def _fails(member: Member) -> bool:
-    """Under the other rules that drop a variant, another one serves its launches."""
+    """Whether launches of this variant fail. Under the other drop rules, another variant serves them."""
     return member.dropped is not None and member.dropped.rule == "known_failures"
 
 
-def _lost_shapes(space: Space, olds: Sequence[Member], news: Sequence[Member]) -> tuple[Config, ...]:
-    def served(members: Sequence[Member]) -> Shapes:
-        every = space.set_of(shape for member in members for shape in member.origin.shapes)
-        return without(every, space.set_of(s for member in filter(_fails, members) for s in member.origin.shapes))
+def _lost_shapes(olds: Sequence[Member], news: Sequence[Member]) -> tuple[Config, ...]:
+    main = main_variable(shape for member in (*olds, *news) for shape in member.origin.covers)
 
-    return space.shown(space.uncovered(served(olds), served(news), tables=any(m.origin.rows for m in news)))
+    def shapes(members: Iterable[Member]) -> ShapeSet:
+        return ShapeSet.of((shape for member in members for shape in member.origin.covers), main)
+
+    before, after = (shapes(side) - shapes(filter(_fails, side)) for side in (olds, news))
+    return before.uncovered(after, tables=any(member.origin.rows for member in news)).shown()
 
 
 def _lost_signatures(olds: Sequence[Member], news: Sequence[Member]) -> tuple[tuple[str, dict[str, str]], ...]:
-    def distinct(members: Iterator[Member]) -> list[Member]:
+    def distinct(members: Iterable[Member]) -> list[Member]:
         return list({(m.kernel.name, *m.signature.items()): m for m in members if not _fails(m)}.values())
 
-    # A trace's types follow from its shapes. Those of a table's entry are written in the manifest.
-    wanted = distinct(m for m in olds if not m.origin.shapes or (m.origin.rows and news))
+    # A traced variant's types follow from its shapes, which are compared instead. A table's entry declares its types.
+    wanted = distinct(m for m in olds if not m.origin.covers or (m.origin.rows and news))
     offered: dict[str, list[Member]] = {}
-    for new in distinct(iter(news)) if wanted else ():
+    for new in distinct(news) if wanted else ():
         offered.setdefault(new.kernel.name, []).append(new)
-    lost = (old for old in wanted if not any(_admits(new, old) for new in offered.get(old.kernel.name, ())))
+    lost = (old for old in wanted if not any(_serves(new, old) for new in offered.get(old.kernel.name, ())))
     return tuple((old.kernel.name, old.signature) for old in lost)
 
 
-def _admits(new: Member, old: Member) -> bool:
-    """Whether `new` assumes no more of any argument than `old` did."""
-
-    def fits(wide: str, narrow: str) -> bool:
-        (base, *hints), (other, *given) = wide.split(":"), narrow.split(":")
-        return (base == other or (base, other) == ("i32", "1")) and set(hints) - {"large"} <= set(given)
-
-    return all(fits(new.signature[name], old.signature[name]) for name in new.signature.keys() & old.signature.keys())
+def _serves(new: Member, old: Member) -> bool:
+    """Whether `new` serves the calls that `old` was built for, judged by the run-time arguments that both have."""
+    names = new.signature.keys() & old.signature.keys()
+    return not isinstance(match([new.arguments[n] for n in names], [old.arguments[n] for n in names]), Mismatch)

@@ -1,4 +1,4 @@
-"""Singling out one code object of a release."""
+"""Selects one code object of a release."""
 
 from msgspec import Struct
 
@@ -22,7 +22,7 @@ class Inspection(Struct, frozen=True):
 
 
 def select(contents: Contents, word: str, target: str | None) -> list[Member]:
-    """The variants that `word` names: by entry, by the id that `plan` gives, or by the start of a digest."""
+    """Find the variants of the code object that `word` names: an entry, an id from `plan`, or a digest prefix."""
     members = list(members_of(contents))
     if target is not None:
         held = {member.target.name for member in members}
@@ -30,22 +30,22 @@ def select(contents: Contents, word: str, target: str | None) -> list[Member]:
             raise UsageError(f"--target {target}: this store holds the release for {listing(sorted(held))}.")
         members = [member for member in members if member.target.name == target_name(target)]
     prefix = hex_of(word) if len(hex_of(word)) >= _SHORTEST_PREFIX else "-"
-    found = (
+    matches = (
         [member for member in members if member.origin.entry == word]
         or [member for member in members if member.built and hex_of(member.built.digest).startswith(prefix)]
         or [member for member in members if word in _ids(contents.root.name, member)]
     )
-    if not found:
+    if not matches:
         remedy = did_you_mean(word, {m.origin.entry for m in members}, "`show` with no VARIANT lists the objects.")
-        raise UsageError(f"`{word}` is no entry, variant id or code object of {contents.root.name}; {remedy}")
-    objects = {member.built.digest: member for member in found if member.built}
+        raise UsageError(f"entry, variant id or code object `{word}` not found in {contents.root.name}; {remedy}")
+    objects = {member.built.digest: member for member in matches if member.built}
     if not objects:
         raise UsageError(f"`{word}` failed and was dropped, so it has no code object. `show` with no VARIANT says why.")
     if len(objects) > 1:
         choices = (f"{hex_of(key)[:12]}  {m.target.name}  {show_config(m.origin.config)}" for key, m in objects.items())
         listed = listing(choices, 20, "\n  ")
         raise UsageError(f"`{word}` has {len(objects):,} code objects. Name one of them:\n  {listed}")
-    return [member for member in found if member.built]
+    return [member for member in matches if member.built]
 
 
 def _ids(release: str, member: Member) -> list[str]:

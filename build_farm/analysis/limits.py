@@ -1,4 +1,4 @@
-"""Whether a kernel fits."""
+"""Checks a kernel's resource usage against the limits of its target and its manifest."""
 
 from collections.abc import Mapping
 
@@ -7,7 +7,7 @@ from msgspec import Struct
 from build_farm.model.targets import Target
 from build_farm.model.variants import Resources
 
-# What a manifest may limit: how a report names it, its unit, and what usually lowers it.
+# Each resource that a manifest may limit: its label in reports, its unit, and what usually lowers it.
 LIMITABLE = {
     "lds_bytes": ("LDS", " bytes", "fewer stages or smaller tiles"),
     "threads": ("threads", "", "a lower num_warps"),
@@ -39,7 +39,7 @@ class Overrun(Struct, frozen=True):
 
 
 def overruns(usage: Resources, target: Target, limits: Mapping[str, int]) -> list[Overrun]:
-    """Every limit, of the hardware or of the manifest, that a kernel with this usage exceeds."""
+    """List the hardware and manifest limits that a kernel with this usage exceeds."""
     has = f"{target.name} has"
     ceilings = [
         ("lds_bytes", target.lds_bytes, has),
@@ -48,7 +48,7 @@ def overruns(usage: Resources, target: Target, limits: Mapping[str, int]) -> lis
         *((name, limit, "the manifest's limit is") for name, limit in limits.items()),
     ]
     if target.backend == "cuda" and usage.registers:
-        # An SM has four banks of 16,384 registers; a warp takes from one, eight a thread at a time.
+        # An SM has four banks of 16,384 registers; a warp allocates from one, in units of eight per thread.
         warp_registers = -(-usage.registers // 8) * 8 * target.wave_size
         most = 4 * (16_384 // warp_registers) * target.wave_size
         if most < target.max_threads:

@@ -5,12 +5,12 @@ from msgspec import Struct
 from build_farm.model.targets import KIB, Target
 from build_farm.model.variants import Resources
 
-# In an AMD compute unit or work-group processor, and in an NVIDIA SM, where they are called partitions.
+# SIMDs in an AMD compute unit or work-group processor, and in an NVIDIA SM, where they are called partitions.
 _SIMDS = 4
 
 
 class Core(Struct, frozen=True):
-    """Registers count for one lane of a SIMD."""
+    """The capacity of a compute unit or SM. Register counts are for one lane of a SIMD."""
 
     register_file: int
     register_granule: int
@@ -31,16 +31,16 @@ CORES = {
 
 
 def occupancy(usage: Resources, target: Target) -> float | None:
-    """Resident waves for each SIMD, as registers and LDS allow. None for a target whose core we do not know."""
+    """Compute the resident waves per SIMD that registers and LDS allow. None if the target's core is unknown."""
     core = CORES.get(target.name)
     if core is None or not usage.threads:
         return None
     waves = min(core.waves, core.register_file // _rounded(usage.registers or 1, core.register_granule))
     if core is _CDNA and usage.scalar_registers > 100:
         waves = min(waves, 7)
-    # NVIDIA's driver keeps 1 KiB of each work-group's share, which is why one may use that much less than there is.
-    kept, granule = (KIB, 128) if target.backend == "cuda" else (0, 1)
-    pool, share = target.lds_bytes * core.lds_pools + kept, _rounded(usage.lds_bytes + kept, granule)
+    # NVIDIA's driver reserves 1 KiB per work-group, so a target's `lds_bytes` is 1 KiB less than the pool.
+    reserved, granule = (KIB, 128) if target.backend == "cuda" else (0, 1)
+    pool, share = target.lds_bytes * core.lds_pools + reserved, _rounded(usage.lds_bytes + reserved, granule)
     group = -(-usage.threads // target.wave_size)
     groups = min(waves * _SIMDS // group, pool // max(share, 1), core.work_groups)
     return groups * group / _SIMDS

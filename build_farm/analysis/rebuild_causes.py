@@ -1,8 +1,9 @@
-"""Which inputs differ between an old variant and the one in its place."""
+"""Finds the inputs that differ between an old variant and its replacement."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from build_farm.analysis.pairing import Member, Pair, Pairing, by_entry, members_of
+from build_farm.analysis.pairing import Member, Pair, Pairing, by_entry, members_of, missing_targets
+from build_farm.model.abi import RawLaunch
 from build_farm.model.errors import listing
 from build_farm.model.results import Cause, Contents
 from build_farm.model.shapes import show_shapes
@@ -14,10 +15,12 @@ def causes_of_change(pair: Pair) -> Iterator[Cause]:
     old, new = pair.old, pair.new
     assert old is not None and new is not None
     if old.kernel.source != new.kernel.source:
-        reads = "" if new.kernel.toolchain == "prebuilt" else ", or a helper or constant that it reads"
+        # A release of format 1 has no entry kinds, and a planned variant has no launch.
+        is_object = new.origin.kind == "objects" or (new.built and isinstance(new.built.launch, RawLaunch))
+        reads = "" if is_object else ", or a helper or constant that it reads"
         yield Cause("source", f"{new.kernel}{reads}")
     elif pair.same and old.specialization.program != new.specialization.program:
-        yield Cause("source", f"the IR that {new.kernel} makes, so a helper or a value that it reads")
+        yield Cause("source", f"the IR of {new.kernel}: a helper or a value that it reads changed")
     elif pair.same and old.specialization.key != new.specialization.key:
         yield Cause("source", f"a function or file that the config of {new.kernel} names")
     if edit := _edit(_with_defaults(old, new), _with_defaults(new, old)):
@@ -39,7 +42,7 @@ def cause_of_reshaping(pair: Pair) -> Cause:
 
 
 def cause_of_presence(member: Member, others: Sequence[Member], entries: set[str], verb: str) -> Cause:
-    """For a variant on one side alone. The other side has `entries`, and `others` for this entry and target."""
+    """Explain an added or removed variant. The other release has `entries`, and `others` for its entry and target."""
     origin = member.origin
     if origin.entry not in entries:
         return Cause("entry", f"`{origin.entry}` was {verb}")
@@ -49,8 +52,8 @@ def cause_of_presence(member: Member, others: Sequence[Member], entries: set[str
         return Cause("table row", listing(origin.rows, 2, "; "))
     if all(other.kernel.name != member.kernel.name for other in others):
         return Cause("source", f"the kernel {member.kernel} was {verb}")
-    if origin.shapes:
-        return Cause("shapes", "the host function launches it on one side only")
+    if origin.covers:
+        return Cause("shapes", "the host function launches it in only one of the releases")
     if all(other.signature != member.signature for other in others):
         return Cause("signature", f"a signature was {verb}")
     return Cause("config", f"a {'fallback' if origin.fallback else 'config'} was {verb}")
@@ -58,7 +61,7 @@ def cause_of_presence(member: Member, others: Sequence[Member], entries: set[str
 
 def toolchain_change(old: Sequence[Toolchain], new: Sequence[Toolchain]) -> str:
     before, after = (", ".join(f"{item.name} {item.version}" for item in side) or "none" for side in (old, new))
-    return f"{before} -> {after}" if before != after else f"{after}, with other Python sources"
+    return f"{before} -> {after}" if before != after else f"{after}, with different Python sources"
 
 
 def _with_defaults(member: Member, other: Member) -> dict[str, str]:
@@ -77,20 +80,20 @@ _NOT_CACHED = Cause("cache", "the release has it, but the build cache has no res
 def why_compiled(
     release: Contents | None, planned: Sequence[Member], missing: Collection[Member]
 ) -> dict[Member, tuple[Cause, ...]]:
-    """For each of `missing`, the inputs in which it differs from what stands in its place in the release."""
+    """Explain each `missing` variant by the inputs in which it differs from the one that it replaces in the release."""
     if release is None:
         return dict.fromkeys(missing, (Cause("entry", "the store has no release to compare it with"),))
-    absent = {shard.target for shard in release.root.shards} - {shard.target for shard in release.shards}
+    absent = missing_targets(release)
     entries = {entry for shard in release.root.shards for entry in shard.entries}
-    found: dict[Member, tuple[Cause, ...]] = {}
+    causes: dict[Member, tuple[Cause, ...]] = {}
     for (_, target), (olds, news) in by_entry(list(members_of(release)), planned).items():
         for pair in Pairing(olds, news).pairs() if any(member in missing for member in news) else ():
-            if pair.new is None or pair.new not in missing or (pair.new in found and not pair.same):
+            if pair.new is None or pair.new not in missing or (pair.new in causes and not pair.same):
                 continue
             if target in absent:
-                found[pair.new] = (Cause("cache", f"the store holds nothing of the release for {target}"),)
+                causes[pair.new] = (Cause("cache", f"the store does not hold the release for {target}"),)
             elif pair.old is None:
-                found[pair.new] = (cause_of_presence(pair.new, olds, entries, "added"),)
+                causes[pair.new] = (cause_of_presence(pair.new, olds, entries, "added"),)
             else:
-                found[pair.new] = tuple(causes_of_change(pair)) or (_NOT_CACHED,)
-    return found
+                causes[pair.new] = tuple(causes_of_change(pair)) or (_NOT_CACHED,)
+    return causes

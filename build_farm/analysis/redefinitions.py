@@ -1,20 +1,18 @@
-"""What differs between two releases besides their variants: ops' contracts, and pinned winners."""
+"""Differences between two releases other than variants: ops' definitions and pinned autotune winners."""
 
 from collections.abc import Iterator
 
 from msgspec import Struct
 
-from build_farm.analysis.coverage import Space
 from build_farm.model.ops import Contract, Op
 from build_farm.model.results import Contents
+from build_farm.model.shape_set import ShapeSet, main_variable
+from build_farm.model.shapes import Shape, Values
 from build_farm.model.values import Config
 from build_farm.model.variants import Winner
 
-# An entry's name, and a target's.
+# The names of an entry and a target.
 Place = tuple[str, str]
-
-# Of all ranges with a step. Past this, shapes that are written differently count as lost.
-_MOST_STEPS = 2_000_000
 
 
 class Redefinition(Struct, frozen=True, order=True):
@@ -28,11 +26,11 @@ def ops_of(contents: Contents) -> dict[Place, Op]:
 
 
 def _winners(contents: Contents) -> dict[Place, list[Winner]]:
-    found: dict[Place, list[Winner]] = {}
+    winners: dict[Place, list[Winner]] = {}
     for shard in contents.shards:
         for entry in {origin.entry for variant in shard.variants for origin in variant.origins}:
-            found.setdefault((entry, shard.target), []).extend(shard.winners)
-    return found
+            winners.setdefault((entry, shard.target), []).extend(shard.winners)
+    return winners
 
 
 def redefinitions(old: Contents, new: Contents) -> Iterator[Redefinition]:
@@ -45,20 +43,17 @@ def redefinitions(old: Contents, new: Contents) -> Iterator[Redefinition]:
 
 
 def no_longer_accepted(old: Op, new: Op | None) -> tuple[Config, ...]:
-    """An op serves just what its contract accepts, whatever the rows of its table would."""
+    """Return the shapes that the old contract accepts and the new one does not. An op serves only its contract."""
     optional = [name for name, tensor in old.contract.tensors.items() if tensor.optional]
     before, after = _accepted(old.contract, optional), _accepted(new.contract, optional) if new else []
-    gone = [shape for shape in before if shape not in after]
-    products = (*old.contract.covers, *(new.contract.covers if new else ()))
-    steps = sum(len(range(*part)) for own in products for sizes in own.values() for part in sizes.ranges if part[2] > 1)
-    if not gone or steps > _MOST_STEPS:
-        return tuple(gone)
-    space = Space([*gone, *after])
-    return space.shown(space.uncovered(space.set_of(gone), space.set_of(after), tables=False))
+    main = main_variable(before + after)
+    return ShapeSet.of(before, main).uncovered(ShapeSet.of(after, main)).shown()
 
 
-def _accepted(contract: Contract, optional: list[str]) -> list[Config]:
-    dtypes = {name: ", ".join(own) for name, own in contract.dtypes.items()}
-    tensors = {name: "absent, given" if tensor.optional else "given" for name, tensor in contract.tensors.items()}
-    given = {name: tensors.get(name, "absent") for name in optional}
-    return [{name: str(sizes.shown()) for name, sizes in own.items()} | dtypes | given for own in contract.covers]
+def _accepted(contract: Contract, optional: list[str]) -> list[Shape]:
+    """List a contract's shapes, with its dtypes and the presence of each `optional` tensor as further variables."""
+    tensors = {
+        name: ("absent", "given") if tensor.optional else ("given",) for name, tensor in contract.tensors.items()
+    }
+    choices = contract.dtypes | {name: tensors.get(name, ("absent",)) for name in optional}
+    return [shape | {name: Values(others=words) for name, words in choices.items()} for shape in contract.covers]

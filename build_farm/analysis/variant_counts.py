@@ -1,10 +1,10 @@
-"""Why a plan has as many variants as it has."""
+"""Explains a plan's variant count: which arguments and options multiply it, and what it costs to build."""
 
 from collections.abc import Iterable, Mapping
 
 from build_farm.model.results import PlannedVariant, Share
 
-# For a kernel that this machine has never compiled: about what a GEMM takes.
+# The compile time of a kernel that this machine has never compiled: about that of a GEMM.
 ASSUMED_SECONDS = 1.0
 
 
@@ -15,12 +15,12 @@ def explain(variants: Iterable[PlannedVariant], seconds: Mapping[str, float]) ->
     return tuple(
         Share(
             *key,
-            len(own),
-            _multipliers(own),
-            len(own) * seconds.get(own[0].timing_key, ASSUMED_SECONDS),
-            own[0].timing_key in seconds,
+            len(group),
+            _multipliers(group),
+            len(group) * seconds.get(group[0].timing_key, ASSUMED_SECONDS),
+            group[0].timing_key in seconds,
         )
-        for key, own in shares.items()
+        for key, group in shares.items()
     )
 
 

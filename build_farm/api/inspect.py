@@ -2,17 +2,16 @@
 
 import os
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
-from build_farm.analysis.diff import Diff, compare, entries_of, violations
+from build_farm.analysis.diff import Diff, compare, violations
 from build_farm.analysis.inspection import Inspection, select
 from build_farm.elf.disassembly import NoAssemblyError, disassemble
 from build_farm.model.encoding import hex_of
-from build_farm.model.errors import UsageError, did_you_mean
+from build_farm.model.errors import UsageError
 from build_farm.model.results import Contents, Verification
 from build_farm.report.json_output import contents_document
 from build_farm.store import verification
@@ -84,13 +83,7 @@ def diff(
     fail_outside: Sequence[str] = (),
 ) -> Diff:
     """What differs between two releases. A check that fails is a line of `violations`, not an exception."""
-    before, after = show(old, store=old_store or store), show(new, store=new_store or store)
+    result = compare(show(old, store=old_store or store), show(new, store=new_store or store))
     only = [fail_outside] if isinstance(fail_outside, str) else fail_outside
-    entries = entries_of(before) | entries_of(after)
-    for pattern in only:
-        if not any(fnmatchcase(entry, pattern) for entry in entries):
-            remedy = did_you_mean(pattern, entries)
-            raise UsageError(f"--fail-outside {pattern}: neither release has such an entry; {remedy}")
-    found = compare(before, after)
-    failed = violations(found, spills=fail_on_spills, coverage=fail_on_lost_coverage, only=only)
-    return replace(found, violations=tuple(failed))
+    failed = violations(result, spills=fail_on_spills, coverage=fail_on_lost_coverage, only=only)
+    return replace(result, violations=tuple(failed))

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from build_farm.model.encoding import canonical
 from build_farm.model.errors import Problem, did_you_mean
 from build_farm.model.manifest import MAX_VARIANTS, CallEntry
-from build_farm.model.shapes import Box, show_shapes, shown_shapes, size
+from build_farm.model.shapes import Box, Shape, show_shapes, shown_shapes, size
 from build_farm.model.variants import Origin
 from build_farm.toolchains.base import Binding, Bound
 from build_farm.trace.results import Trace, TracedVariant, TraceFailure
@@ -89,6 +89,10 @@ def _merge_boxes(into: dict[int, Box], boxes: dict[int, Box]) -> None:
         into.setdefault(row, Box()).merge(box)
 
 
+def _shapes(boxes: dict[int, Box], entry: CallEntry) -> tuple[Shape, ...]:
+    return tuple(shape for row in sorted(boxes) for shape in boxes[row].shapes(entry.call.shapes[row]))
+
+
 def bindings_of(trace: Trace, entry: CallEntry, target: str) -> Sequence[Binding]:
     """One for each kernel that the entry launches."""
     problems = [_problem(failure, entry, target) for failure in trace.failures]
@@ -104,7 +108,7 @@ def bindings_of(trace: Trace, entry: CallEntry, target: str) -> Sequence[Binding
     by_kernel: dict[tuple[str, str], list[tuple[TracedVariant, Bound]]] = {}
     for at, item in enumerate(trace.caught):
         kernel, groups = item.kernel, member_of[at]
-        shapes = tuple(filter(None, (item.boxes[row].shape(entry.call.shapes[row]) for row in sorted(item.boxes))))
+        shapes = _shapes(item.boxes, entry)
         origin = Origin(
             entry.name, item.specialization.chosen(kernel), kind="call", pre_hook=item.pre_hook, covers=shapes
         )
@@ -142,6 +146,6 @@ def _idle_fallbacks(trace: Trace, entry: CallEntry, target: str) -> Iterator[Pro
 
 def _problem(failure: TraceFailure, entry: CallEntry, target: str) -> Problem:
     cause = f"{entry.name} on {target}: {failure.cause}" + (f": {failure.example}" if failure.example else "")
-    if shapes := show_shapes(shown_shapes(failure.boxes[row].shape() for row in sorted(failure.boxes))):
+    if shapes := show_shapes(shown_shapes(_shapes(failure.boxes, entry))):
         cause += f"\n  shapes  {shapes}  ({sum(box.count for box in failure.boxes.values()):,} of them)"
     return Problem(entry.kernel_at, cause, failure.remedy)

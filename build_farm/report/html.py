@@ -2,27 +2,25 @@
 
 import base64
 import hashlib
-import itertools
 import json
-import math
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from string import Template
 
-from build_farm.analysis.coverage import ENDLESS, main_variable, parts_of
 from build_farm.analysis.occupancy import CORES, occupancy
 from build_farm.analysis.pairing import Member, members_of
 from build_farm.model.encoding import hex_of
 from build_farm.model.errors import BuildFarmError, ManifestError, Problem
 from build_farm.model.results import BuildResult, Contents, PlannedVariant, VariantResult
-from build_farm.model.shapes import show_shapes
+from build_farm.model.shape_set import main_variable
+from build_farm.model.shapes import ENDLESS, Shape, points, show_shapes, shown_shapes, size
 from build_farm.model.targets import Target
-from build_farm.model.values import Config, show_value
+from build_farm.model.values import show_value
 from build_farm.model.variants import Built
 from build_farm.report.json_output import Document
 from build_farm.report.text import as_text, failure_lines, headline, size_classes
 
-_MOST_RESTS = 16
+_MAX_CHARTS = 16
 
 
 def page_html(outcome: BuildResult | Contents | BuildFarmError, logs: Mapping[str, str]) -> str:
@@ -116,7 +114,7 @@ def _row(variant: PlannedVariant | Member, status: str, built: Built | None) -> 
         "config": [f"{name}={show_value(value)}" for name, value in origin.config.items()],
         "tensors": size_classes(variant.specialization),
         "rows": "; ".join(origin.rows),
-        "shapes": origin.shapes,
+        "shapes": origin.covers,
     }
     if built:
         usage = built.resources
@@ -126,27 +124,22 @@ def _row(variant: PlannedVariant | Member, status: str, built: Built | None) -> 
 
 
 def _add_ranges(rows: Sequence[Document]) -> None:
-    """Turns each row's shapes into text, and into ranges of its entry's main variable for the rest of a shape."""
-    shapes: dict[str, list[Config]] = {}
+    """Replace each row's shapes by their text, and add the ranges of its entry's main variable for each chart."""
+    shapes: dict[str, list[Shape]] = {}
     for row in rows:
         shapes.setdefault(row["entry"], []).extend(row["shapes"])
-    variables = {entry: main_variable(own) for entry, own in shapes.items()}
+    variables = {entry: main_variable(covers) for entry, covers in shapes.items()}
     for row in rows:
         main, ranges = variables[row["entry"]], []
         for shape in (shape for shape in row["shapes"] if main in shape):
-            parts = [part for part in parts_of(shape[main]) if isinstance(part, range) and part]
-            ends = [(part.start, None if part.stop > ENDLESS else part[-1]) for part in parts]
-            ranges += [(rest, *pair) for rest in _rests(shape, main) for pair in ends]
-        row.update(shapes=show_shapes(row["shapes"]), variable=main, ranges=ranges)
+            ends = [(part.start, None if part.stop >= ENDLESS else part[-1]) for part in shape[main].parts]
+            charts = _charts({name: values for name, values in shape.items() if name != main})
+            ranges += [(chart, *pair) for chart in charts for pair in ends]
+        row.update(shapes=show_shapes(shown_shapes(row["shapes"])), variable=main, ranges=ranges)
 
 
-def _rests(shape: Config, main: str) -> list[str]:
-    """A variant for two values of N belongs in the chart of each. One for very many gets a chart of its own."""
-    axes = {name: parts_of(value) for name, value in shape.items() if name != main}
-    values = {
-        name: [one for part in parts for one in (part[: _MOST_RESTS + 1] if isinstance(part, range) else [part])]
-        for name, parts in axes.items()
-    }
-    if math.prod(map(len, values.values())) > _MOST_RESTS:
-        values = {name: [shape[name]] for name in axes}
-    return [show_shapes([dict(zip(values, point, strict=True))]) for point in itertools.product(*values.values())]
+def _charts(rest: Shape) -> list[str]:
+    """Name a variant's charts: one for each point of its other variables, or a single one if there are many."""
+    if size(rest) > _MAX_CHARTS:
+        return [show_shapes(shown_shapes([rest]))]
+    return [show_shapes([point]) for _, _, point in points([rest], 0, _MAX_CHARTS)]

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from build_farm import api
 from build_farm.analysis.diff import compare, violations
+from build_farm.model.arguments import Constant, Group
 from build_farm.model.variants import Winner
 from build_farm.report.changes import diff_lines, diff_markdown
 from tests.support import synthetic
@@ -117,6 +118,29 @@ def test_another_toolchain_is_the_cause_only_where_the_code_differs(tmp_path):
     found = compare(old, replace(old, root=root, shards=(shard,)))
     assert [list(map(str, change.causes)) for change in found.changes] == [["toolchain: triton 0 -> triton 1"]]
     assert "toolchain: triton 0 -> triton 1" in diff_lines(found)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "is_lost"),
+    [
+        (("*fp32:16", "i32:16"), ("*fp32", "i32"), False),
+        (("*fp32:16", Constant(1)), ("*fp32:16", "i32"), False),
+        (("*fp32", "i32"), ("*fp32", "i32:16"), True),
+        (("*fp32", "i32"), ("*fp32", "i32", "i32"), True),
+    ],
+)
+def test_a_tuple_argument_loses_coverage_only_if_the_new_variant_cannot_serve_it(tmp_path, before, after, is_lost):
+    synthetic.release(tmp_path, targets=["gfx942"], kernels=1, variants=1)
+    contents = api.show("demo", store=tmp_path)
+
+    def taking(items):
+        (shard,) = contents.shards
+        (variant,) = shard.variants
+        arguments = (Group(items), *variant.specialization.arguments[1:])
+        variant = replace(variant, specialization=replace(variant.specialization, arguments=arguments))
+        return replace(contents, shards=(replace(shard, variants=(variant,)),))
+
+    assert bool(compare(taking(before), taking(after)).lost) == is_lost
 
 
 def test_a_row_that_only_moved_is_no_change(edited):
