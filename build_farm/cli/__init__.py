@@ -11,10 +11,10 @@ import click
 from build_farm.cli import build, init, inspect, serve, store
 from build_farm.cli.completion import complete_values, completion
 from build_farm.cli.examples import add_examples
-from build_farm.cli.output import emit
+from build_farm.cli.output import emit, emit_error
 from build_farm.model.errors import BuildFarmError, ManifestError, UsageError
 from build_farm.report.json_output import error_document
-from build_farm.report.text import as_text, counted
+from build_farm.report.text import counted
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -23,7 +23,7 @@ def commands() -> None:
     """Compile GPU kernels ahead of time, and keep them in a store.
 
     Exit codes: 0 success; 1 a variant or a check failed; 2 bad usage or manifest; 3 a store is damaged, untrusted
-    or out of reach.
+    or unreachable.
     """
 
 
@@ -42,7 +42,7 @@ def main() -> NoReturn:
     arguments = sys.argv[1:]
     # A CI job is cancelled with SIGTERM.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    # A build makes millions of values and almost no cycles, and the default would scan them often, and at exit.
+    # A build makes millions of objects and almost no cycles, so collect rarely, and never at exit.
     gc.set_threshold(100_000, 50, 100)
     atexit.register(gc.freeze)
     try:
@@ -52,16 +52,16 @@ def main() -> NoReturn:
         error: BuildFarmError = UsageError(usage.format_message())
     except (click.Abort, KeyboardInterrupt):
         error = _InterruptedError("interrupted; finished work is kept")
-        click.echo(error, err=True)
-    except ManifestError as problems:
-        error = problems
-        click.echo(as_text(f"{error}\n{counted(len(problems.problems), 'manifest error')}"), err=True)
+        emit_error(str(error))
+    except ManifestError as invalid:
+        error = invalid
+        emit_error(f"{error}\n{counted(len(invalid.problems), 'manifest error')}")
     except BuildFarmError as raised:
         error = raised
-        click.echo(as_text(f"error: {error}"), err=True)
+        emit_error(f"error: {error}")
     except OSError as failure:
         error = BuildFarmError(f"{failure.filename or 'the system'}: {failure.strerror or failure}")
-        click.echo(as_text(f"error: {error}"), err=True)
+        emit_error(f"error: {error}")
     if "--json" in arguments[: arguments.index("--") if "--" in arguments else None]:
         emit(True, lambda: error_document(error), list)
     sys.exit(error.exit_code)

@@ -1,14 +1,13 @@
-"""`build` and `plan`. A command returns its exit code."""
+"""`build` and `plan`. Options are named after the API's parameters, and a command returns its exit code."""
 
-from collections.abc import Callable
+from typing import Any
 
 import click
 
 from build_farm import api
 from build_farm.api.build import DEFAULT_MEMORY_GIB, DEFAULT_TIMEOUT
-from build_farm.cli.ci_reports import html_option, junit_option, reported
-from build_farm.cli.output import emit, json_option, store_option
-from build_farm.model.results import BuildResult, Plan
+from build_farm.cli.ci_reports import github_option, html_option, reporting_errors, write_reports
+from build_farm.cli.output import emit, emit_error, json_option, store_option
 from build_farm.report import json_output, text
 from build_farm.report.progress import shown_progress
 
@@ -23,61 +22,32 @@ _strict = click.option("--warnings-as-errors", is_flag=True, help="Exit with 2 o
 @_targets
 @click.option("--only", metavar="VARIANT", help="Only the variant with this id, or the entry with this name.")
 @click.option("--tag", metavar="TAG", help="Also point NAME:TAG at the release.")
-@click.option("-j", "--jobs", type=int, help="Compiles at once. Default: all usable cores.")
-@click.option("--timeout", default=DEFAULT_TIMEOUT, metavar="SECONDS", show_default=True, help="For each compile.")
-@click.option("--memory", default=DEFAULT_MEMORY_GIB, metavar="GIB", show_default=True, help="For each compile.")
-@click.option("--cache", metavar="REMOTE", help="A store whose build cache other machines share.")
-@click.option("--cache-read-only", is_flag=True, help="Take from --cache, and add nothing to it.")
+@click.option("-j", "--jobs", type=int, help="Parallel compiles. Default: all usable cores.")
+@click.option("--timeout", default=DEFAULT_TIMEOUT, metavar="SECONDS", show_default=True, help="Per compile.")
+@click.option(
+    "--memory", "memory_gib", default=DEFAULT_MEMORY_GIB, metavar="GIB", show_default=True, help="Per compile."
+)
+@click.option("--cache", metavar="REMOTE", help="A store to use as a shared build cache.")
+@click.option("--cache-read-only", is_flag=True, help="Read from --cache, but never write to it.")
 @click.option("--shard", metavar="I/N", help="Only fill the cache with part I of N, counted from 1.")
 @click.option("--scheduler", metavar="ADDRESS", help="Compile on the Dask cluster of this scheduler.")
 @_strict
-@junit_option
+@click.option("--junit", metavar="FILE", help="Write JUnit XML, with a test case for each variant.")
 @html_option
 @json_option
-@reported
-def build(
-    report: Callable[[BuildResult], None],
-    manifests: tuple[str, ...],
-    store: str | None,
-    targets: tuple[str, ...],
-    only: str | None,
-    tag: str | None,
-    jobs: int | None,
-    timeout: float,
-    memory: float,
-    cache: str | None,
-    cache_read_only: bool,
-    shard: str | None,
-    scheduler: str | None,
-    warnings_as_errors: bool,
-    as_json: bool,
-) -> int:
+@github_option
+def build(github: bool, junit: str | None, html: str | None, as_json: bool, **options: Any) -> int:
     """Compile and check every variant, and publish a release.
 
-    A build narrowed by --target, --only or --shard never moves the bare NAME.
+    A partial build (--target, --only or --shard) never moves the untagged NAME.
     """
-    with shown_progress() as progress:
-        result = api.build(
-            manifests,
-            store=store,
-            targets=targets,
-            only=only,
-            tag=tag,
-            jobs=jobs,
-            timeout=timeout,
-            memory_gib=memory,
-            warnings_as_errors=warnings_as_errors,
-            cache=cache,
-            cache_read_only=cache_read_only,
-            shard=shard,
-            scheduler=scheduler,
-            progress=progress,
-        )
+    with reporting_errors(github, junit, html), shown_progress() as progress:
+        result = api.build(**options, progress=progress)
     if as_json:
-        click.echo(text.as_text("\n".join(text.build_lines(result))), err=True)
+        emit_error("\n".join(text.build_lines(result)))
     emit(as_json, lambda: json_output.build_document(result), lambda: text.build_lines(result))
-    report(result)
-    return 1 if result.failures else 0
+    code = write_reports(result, github, junit, html)
+    return 1 if result.failures else code
 
 
 @click.command()
@@ -87,24 +57,16 @@ def build(
 @_targets
 @_strict
 @json_option
-@reported
-def plan(
-    report: Callable[[Plan], None],
-    manifests: tuple[str, ...],
-    store: str | None,
-    against: str | None,
-    targets: tuple[str, ...],
-    warnings_as_errors: bool,
-    as_json: bool,
-) -> int:
-    """List the variants, and compile nothing.
+@github_option
+def plan(github: bool, as_json: bool, **options: Any) -> int:
+    """List the variants without compiling them.
 
-    Where there is a store, also say which a build would compile, and which of their inputs changed.
+    If there is a store, also say which variants a build would compile, and which of their inputs changed.
     """
-    planned = api.plan(manifests, store=store, against=against, targets=targets, warnings_as_errors=warnings_as_errors)
-    emit(as_json, lambda: json_output.plan_document(planned), lambda: text.plan_lines(planned))
-    report(planned)
-    return 0
+    with reporting_errors(github):
+        result = api.plan(**options)
+    emit(as_json, lambda: json_output.plan_document(result), lambda: text.plan_lines(result))
+    return write_reports(result, github)
 
 
 COMMANDS = (build, plan)

@@ -1,4 +1,4 @@
-"""Shell completion: of commands and flags, which click does itself, and of refs, targets and paths."""
+"""Shell completion of refs, targets and paths. click itself completes commands and flags."""
 
 import os
 
@@ -21,7 +21,7 @@ class _Completed(click.types.StringParamType):
         return [CompletionItem(word) for word in words if word.startswith(incomplete)]
 
 
-# By what `--help` calls the value.
+# The kind of completion for each metavar.
 _KINDS = {"FILE": "file", "MANIFEST": "file", "MODULE": "file", "DIR": "dir", "STORE": "dir", "REMOTE": "dir"}
 _KINDS |= {"TARGET": "target", "REF": "ref", "NAME[:TAG]": "ref", "OLD": "ref", "NEW": "ref"}
 

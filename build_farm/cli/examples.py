@@ -1,4 +1,4 @@
-"""The examples at the end of `--help`, for each command that does not bring its own."""
+"""The examples at the end of `--help`, for each command that defines no epilog."""
 
 import click
 
@@ -50,7 +50,7 @@ _EXAMPLES = {
     "export": "build-farm export serving --to objects",
     "run": """
         build-farm run serving -- python serve.py
-        # Compile what the release lacks, and note it for the next build
+        # Compile what the release lacks, and record it for the next build
         build-farm run serving --on-miss compile --miss-log misses.jsonl -- python serve.py
     """,
     "record": "build-farm record --to seen.jsonl -- python serve.py",

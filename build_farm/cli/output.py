@@ -1,4 +1,4 @@
-"""What the commands share: options, and the choice between JSON and text."""
+"""The options and the output functions that the commands share."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -13,10 +13,15 @@ trust_option = click.option(
     "--trust",
     metavar="KEYS",
     multiple=True,
-    help="One of these keys must have signed. Default: $BUILD_FARM_TRUSTED_KEYS.",
+    help="Require a signature from one of these keys. Default: $BUILD_FARM_TRUSTED_KEYS.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object on standard output.")
 
 
 def emit(as_json: bool, document: Callable[[], Document], lines: Callable[[], Iterable[str]]) -> None:
     click.echo(json.dumps(document()) if as_json else as_text("\n".join(lines())))
+
+
+def emit_error(message: str) -> None:
+    """Print to standard error, with users' text escaped."""
+    click.echo(as_text(message), err=True)

@@ -2,8 +2,6 @@
 
 import io
 
-from elftools.elf.elffile import ELFFile
-
 from build_farm.elf.code_object import CodeObject, EntryPoint, InvalidObjectError, Slot
 from build_farm.elf.cubin import read_cubin
 from build_farm.elf.hsaco import MACHINES, read_hsaco
@@ -14,12 +12,14 @@ _AMDGPU, _MACHINE_AT, _FLAGS_AT = b"\xe0\0", 18, 48
 
 
 def target_in(data: bytes) -> str:
-    """For most HSACOs the header says, which is far quicker to read than the rest."""
+    """Return a code object's target. For most HSACOs it reads only the header, which is much faster."""
     is_amd = data.startswith(b"\x7fELF") and len(data) > _FLAGS_AT and data.startswith(_AMDGPU, _MACHINE_AT)
     return (is_amd and MACHINES.get(data[_FLAGS_AT])) or read_object(data).target
 
 
 def read_object(data: bytes) -> CodeObject:
+    from elftools.elf.elffile import ELFFile  # A light install lacks it, and still imports `disassembly`.
+
     try:
         elf = ELFFile(io.BytesIO(data))
         if elf["e_shoff"] + elf["e_shnum"] * elf["e_shentsize"] > len(data):
@@ -31,5 +31,5 @@ def read_object(data: bytes) -> CodeObject:
         raise InvalidObjectError(f"it is for {elf['e_machine']}, not for a GPU")
     except InvalidObjectError:
         raise
-    except Exception as error:  # pyelftools raises whatever its parsing of bad bytes runs into.
-        raise InvalidObjectError(f"it is no valid ELF file: {error}") from error
+    except Exception as error:  # pyelftools raises many exception types for invalid bytes.
+        raise InvalidObjectError(f"it is not a valid ELF file: {error}") from error

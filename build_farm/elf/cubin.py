@@ -38,30 +38,30 @@ def read_cubin(elf: Any) -> CodeObject:
 
 def _attributes(section: Any) -> defaultdict[int, list[bytes]]:
     data, at = section.data(), 0
-    found: defaultdict[int, list[bytes]] = defaultdict(list)
+    attributes: defaultdict[int, list[bytes]] = defaultdict(list)
     while at < len(data):
         form, attribute, size = struct.unpack_from("<BBH", data, at)
         at += 4
         if form == _SIZED_FORMAT:
-            found[attribute].append(data[at : at + size])
+            attributes[attribute].append(data[at : at + size])
             at += size
-    return found
+    return attributes
 
 
 def _entry_point(sections: dict[str, Any], name: str, index: int, capability: int) -> EntryPoint:
-    common, own = _attributes(sections[".nv.info"]), _attributes(sections[f".nv.info.{name}"])
+    common, kernel = _attributes(sections[".nv.info"]), _attributes(sections[f".nv.info.{name}"])
 
     def number(attribute: int) -> int:
         return int(dict(struct.unpack("<II", item) for item in common[attribute]).get(index, 0))
 
     parameters = sorted(
-        [(o, at, bits >> 18) for o, at, bits in (struct.unpack("<4xHHI", item) for item in own[_KPARAM_INFO])]
-        + [struct.unpack("<4xHHH2x", item) for item in own[_KPARAM_INFO_V2]]
+        [(o, at, bits >> 18) for o, at, bits in (struct.unpack("<4xHHI", item) for item in kernel[_KPARAM_INFO])]
+        + [struct.unpack("<4xHHH2x", item) for item in kernel[_KPARAM_INFO_V2]]
     )
-    block = own[_REQNTID] or own[_MAX_THREADS]
+    block = kernel[_REQNTID] or kernel[_MAX_THREADS]
     shared = sections[f".nv.shared.{name}"]["sh_size"] if f".nv.shared.{name}" in sections else 0
-    # A frame alone is no spill: printf's arguments live there too.
-    spilled = any(item.startswith(_SPILL_ANNOTATION) for item in own[_ANNOTATIONS])
+    # A stack frame does not imply a spill: printf's arguments live there too.
+    spilled = any(item.startswith(_SPILL_ANNOTATION) for item in kernel[_ANNOTATIONS])
     return EntryPoint(
         arguments=tuple(Slot(offset, size) for _, offset, size in parameters),
         resources=Resources(
@@ -72,5 +72,5 @@ def _entry_point(sections: dict[str, Any], name: str, index: int, capability: in
             scratch_bytes=max(number(_MIN_STACK_SIZE), number(_FRAME_SIZE)),
         ),
         wave_size=32,
-        block=struct.unpack("<3I", own[_REQNTID][0]) if own[_REQNTID] else (),
+        block=struct.unpack("<3I", kernel[_REQNTID][0]) if kernel[_REQNTID] else (),
     )

@@ -10,7 +10,7 @@ from build_farm.elf.code_object import CodeObject, EntryPoint, InvalidObjectErro
 from build_farm.model.variants import Resources
 
 _NT_AMDGPU_METADATA = 32
-# EF_AMDGPU_MACH, which is what the driver goes by. Hand-written metadata often names no target.
+# EF_AMDGPU_MACH, which the driver uses. Hand-written metadata often names no target.
 MACHINES = {0x30: "gfx908", 0x3F: "gfx90a", 0x4C: "gfx942", 0x4F: "gfx950", 0x41: "gfx1100", 0x46: "gfx1101"}
 MACHINES |= {0x47: "gfx1102", 0x48: "gfx1200", 0x4E: "gfx1201", 0x49: "gfx1250"}
 
@@ -45,7 +45,7 @@ def _metadata(elf: Any) -> Any:
 
 
 def _declared(elf: Any, descriptor: Any) -> tuple[int, ...]:
-    """The LDS and scratch sizes in the kernel descriptor. The hardware reads these, whatever the metadata says."""
+    """Read the LDS and scratch sizes in the kernel descriptor. The hardware reads these, whatever the metadata says."""
     section = elf.get_section(descriptor["st_shndx"])
     elf.stream.seek(section["sh_offset"] + descriptor["st_value"] - section["sh_addr"])
     return struct.unpack("<2I", elf.stream.read(8))

@@ -1,1 +1,1 @@
-"""Results as text and as JSON."""
+"""Renders results as text, JSON, Markdown, HTML, JUnit XML and GitHub annotations."""

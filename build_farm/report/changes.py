@@ -1,4 +1,4 @@
-"""A diff as text, Markdown and JSON, and why a plan would compile."""
+"""Renders a diff as text, Markdown and JSON."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,10 +12,10 @@ from build_farm.analysis.rebuild_causes import toolchain_change
 from build_farm.model.encoding import hex_of
 from build_farm.model.errors import listing
 from build_farm.model.shapes import show_shapes
-from build_farm.model.values import show_config
 from build_farm.report import markdown
 from build_farm.report.json_output import Document
-from build_farm.report.text import config_line, counted, labelled, table
+from build_farm.report.markdown import code
+from build_farm.report.text import config_line, counted, drop_reason, labelled, table
 
 _FIGURES = ("LDS", "registers", "spills", "occupancy", "size")
 _REGRESSIONS = {"spills": "new spills", "dropped": "now dropped", "occupancy": "lower occupancy"}
@@ -40,8 +40,7 @@ def diff_lines(diff: Diff) -> Iterator[str]:
 
 
 def diff_markdown(diff: Diff) -> Iterator[str]:
-    """It fits a pull-request comment, however many variants changed."""
-    code = markdown.code
+    """Render a diff as Markdown that fits a pull-request comment, however many variants changed."""
     old, new = (code(f"{side.root.name} {hex_of(side.digest)[:12]}") for side in (diff.old, diff.new))
     yield from (f"### Kernels: {old} → {new}", "", _summary(diff), "")
     yield from (f"- **Failed:** {code(violation)}" for violation in diff.violations)
@@ -56,13 +55,14 @@ def diff_markdown(diff: Diff) -> Iterator[str]:
 
 
 def diff_document(diff: Diff) -> Document:
-    kinds = Counter(change.kind for change in diff.changes)
+    old, new = (
+        {"name": side.root.name, "digest": side.digest, "toolchains": msgspec.to_builtins(side.root.toolchains)}
+        for side in (diff.old, diff.new)
+    )
     return {
-        **{
-            side: {"name": own.root.name, "digest": own.digest, "toolchains": msgspec.to_builtins(own.root.toolchains)}
-            for side, own in (("old", diff.old), ("new", diff.new))
-        },
-        "counts": {kind: kinds[kind] for kind in ("changed", "added", "removed")} | {"unchanged": diff.unchanged},
+        "old": old,
+        "new": new,
+        "counts": _counts(diff),
         "changes": [
             {
                 "kind": change.kind,
@@ -106,13 +106,18 @@ def _side(member: Member) -> Document:
 
 
 def _split(diff: Diff) -> tuple[list[Change], list[Change]]:
+    """Separate the regressions from the other changes."""
     return [c for c in diff.changes if c.regressions], [c for c in diff.changes if not c.regressions]
 
 
-def _summary(diff: Diff) -> str:
+def _counts(diff: Diff) -> dict[str, int]:
     kinds = Counter(change.kind for change in diff.changes)
-    counts = ", ".join(f"{kinds[kind]:,} {kind}" for kind in ("changed", "added", "removed"))
-    return f"{counts}, {diff.unchanged:,} unchanged; {counted(len(_split(diff)[0]) + len(diff.lost), 'regression')}"
+    return {kind: kinds[kind] for kind in ("changed", "added", "removed")} | {"unchanged": diff.unchanged}
+
+
+def _summary(diff: Diff) -> str:
+    counts = ", ".join(f"{count:,} {kind}" for kind, count in _counts(diff).items())
+    return f"{counts}; {counted(len(_split(diff)[0]) + len(diff.lost), 'regression')}"
 
 
 def _notes(diff: Diff) -> Iterator[tuple[str, str]]:
@@ -121,14 +126,14 @@ def _notes(diff: Diff) -> Iterator[tuple[str, str]]:
     if diff.redefined:
         yield "also changed", listing(f"the {item.what} of {item.name} on {item.target}" for item in diff.redefined)
     if diff.not_compared:
-        yield "not compared, as a store lacks them", listing(diff.not_compared)
+        yield "not compared, because a store lacks them", listing(diff.not_compared)
 
 
 def _tally(diff: Diff) -> list[Sequence[str]]:
     counts: dict[tuple[str, str], Counter[str]] = {(x.entry, x.target): Counter(regressions=1) for x in diff.lost}
     for change in diff.changes:
-        own = counts.setdefault((change.member.origin.entry, change.member.target.name), Counter())
-        own.update({change.kind: 1, "regressions": bool(change.regressions)})
+        row = counts.setdefault((change.member.origin.entry, change.member.target.name), Counter())
+        row.update({change.kind: 1, "regressions": bool(change.regressions)})
     return [(*key, *(f"{counts[key][name]:,}" for name in _TALLY[2:])) for key in sorted(counts)]
 
 
@@ -138,11 +143,13 @@ def _lost(loss: Loss) -> str:
 
 
 def _shapes(change: Change) -> str:
-    """With M first, though a release keeps a shape's variables in sorted order."""
+    """Format a change's shapes with M first; a release stores variables in sorted order."""
     return show_shapes([dict(sorted(shape.items(), key=lambda item: item[0] != "M")) for shape in change.shapes])
 
 
-def _figures(change: Change) -> list[str]:
+def _figures(change: Change, arrow: str) -> list[str]:
+    """Format each of `_FIGURES`, as old and new value where it changed."""
+
     def of(member: Member) -> list[str]:
         if member.built is None:
             return ["-"] * len(_FIGURES)
@@ -151,7 +158,7 @@ def _figures(change: Change) -> list[str]:
         return [*counts, "?" if waves is None else f"{waves:g}", f"{member.built.size:,}"]
 
     sides = [of(member) for member in (change.old, change.new) if member]
-    return [" -> ".join(dict.fromkeys(values)) for values in zip(*sides, strict=True)]
+    return [arrow.join(dict.fromkeys(values)) for values in zip(*sides, strict=True)]
 
 
 def _remarks(change: Change) -> list[str]:
@@ -160,38 +167,32 @@ def _remarks(change: Change) -> list[str]:
     return remarks or (["same code"] if same else [])
 
 
-def _dropping(member: Member) -> str:
-    if member.dropped is None:
-        return ""
-    other = member.dropped.substitute
-    instead = f"; instead {show_config(other.chosen(member.kernel))}" if other else ""
-    return f"by `{member.dropped.rule}` ({member.dropped.kind}){instead}"
-
-
 def _change_lines(change: Change) -> Iterator[str]:
     member, remarks = change.member, ", ".join(_remarks(change))
     yield f"{change.kind:<8} {member.origin.entry} on {member.target.name}{f': {remarks}' if remarks else ''}"
-    usage = "  ".join(map(" ".join, zip(_FIGURES, _figures(change), strict=True)))
+    usage = "  ".join(map(" ".join, zip(_FIGURES, _figures(change, " -> "), strict=True)))
     yield from labelled(
         {
             "cause": "\n".join(map(str, change.causes)),
             "config": config_line(member.origin, member.specialization, rows=False),
             "shapes": _shapes(change),
-            "dropped": _dropping(member),
+            "dropped": drop_reason(member),
             "usage": usage if any(side and side.built for side in (change.old, change.new)) else "",
         }
     )
 
 
 def _change_row(change: Change) -> Sequence[str]:
-    member, code = change.member, markdown.code
+    member = change.member
     remarks = [f"**{remark}**" if change.regressions else remark for remark in _remarks(change)]
     where = f"{code(member.origin.entry)} on {code(member.target.name)}"
     causes = [f"{cause.kind}: {code(cause.detail)}" for cause in change.causes]
+    if member.dropped:
+        causes.append(f"dropped {code(drop_reason(member))}")
     return (
         "<br>".join([change.kind, *remarks]),
         f"{where}<br>{code(config_line(member.origin, member.specialization, rows=False))}",
-        "<br>".join(causes + [f"dropped {code(_dropping(member))}"] * bool(member.dropped)),
+        "<br>".join(causes),
         code(_shapes(change)),
-        *(figure.replace(" -> ", " → ") for figure in _figures(change)),
+        *_figures(change, " → "),
     )

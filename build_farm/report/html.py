@@ -1,4 +1,4 @@
-"""The HTML report: one file, in which users' words are data that the page's script sets as text."""
+"""The HTML report: a single file. Users' text is JSON data, which the page's script inserts as text."""
 
 import base64
 import hashlib
@@ -11,28 +11,28 @@ from build_farm.analysis.occupancy import CORES, occupancy
 from build_farm.analysis.pairing import Member, members_of
 from build_farm.model.encoding import hex_of
 from build_farm.model.errors import BuildFarmError, ManifestError, Problem
-from build_farm.model.results import BuildResult, Contents, PlannedVariant, VariantResult
+from build_farm.model.results import BuildResult, Contents, PlannedVariant
 from build_farm.model.shape_set import main_variable
 from build_farm.model.shapes import ENDLESS, Shape, points, show_shapes, shown_shapes, size
 from build_farm.model.targets import Target
 from build_farm.model.values import show_value
 from build_farm.model.variants import Built
 from build_farm.report.json_output import Document
-from build_farm.report.text import as_text, failure_lines, headline, size_classes
+from build_farm.report.text import as_text, drop_reason, failure_fields, headline, labelled, size_classes
 
 _MAX_CHARTS = 16
 
 
 def page_html(outcome: BuildResult | Contents | BuildFarmError, logs: Mapping[str, str]) -> str:
-    """`logs` has the compiler's output for failed variants, by id."""
+    """Render the page. `logs` has the compiler's output for each failed variant, by id."""
     data: Document = {"releases": {}, "targets": [], "variants": [], "problems": [], "phases": {}}
     if isinstance(outcome, BuildResult):
         data |= _of_build(outcome, logs)
     elif isinstance(outcome, Contents):
         data |= _of_release(outcome)
     else:
-        said = outcome.problems if isinstance(outcome, ManifestError) else [outcome]
-        data |= {"title": "The build did not run", "problems": [_problem("error", item) for item in said]}
+        errors = outcome.problems if isinstance(outcome, ManifestError) else [outcome]
+        data |= {"title": "The build did not run", "problems": [_problem("error", item) for item in errors]}
     _add_ranges(data["variants"])
     template, style, script = (
         files(__package__).joinpath("assets", f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
@@ -41,7 +41,7 @@ def page_html(outcome: BuildResult | Contents | BuildFarmError, logs: Mapping[st
         style=style,
         script=script,
         policy=f"default-src 'none'; img-src data:; style-src '{_hash(style)}'; script-src '{_hash(script)}'",
-        # With no `<` in it, nothing can end the element that holds it.
+        # Without `<`, the data cannot close its script element.
         data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
     )
 
@@ -51,44 +51,39 @@ def _hash(text: str) -> str:
 
 
 def _of_build(result: BuildResult, logs: Mapping[str, str]) -> Document:
-    names = sorted({own.variant.release for own in result.variants})
-
-    def row(own: VariantResult) -> Document:
-        variant = own.variant
-        found = _row(variant, own.status, own.built) | {"id": variant.id, "at": str(variant.at)}
-        found |= {"seconds": round(own.seconds, 3)}
-        found |= {"entry": f"{variant.release} / {variant.name}"} if len(names) > 1 else {}
-        if own.failure:
-            text = "\n".join(list(failure_lines(own))[1:])
-            words = {"headline": headline(own), "text": text, "log": logs.get(variant.id, "")}
-            found["failure"] = {name: as_text(value) for name, value in words.items()}
-        return found
-
+    names, rows = sorted({item.variant.release for item in result.variants}), []
+    for item in result.variants:
+        variant = item.variant
+        row = _row(variant, item.status, item.built)
+        row.update(id=variant.id, at=str(variant.at), seconds=round(item.seconds, 3))
+        if len(names) > 1:
+            row["entry"] = f"{variant.release} / {variant.name}"
+        if item.failure:
+            row["failure"] = _failure(headline(item), failure_fields(item), logs.get(variant.id, ""))
+        rows.append(row)
     return {
         "title": ", ".join(names),
         "releases": result.releases,
-        "targets": _targets([own.variant.target for own in result.variants]),
-        "variants": list(map(row, result.variants)),
+        "targets": _targets([item.variant.target for item in result.variants]),
+        "variants": rows,
         "problems": [_problem("warning", warning) for warning in result.warnings],
         "phases": result.phases,
     }
 
 
 def _of_release(contents: Contents) -> Document:
-    def row(member: Member) -> Document:
-        if member.dropped is None:
-            return _row(member, "stored", member.built)
-        said = f"{member.origin.entry} on {member.target.name} is dropped by `{member.dropped.rule}`"
-        failure = {"headline": said, "text": f"It failed with the kind `{member.dropped.kind}`.", "log": ""}
-        return _row(member, "dropped", None) | {"id": member.dropped.id, "failure": failure}
-
     members = list(members_of(contents))
-    return {
-        "title": contents.root.name,
-        "releases": {contents.root.name: contents.digest},
-        "targets": _targets([member.target for member in members]),
-        "variants": list(map(row, members)),
-    }
+    rows = [_row(member, "dropped" if member.dropped else "stored", member.built) for member in members]
+    for member, row in zip(members, rows, strict=True):
+        if member.dropped:
+            title = f"{member.origin.entry} on {member.target.name} is dropped by `{member.dropped.rule}`"
+            row.update(id=member.dropped.id, failure=_failure(title, {"dropped": drop_reason(member)}, ""))
+    name, targets = contents.root.name, _targets([member.target for member in members])
+    return {"title": name, "releases": {name: contents.digest}, "targets": targets, "variants": rows}
+
+
+def _failure(title: str, fields: Mapping[str, str], log: str) -> Document:
+    return {"headline": as_text(title), "text": as_text("\n".join(labelled(fields))), "log": as_text(log)}
 
 
 def _problem(level: str, problem: Problem | BuildFarmError) -> Document:
@@ -97,7 +92,7 @@ def _problem(level: str, problem: Problem | BuildFarmError) -> Document:
 
 def _targets(targets: Sequence[Target]) -> list[Document]:
     # Manifests may give one target different limits. The tightest is drawn.
-    limits = {target.name: target.lds_bytes for target in sorted(set(targets), key=lambda own: -own.lds_bytes)}
+    limits = {target.name: target.lds_bytes for target in sorted(set(targets), key=lambda t: -t.lds_bytes)}
     return [
         {"name": name, "lds": limits[name], "registers": CORES[name].registers_per_thread if name in CORES else None}
         for name in dict.fromkeys(target.name for target in targets)
@@ -111,7 +106,7 @@ def _row(variant: PlannedVariant | Member, status: str, built: Built | None) -> 
         "kernel": variant.kernel.name,
         "target": variant.target.name,
         "status": status,
-        "config": [f"{name}={show_value(value)}" for name, value in origin.config.items()],
+        "config": [(name, show_value(value)) for name, value in origin.config.items()],
         "tensors": size_classes(variant.specialization),
         "rows": "; ".join(origin.rows),
         "shapes": origin.covers,

@@ -1,31 +1,23 @@
-"""The objects that `--json` prints. Their fields are public: add to them, and never change one."""
+"""The objects that `--json` prints. Their fields are public: add new ones, but never change or remove one."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
 
+from build_farm.analysis.pairing import Member, members_of
+from build_farm.model import results
 from build_farm.model.errors import BuildFarmError, ManifestError, Problem
-from build_farm.model.results import (
-    BuildResult,
-    Contents,
-    Finding,
-    Plan,
-    PlannedVariant,
-    Starter,
-    VariantResult,
-    Verification,
-)
-from build_farm.model.variants import Built, Kernel, Origin, Specialization
 
 Document = dict[str, Any]
 
 
-def plan_document(plan: Plan) -> Document:
+def plan_document(plan: results.Plan) -> Document:
     variants, forecast = [_planned(variant) for variant in plan.variants], plan.forecast
-    for variant in variants if forecast else ():
-        causes = forecast.causes.get(variant["id"], ()) if forecast else ()
-        variant.update(cached=not causes, causes=msgspec.to_builtins(causes))
+    if forecast:
+        for variant in variants:
+            causes = forecast.causes.get(variant["id"], ())
+            variant.update(cached=not causes, causes=msgspec.to_builtins(causes))
     return {
         "variants": variants,
         "against": forecast and forecast.against,
@@ -36,7 +28,7 @@ def plan_document(plan: Plan) -> Document:
     }
 
 
-def build_document(result: BuildResult) -> Document:
+def build_document(result: results.BuildResult) -> Document:
     return {
         "releases": result.releases,
         "compiled": result.compiled,
@@ -45,17 +37,10 @@ def build_document(result: BuildResult) -> Document:
     }
 
 
-def variant_document(
-    target: str, kernel: Kernel, specialization: Specialization, origin: Origin, built: Built
-) -> Document:
-    return {
-        "name": origin.entry,
-        "target": target,
-        "config": origin.config,
-        "rows": origin.rows,
-        "shapes": origin.shapes,
-        "kernel": str(kernel),
-        "signature": specialization.signature(kernel),
+def variant_document(member: Member) -> Document:
+    built = member.built
+    assert built is not None
+    return _variant(member) | {
         "digest": built.digest,
         "size": built.size,
         "resources": msgspec.to_builtins(built.resources),
@@ -63,88 +48,70 @@ def variant_document(
     }
 
 
-def contents_document(contents: Contents) -> Document:
-    variants = [
-        variant_document(shard.target, shard.kernel, variant.specialization, origin, variant.built)
-        for shard in contents.shards
-        for variant in shard.variants
-        for origin in variant.origins
-    ]
+def contents_document(contents: results.Contents) -> Document:
+    members = list(members_of(contents))
     return {
         "format": contents.root.format,
         "name": contents.root.name,
         "digest": contents.digest,
         "toolchains": msgspec.to_builtins(contents.root.toolchains),
         "targets": [target.name for target in contents.root.targets],
-        "variants": variants,
+        "variants": [variant_document(member) for member in members if member.built],
         "dropped": [
             {
                 "name": item.origin.entry,
-                "target": shard.target,
+                "target": member.target.name,
                 "config": item.origin.config,
                 "kind": item.kind,
                 "dropped_by": item.rule,
-                "substitute": item.substitute and {"config": item.substitute.chosen(shard.kernel)},
+                "substitute": item.substitute and {"config": item.substitute.chosen(member.kernel)},
             }
-            for shard in contents.shards
-            for item in shard.dropped
+            for member in members
+            if (item := member.dropped)
         ],
     }
 
 
-def verification_document(verification: Verification) -> Document:
-    return msgspec.structs.asdict(verification)
-
-
-def starter_document(starter: Starter) -> Document:
+def starter_document(starter: results.Starter) -> Document:
     return msgspec.structs.asdict(starter)
 
 
 def error_document(error: BuildFarmError) -> Document:
     problems = error.problems if isinstance(error, ManifestError) else ()
-    return {
-        "releases": {},
-        "compiled": 0,
-        "variants": [],
-        "error": {"message": str(error), "problems": _problems(problems)},
-    }
+    details = {"message": str(error), "problems": _problems(problems)}
+    return {"releases": {}, "compiled": 0, "variants": [], "error": details}
 
 
-def preflight_document(findings: Sequence[Finding]) -> Document:
+def preflight_document(findings: Sequence[results.Finding]) -> Document:
     return {"ok": all(item.status != "mismatch" for item in findings), "findings": msgspec.to_builtins(findings)}
 
 
 def _problems(problems: Iterable[Problem]) -> list[Document]:
     return [
-        {
-            "file": p.at.file,
-            "line": p.at.line,
-            "cause": p.cause,
-            "remedy": p.remedy,
-            "code": p.code,
-            "fields": dict(p.fields),
-        }
+        msgspec.structs.asdict(p.at) | {"cause": p.cause, "remedy": p.remedy, "code": p.code, "fields": dict(p.fields)}
         for p in problems
     ]
 
 
-def _planned(variant: PlannedVariant) -> Document:
+def _variant(variant: results.PlannedVariant | Member) -> Document:
+    """Return the fields that a planned variant and a stored one have in common."""
     return {
-        "name": variant.name,
+        "name": variant.origin.entry,
         "target": variant.target.name,
-        "config": variant.config,
-        "id": variant.id,
-        "release": variant.release,
-        "signature": variant.specialization.signature(variant.kernel),
-        "file": variant.at.file,
-        "line": variant.at.line,
+        "config": variant.origin.config,
         "rows": variant.origin.rows,
-        "kernel": str(variant.kernel),
         "shapes": variant.origin.shapes,
+        "kernel": str(variant.kernel),
+        "signature": variant.specialization.signature(variant.kernel),
     }
 
 
-def _result(result: VariantResult) -> Document:
+def _planned(variant: results.PlannedVariant) -> Document:
+    at = variant.at
+    return _variant(variant) | {"id": variant.id, "release": variant.release, "file": at.file, "line": at.line}
+
+
+def _result(result: results.VariantResult) -> Document:
     document = _planned(result.variant) | {"status": result.status}
     if result.dropped_by:
         document["dropped_by"] = result.dropped_by

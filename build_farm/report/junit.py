@@ -1,15 +1,18 @@
 """JUnit XML: a suite for each release and target, and a case for each variant."""
 
 from collections.abc import Mapping
+from textwrap import shorten
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from build_farm.model.errors import BuildFarmError, ManifestError, Position, Problem
+from build_farm.model.errors import BuildFarmError, ManifestError, Position
 from build_farm.model.results import BuildResult, VariantResult
-from build_farm.report.text import as_text, config_line, failure_lines, spill_line
+from build_farm.report.text import as_text, config_line, failure_text, spill_count, spill_line
+
+_MAX_TITLE = 300
 
 
 def junit_xml(outcome: BuildResult | BuildFarmError, logs: Mapping[str, str]) -> str:
-    """`logs` has the compiler's output for failed variants, by id."""
+    """Render a build as JUnit XML. `logs` has the compiler's output for each failed variant, by id."""
     root = Element("testsuites", name="build-farm")
     if isinstance(outcome, BuildResult):
         suites: dict[str, list[VariantResult]] = {}
@@ -21,10 +24,11 @@ def junit_xml(outcome: BuildResult | BuildFarmError, logs: Mapping[str, str]) ->
                 _variant(suite, result, logs.get(result.variant.id, ""))
     else:
         suite = _child(root, "testsuite", name="manifest" if isinstance(outcome, ManifestError) else "build")
-        for problem in getattr(outcome, "problems", None) or [Problem(Position("", 0), str(outcome), "")]:
-            cause = problem.cause.partition("\n")[0]
-            case = _case(suite, suite.attrib["name"], f"{problem.at} {cause}".strip(), problem.at, 0)
-            _child(case, "error", str(problem) if problem.remedy else problem.cause, message=cause, type="error")
+        errors = [(p.at, p.cause, str(p)) for p in outcome.problems] if isinstance(outcome, ManifestError) else []
+        for at, cause, text in errors or [(Position("", 0), str(outcome), str(outcome))]:
+            title = shorten(cause, _MAX_TITLE)
+            case = _case(suite, suite.attrib["name"], f"{at} {title}".strip(), at, 0)
+            _child(case, "error", text, message=title, type="error")
     for group in (root, *root):
         cases = list(group.iter("testcase"))
         group.set("tests", str(len(cases)))
@@ -39,15 +43,13 @@ def _variant(suite: Element, result: VariantResult, log: str) -> None:
     variant, failure = result.variant, result.failure
     name = f"{config_line(variant.origin, variant.specialization, rows=False)} [{variant.id}]"
     case = _case(suite, f"{suite.attrib['name']}.{variant.name}", name, variant.at, result.seconds)
-    if failure:
-        said = "\n".join(failure_lines(result))
-        if result.dropped_by:
-            _child(case, "skipped", said, message=f"dropped by `{result.dropped_by}`: {failure.cause}")
-        else:
-            _child(case, "failure", said, message=failure.message.partition("\n")[0], type=failure.kind)
+    if failure and result.dropped_by:
+        _child(case, "skipped", failure_text(result), message=f"dropped by `{result.dropped_by}`: {failure.cause}")
+    elif failure:
+        _child(case, "failure", failure_text(result), message=shorten(failure.message, _MAX_TITLE), type=failure.kind)
     if log:
         _child(case, "system-err", log)
-    elif result.built and result.built.resources.spills:
+    elif spill_count(result):
         _child(case, "system-out", spill_line(result))
 
 
@@ -63,5 +65,5 @@ def _child(parent: Element, tag: str, text: str = "", /, **attributes: str) -> E
 
 
 def _legal(text: str) -> str:
-    """XML 1.0 has no way at all to write control characters, surrogates, or these two."""
+    """Escape the characters that XML 1.0 forbids: control characters, surrogates, U+FFFE and U+FFFF."""
     return as_text(text).replace("\ufffe", "\\ufffe").replace("\uffff", "\\uffff")

@@ -1,27 +1,27 @@
-"""GitHub's Markdown. Users' words go only into code, where no markup, link or @mention comes alive."""
+"""GitHub's Markdown. Users' text goes only into code, where markup, links and @mentions have no effect."""
 
 import re
 from collections.abc import Iterator, Sequence
 
 from build_farm.report.text import as_text
 
-_LONGEST_SPAN = 300
-_LONGEST_BLOCK = 3_000
+_MAX_SPAN = 300
+_MAX_BLOCK = 3_000
 
 
 def code(text: str) -> str:
-    text = _cut(as_text(text).replace("\n", " ").strip(), _LONGEST_SPAN)
-    ticks, pad = _ticks(text, 1), " " * ("`" in text)
+    text = _cut(as_text(text).replace("\n", " ").strip(), _MAX_SPAN)
+    ticks, pad = _ticks(text, 1), " " if "`" in text else ""
     return f"{ticks}{pad}{text}{pad}{ticks}" if text else ""
 
 
 def block(text: str) -> str:
-    text = _cut(as_text(text), _LONGEST_BLOCK)
+    text = _cut(as_text(text), _MAX_BLOCK)
     return f"{_ticks(text, 3)}text\n{text}\n{_ticks(text, 3)}"
 
 
 def table(title: str, heading: Sequence[str], rows: Sequence[Sequence[str]], room: int) -> Iterator[str]:
-    """As many rows as fit in `room` characters. Cells are Markdown."""
+    """Render as many rows as fit in `room` characters. The cells are Markdown."""
     if rows:
         yield from ("", f"#### {title}", "") if title else ("",)
         yield from (_row(heading), _row(["---"] * len(heading)))

@@ -5,19 +5,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from shlex import quote
 
+from build_farm.analysis.pairing import Member, members_of
+from build_farm.model import results
 from build_farm.model.arguments import leaves, parse_type
 from build_farm.model.encoding import hex_of
 from build_farm.model.errors import Problem, listing
-from build_farm.model.results import (
-    BuildResult,
-    Contents,
-    Finding,
-    Plan,
-    Recorded,
-    Starter,
-    VariantResult,
-    Verification,
-)
+from build_farm.model.release import Ref, parse_ref
+from build_farm.model.results import BuildResult, Plan, VariantResult
 from build_farm.model.shapes import show_shapes
 from build_farm.model.values import show_config
 from build_farm.model.variants import Origin, Specialization
@@ -34,9 +28,9 @@ _WARNINGS_SHOWN = 10
 
 
 def as_text(text: str) -> str:
-    """Users' and compilers' words must not steer a terminal, nor start a CI workflow command."""
-    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
-    return re.sub(r"(?m)^(\s*:):|(#)#(?=\[|vso\[)", lambda found: f"{found[1] or found[2]} {found[0][-1]}", text)
+    """Escape text from a user or a compiler, so that it cannot control a terminal or start a CI workflow command."""
+    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
+    return re.sub(r"(?m)^(\s*:):|(#)#(?=\[|vso\[)", lambda match: f"{match[1] or match[2]} {match[0][-1]}", text)
 
 
 def counted(number: int, noun: str) -> str:
@@ -59,12 +53,11 @@ def _warning_lines(warnings: Iterable[Problem]) -> Iterator[str]:
 
 
 def plan_lines(plan: Plan) -> Iterator[str]:
-    variants = plan.variants
+    variants, rows = plan.variants, []
     yield from _warning_lines(plan.warnings)
-    rows = [
-        (v.id, v.release, v.name, v.target.name, f"{config_line(v.origin, v.specialization)}  {_shapes(v.origin)}")
-        for v in variants
-    ]
+    for v in variants:
+        shapes = f"  for {show_shapes(v.origin.shapes)}" if v.origin.covers else ""
+        rows.append((v.id, v.release, v.name, v.target.name, config_line(v.origin, v.specialization) + shapes))
     yield from table(("id", "release", "entry", "target", "config"), rows)
     yield ""
     for share in plan.shares:
@@ -73,7 +66,11 @@ def plan_lines(plan: Plan) -> Iterator[str]:
     by_target = Counter(variant.target.name for variant in variants)
     yield f"{counted(len(variants), 'variant')}: {', '.join(f'{n:,} on {t}' for t, n in by_target.items())}"
     seconds = plan.estimated_seconds
-    basis = "from earlier builds here" if all(share.measured for share in plan.shares) else "at 1 s for a new kernel"
+    basis = (
+        "judging by earlier builds on this machine"
+        if all(share.measured for share in plan.shares)
+        else "assuming 1 s for a new kernel"
+    )
     duration = f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:,.0f} min"
     yield f"A cold build takes about {duration} on {counted(plan.cores, 'core')}, {basis}."
     if forecast := plan.forecast:
@@ -86,12 +83,12 @@ def plan_lines(plan: Plan) -> Iterator[str]:
 
 
 def rebuild_rows(plan: Plan) -> list[tuple[int, str, str, str]]:
-    """For each entry and reason: how many variants would compile, the entry, their targets, and the reason."""
+    """Group the variants that would compile by entry and reason: their count, entry, targets and reason."""
     causes = plan.forecast.causes if plan.forecast else {}
     targets: dict[tuple[str, str], list[str]] = {}
     for variant in (variant for variant in plan.variants if variant.id in causes):
         targets.setdefault((variant.name, "; ".join(map(str, causes[variant.id]))), []).append(variant.target.name)
-    return [(len(own), entry, listing(own), why) for (entry, why), own in targets.items()]
+    return [(len(names), entry, listing(names), why) for (entry, why), names in targets.items()]
 
 
 def forecast_summary(plan: Plan) -> str:
@@ -99,40 +96,28 @@ def forecast_summary(plan: Plan) -> str:
     return f"{counted(missing, 'variant')} to compile, {len(plan.variants) - missing:,} cached"
 
 
-def _shapes(origin: Origin) -> str:
-    return f"for {show_shapes(origin.shapes)}" if origin.shapes else ""
-
-
-def _dropped(results: Iterable[VariantResult]) -> Iterator[str]:
-    for result in results:
-        if result.dropped_by and result.failure:
-            variant, reason = result.variant, result.failure.message.partition("\n")[0]
-            yield f"{variant.at}  dropped by `{result.dropped_by}`: {variant.name} on {variant.target.name}"
-            yield f"  config  {config_line(variant.origin, variant.specialization)}"
-            yield f"  error   {reason}"
-            if result.substitute:
-                yield f"  instead {show_config(result.substitute.config)}"
-
-
 def build_lines(result: BuildResult) -> Iterator[str]:
     yield from _warning_lines(result.warnings)
-    yield from _spills(result.variants)
-    yield from _dropped(result.variants)
+    spills = spilling(result)
+    yield from (f"{item.variant.at}  warning: {spill_line(item)}" for item in spills[:_WARNINGS_SHOWN])
+    if len(spills) > _WARNINGS_SHOWN:
+        yield f"warning: {len(spills) - _WARNINGS_SHOWN:,} more spill; `limits: {{spills: 0}}` makes each an error"
     groups: dict[tuple[str, str], list[VariantResult]] = {}
-    for failed in result.failures:
-        if failed.failure:
-            groups.setdefault((failed.failure.kind, failed.failure.cause), []).append(failed)
+    for item in result.variants:
+        if item.failure and item.dropped_by:
+            variant = item.variant
+            yield f"{variant.at}  dropped by `{item.dropped_by}`: {variant.name} on {variant.target.name}"
+            yield from labelled({k: v for k, v in failure_fields(item).items() if k in ("config", "error", "instead")})
+        elif item.failure:
+            groups.setdefault((item.failure.kind, item.failure.cause), []).append(item)
     for (kind, cause), members in groups.items():
-        yield f"== {counted(len(members), 'failure')}, {kind}: {cause}"
-        for member in members:
-            yield from failure_lines(member)
-        yield ""
+        yield from (f"== {counted(len(members), 'failure')}, {kind}: {cause}", *map(failure_text, members), "")
     yield build_summary(result)
     for name, digest in result.releases.items():
-        refs = [ref for ref in result.moved if ref.partition(":")[0] == name]
+        refs = [text for text in result.moved if isinstance(ref := parse_ref(text), Ref) and ref.name == name]
         yield f"{', '.join(refs)} -> {digest}" if refs else f"a part of {name} is {digest}; no ref was moved"
     if groups:
-        yield "No release was written. What did build is cached for the next run."
+        yield "No release was written. The variants that built are cached for the next run."
 
 
 def build_summary(result: BuildResult) -> str:
@@ -148,103 +133,107 @@ def headline(result: VariantResult) -> str:
     return f"{result.variant.name} on {result.variant.target.name} {_VERBS[result.failure.kind]}{dropped}"
 
 
-def failure_lines(result: VariantResult) -> Iterator[str]:
+def failure_text(result: VariantResult) -> str:
+    return "\n".join([f"{result.variant.at}  {headline(result)}", *labelled(failure_fields(result))])
+
+
+def failure_fields(result: VariantResult) -> dict[str, str]:
     variant, failure = result.variant, result.failure
     assert failure is not None
-    yield f"{variant.at}  {headline(result)}"
-    yield from labelled(
-        {
-            "config": config_line(variant.origin, variant.specialization),
-            "kernel": str(variant.kernel) if variant.origin.shapes else "",
-            "shapes": show_shapes(variant.origin.shapes),
-            "error": failure.message,
-            "instead": show_config(result.substitute.config) if result.substitute else "",
-            "fits" if failure.kind == "resources" else "builds": ", ".join(result.builds_on),
-            "try": failure.remedy,
-            "log": failure.log,
-            "IR": "\n".join(failure.ir),
-            "rebuild": result.rebuild,
-        }
-    )
+    return {
+        "config": config_line(variant.origin, variant.specialization),
+        "kernel": str(variant.kernel) if variant.origin.covers else "",
+        "shapes": show_shapes(variant.origin.shapes),
+        "error": failure.message,
+        "instead": show_config(result.substitute.config) if result.substitute else "",
+        "fits" if failure.kind == "resources" else "builds": ", ".join(result.builds_on),
+        "try": failure.remedy,
+        "log": failure.log,
+        "IR": "\n".join(failure.ir),
+        "rebuild": result.rebuild,
+    }
 
 
 def labelled(fields: Mapping[str, str]) -> Iterator[str]:
+    """Indent each field's lines beside its label. Empty fields are left out."""
     for label, text in fields.items():
         for number, line in enumerate(text.splitlines()):
             yield f"  {'' if number else label:<8}{line}"
 
 
-def _spilled(result: VariantResult) -> int:
+def spill_count(result: VariantResult) -> int:
     return result.built.resources.spills if result.built and not result.failure else 0
+
+
+def spilling(result: BuildResult) -> list[VariantResult]:
+    """List the variants that built but spill registers, the worst first."""
+    return sorted(filter(spill_count, result.variants), key=spill_count, reverse=True)
 
 
 def spill_line(result: VariantResult) -> str:
     variant = result.variant
     config = config_line(variant.origin, variant.specialization)
-    return f"{variant.name} on {variant.target.name} spills {counted(_spilled(result), 'register')}  {config}"
+    return f"{variant.name} on {variant.target.name} spills {counted(spill_count(result), 'register')}  {config}"
 
 
-def _spills(results: Iterable[VariantResult]) -> Iterator[str]:
-    spilling = sorted(filter(_spilled, results), key=_spilled, reverse=True)
-    yield from (f"{result.variant.at}  warning: {spill_line(result)}" for result in spilling[:_WARNINGS_SHOWN])
-    if len(spilling) > _WARNINGS_SHOWN:
-        yield f"warning: {len(spilling) - _WARNINGS_SHOWN:,} more spill; `limits: {{spills: 0}}` makes each an error"
+def drop_reason(member: Member) -> str:
+    """Say which rule dropped a stored variant and what replaces it. Empty if it was not dropped."""
+    if member.dropped is None:
+        return ""
+    substitute = member.dropped.substitute
+    instead = f"; instead {show_config(substitute.chosen(member.kernel))}" if substitute else ""
+    return f"by `{member.dropped.rule}` ({member.dropped.kind}){instead}"
 
 
-def contents_lines(contents: Contents) -> Iterator[str]:
+def contents_lines(contents: results.Contents) -> Iterator[str]:
     root, held = contents.root, {shard.target for shard in contents.shards}
     yield f"release    {root.name}  {contents.digest}"
     yield f"toolchain  {', '.join(f'{toolchain.name} {toolchain.version}' for toolchain in root.toolchains)}"
     yield f"targets    {', '.join(t.name if t.name in held else f'{t.name} (not in this store)' for t in root.targets)}"
     yield ""
-    rows = [
-        (
-            origin.entry,
-            shard.target,
-            hex_of(variant.built.digest)[:12],
-            f"{variant.built.resources.lds_bytes:,}",
-            str(variant.built.resources.registers),
-            str(variant.built.resources.spills),
-            config_line(origin, variant.specialization),
+    rows, dropped = [], []
+    for member in sorted(members_of(contents), key=lambda member: (member.origin.entry, member.target.name)):
+        entry, target, config = (
+            member.origin.entry,
+            member.target.name,
+            config_line(member.origin, member.specialization),
         )
-        for shard in contents.shards
-        for variant in shard.variants
-        for origin in variant.origins
-    ]
-    rows.sort(key=lambda row: row[:2])
+        if member.built:
+            usage = member.built.resources
+            figures = (f"{usage.lds_bytes:,}", str(usage.registers), str(usage.spills))
+            rows.append((entry, target, hex_of(member.built.digest)[:12], *figures, config))
+        else:
+            dropped.append(f"dropped {drop_reason(member)}: {entry} on {target}  {config}")
     yield from table(("entry", "target", "object", "LDS", "registers", "spills", "config"), rows)
-    for shard, item in [(own, item) for own in contents.shards for item in own.dropped]:
-        instead = f"; instead {show_config(item.substitute.chosen(shard.kernel))}" if item.substitute else ""
-        what = f"{item.origin.entry} on {shard.target}  {config_line(item.origin, item.specialization)}"
-        yield f"dropped by `{item.rule}` ({item.kind}): {what}{instead}"
+    yield from dropped
 
 
-def verification_lines(verification: Verification) -> Iterator[str]:
+def verification_lines(verification: results.Verification) -> Iterator[str]:
     yield from verification.damage
     checked = f"{counted(verification.releases, 'release')} and {counted(verification.objects, 'code object')}"
     yield f"Checked {checked}: {counted(len(verification.damage), 'fault') if verification.damage else 'all sound'}."
 
 
-def preflight_lines(findings: Sequence[Finding]) -> Iterator[str]:
+def preflight_lines(findings: Sequence[results.Finding]) -> Iterator[str]:
     yield from table(("status", "subject", ""), [(item.status, item.subject, item.detail) for item in findings])
     mismatches = sum(item.status == "mismatch" for item in findings)
     yield f"Not ready: {mismatches:,} of these do not match." if mismatches else "Ready."
 
 
-def recorded_lines(recorded: Recorded, file: str) -> Iterator[str]:
+def recorded_lines(recorded: results.Recorded, file: str) -> Iterator[str]:
     yield f"{file} holds {counted(recorded.variants, 'variant')} and {counted(recorded.winners, 'autotune winner')}."
     if recorded.unservable:
         yield "No release can serve these. To let them compile in production, name their modules with --allow:"
         yield from (f"  {kernel}: {why}" for kernel, why in recorded.unservable.items())
 
 
-def starter_lines(starter: Starter) -> Iterator[str]:
+def starter_lines(starter: results.Starter) -> Iterator[str]:
     yield from (f"left as a comment: {name}: {why}" for name, why in starter.left_out.items())
     yield f"Wrote {starter.file} with {counted(len(starter.entries), 'kernel')}, and {starter.schema} for editors."
     if starter.entries:
         yield f"Check its types and constexprs, which are guesses, and run: build-farm build {quote(starter.file)}"
     else:
-        yield "No guess compiles, so it does not build yet. Mend an entry, and take its comment marks away."
+        yield "No guess compiles, so it does not build yet. Fix an entry and uncomment it."
 
 
 def table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:

@@ -14,28 +14,28 @@ from build_farm.model.values import show_config
 from build_farm.report.json_output import Document, variant_document
 from build_farm.report.text import labelled, table
 
-_SHOWN_APART = ("is", "offsets", "slots", "launcher")
+_NOT_IN_LAUNCH_LINE = ("is", "offsets", "slots", "launcher")
 
 
-def inspection_document(found: Inspection) -> Document:
+def inspection_document(inspection: Inspection) -> Document:
     return {
-        "release": found.release,
+        "release": inspection.release,
         "variants": [
-            variant_document(member.target.name, member.kernel, member.specialization, member.origin, member.built)
+            variant_document(member)
             | {"occupancy": occupancy(member.built.resources, member.target), "arguments": list(_arguments(member))}
-            for member in found.members
+            for member in inspection.members
             if member.built
         ],
-        "assembly": found.assembly or None,
-        "no_assembly": found.no_assembly or None,
+        "assembly": inspection.assembly or None,
+        "no_assembly": inspection.no_assembly or None,
     }
 
 
-def inspection_lines(found: Inspection) -> Iterator[str]:
-    for member in found.members:
+def inspection_lines(inspection: Inspection) -> Iterator[str]:
+    for member in inspection.members:
         yield from _member_lines(member)
         yield ""
-    yield found.assembly.rstrip() or f"No assembly: {found.no_assembly}"
+    yield inspection.assembly.rstrip() or f"No assembly: {inspection.no_assembly}"
 
 
 def _member_lines(member: Member) -> Iterator[str]:
@@ -54,8 +54,8 @@ def _member_lines(member: Member) -> Iterator[str]:
             "usage": f"LDS {usage.lds_bytes:,} of {target.lds_bytes:,} bytes\n"
             f"registers {usage.registers:,}{f' of {core.registers_per_thread:,}' if core else ''}, "
             f"spills {usage.spills:,}, scratch {usage.scratch_bytes:,} bytes"
-            + ("" if waves is None else f"\noccupancy {waves:g} waves for each SIMD"),
-            "launch": show_config({name: value for name, value in launch.items() if name not in _SHOWN_APART}),
+            + ("" if waves is None else f"\noccupancy {waves:g} waves per SIMD"),
+            "launch": show_config({name: value for name, value in launch.items() if name not in _NOT_IN_LAUNCH_LINE}),
             "host": launch.get("launcher", ""),
         }
     )
@@ -67,7 +67,7 @@ def _member_lines(member: Member) -> Iterator[str]:
 
 
 def _arguments(member: Member) -> Iterator[Document]:
-    """Where each run-time argument starts in the buffer that a launch passes, unless host code lays that out."""
+    """List each run-time argument with its offset in the launch's buffer. A host launcher's arguments have none."""
     assert member.built is not None
     launch = member.built.launch
     if not isinstance(launch, abi.TypedLaunch):

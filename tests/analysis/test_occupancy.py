@@ -20,7 +20,7 @@ from triton.backends.amd.compiler import HIPBackend
 from triton.backends.compiler import GPUTarget
 
 llvm.init_targets()
-found = []
+waves = []
 for arch, wave, registers, lds in json.loads(sys.argv[1]):
     source = f'''
     @lds = addrspace(3) global [{lds} x i8] undef
@@ -30,8 +30,8 @@ for arch, wave, registers, lds in json.loads(sys.argv[1]):
     }}'''
     backend = HIPBackend(GPUTarget("hip", arch, wave))
     text = backend.make_amdgcn(source, {}, backend.parse_options({}))
-    found.append(int(re.search(r"; Occupancy: (\\d+)", text)[1]))
-print(json.dumps(found))
+    waves.append(int(re.search(r"; Occupancy: (\\d+)", text)[1]))
+print(json.dumps(waves))
 """
 FROM_CUDA = """
 #include <stdio.h>

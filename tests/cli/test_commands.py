@@ -32,7 +32,7 @@ def test_the_store_comes_from_the_flag_then_the_environment(built):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "code", "said"),
+    ("arguments", "code", "message"),
     [
         ("build missing.yaml", 2, "missing.yaml  cannot be read"),
         ("build demo.yaml --target gfx924", 2, "did you mean `gfx942`?"),
@@ -48,25 +48,25 @@ def test_the_store_comes_from_the_flag_then_the_environment(built):
         ("export demo --to ops.py/out", 2, "cannot export"),
     ],
 )
-def test_bad_input_gets_its_exit_code_a_message_and_one_json_object(built, arguments, code, said):
+def test_bad_input_gets_its_exit_code_a_message_and_one_json_object(built, arguments, code, message):
     done = built.run(*arguments.split(), "--json", expect=code)
-    assert said in done.stderr
-    assert said in json.loads(done.stdout)["error"]["message"]
+    assert message in done.stderr
+    assert message in json.loads(done.stdout)["error"]["message"]
 
 
-def test_a_kernels_words_stay_text_in_a_log(project):
+def test_a_kernels_message_is_escaped_in_a_log(project):
     project.kernels('@triton.jit\ndef k():\n    tl.static_assert(False, "\\x1b[2J\\n::error::boo ##[error]")')
     project.manifest('- {name: k, kernel: "ops:k"}')
-    said = project.run("build", "demo.yaml", expect=1).stdout
-    assert "\\x1b[2J" in said and "\x1b" not in said
-    assert not any(line.strip().startswith("::") or "##[" in line for line in said.splitlines())
+    message = project.run("build", "demo.yaml", expect=1).stdout
+    assert "\\x1b[2J" in message and "\x1b" not in message
+    assert not any(line.strip().startswith("::") or "##[" in line for line in message.splitlines())
 
 
 @pytest.mark.triton
 def test_the_failing_example_shows_an_abort_and_an_overflow(project):
     report = project.json("build", REPOSITORY / "manifests/failing", expect=1)
-    found = [(v["name"], v["target"], v.get("failure", {}).get("kind")) for v in report["variants"]]
-    assert found == [
+    outcomes = [(v["name"], v["target"], v.get("failure", {}).get("kind")) for v in report["variants"]]
+    assert outcomes == [
         ("timestamp", "gfx942", None),
         ("timestamp", "gfx1250", "crash"),
         ("deep_gemm", "gfx942", "resources"),

@@ -25,7 +25,7 @@ def test_an_object_that_is_wrong_in_any_way_is_refused(built, target, other):
         return check_object(Compiled(code, launch, 0), specialization, TARGETS[target])
 
     assert check() == variant.built
-    assert "no valid ELF" in check(code=b"").message
+    assert "not a valid ELF" in check(code=b"").message
     assert "cannot be used" in check(code=code[: len(code) // 2]).message
     assert f"is for {target}, not {other}" in check(target=other).message
     assert "lacks the entry symbol other" in check(symbol="other").message
@@ -54,7 +54,7 @@ def test_cubins_report_spills_and_may_print(project):
 
 
 @pytest.mark.parametrize(
-    ("target", "usage", "limits", "said"),
+    ("target", "usage", "limits", "message"),
     [
         ("gfx950", {"lds_bytes": 165_888}, {}, "LDS: needs 165,888 bytes; gfx950 has 163,840"),
         ("gfx950", {"lds_bytes": 163_840, "threads": 1024}, {}, None),
@@ -65,6 +65,6 @@ def test_cubins_report_spills_and_may_print(project):
         ("sm_100", {"tensor_memory_columns": 1024}, {}, "needs 1,024 columns; sm_100 has 512"),
     ],
 )
-def test_an_overrun_names_need_and_limit(target, usage, limits, said):
-    found = overruns(msgspec.structs.replace(Resources(0, 64, 8, 0, 0), **usage), TARGETS[target], limits)
-    assert [said in str(overrun) for overrun in found] == ([True] if said else [])
+def test_an_overrun_names_need_and_limit(target, usage, limits, message):
+    exceeded = overruns(msgspec.structs.replace(Resources(0, 64, 8, 0, 0), **usage), TARGETS[target], limits)
+    assert [message in str(overrun) for overrun in exceeded] == ([True] if message else [])

@@ -12,19 +12,19 @@ from build_farm.model.shapes import Values
 from build_farm.report.changes import diff_markdown
 from tests.support import synthetic
 
-# The part of the hostile words that every format can carry as it is.
+# The part of the hostile text that every format can carry as it is.
 PLAIN = '</script><img src=x onerror="document.title=1"><!-- ]]> &amp; ``` | [a](b) @all %0A'
 
 
 def commands(stderr):
     """Each workflow command, read as GitHub's runner reads it."""
-    found = []
+    annotations = []
     for line in re.split("[\r\n]", stderr):
         if line.lstrip().startswith("::"):
             level, properties, message = re.fullmatch(r"::(\w+) (.*?)::(.*)", line).groups()
             pairs = (pair.split("=", 1) for pair in properties.split(","))
-            found.append({"level": level, "message": unquote(message)} | {k: unquote(v) for k, v in pairs})
-    return found
+            annotations.append({"level": level, "message": unquote(message)} | {k: unquote(v) for k, v in pairs})
+    return annotations
 
 
 def parsed(markdown):
@@ -36,16 +36,20 @@ def parsed(markdown):
     return prose, code, {token.type for token in tokens}
 
 
-def test_annotations_lie_on_the_tables_lines_and_words_start_no_command(failed):
-    found = commands(failed.done.stderr)
-    assert [(item["level"], item["line"]) for item in found] == [("error", "3"), ("warning", "4"), ("warning", "5")]
-    assert {item["file"] for item in found} == {f"kernels/{failed.table}"}
-    assert PLAIN in found[0]["message"] and "dropped by `known_failures`" in found[1]["title"]
-    assert "M_LEQ_7 can never be chosen" in found[2]["message"]
+def test_annotations_point_at_the_tables_lines_and_user_text_starts_no_command(failed):
+    annotations = commands(failed.done.stderr)
+    assert [(item["level"], item["line"]) for item in annotations] == [
+        ("error", "3"),
+        ("warning", "4"),
+        ("warning", "5"),
+    ]
+    assert {item["file"] for item in annotations} == {f"kernels/{failed.table}"}
+    assert PLAIN in annotations[0]["message"] and "dropped by `known_failures`" in annotations[1]["title"]
+    assert "M_LEQ_7 can never be chosen" in annotations[2]["message"]
     assert json.loads(failed.done.stdout)["releases"] == {}
 
 
-def test_junit_has_a_case_for_each_variant_and_words_stay_text(failed):
+def test_junit_has_a_case_for_each_variant_and_escapes_user_text(failed):
     root = ElementTree.parse(failed.folder / "out/junit.xml").getroot()
     assert [root.get(name) for name in ("tests", "failures", "skipped", "errors")] == ["4", "1", "1", "0"]
     tags = {"testsuites", "testsuite", "testcase", "failure", "skipped", "system-err"}
@@ -56,14 +60,14 @@ def test_junit_has_a_case_for_each_variant_and_words_stay_text(failed):
     assert "Traceback" in case.find("system-err").text and float(root.get("time")) > 0
 
 
-def test_the_step_summary_is_appended_and_words_stay_in_code(failed):
+def test_the_step_summary_is_appended_and_user_text_stays_in_code(failed):
     prose, code, kinds = parsed((failed.folder / "summary.md").read_text())
     assert prose.startswith("An earlier step's.") and "2 built, 0 cached, 1 failed, 1 dropped" in prose
     assert any(PLAIN in text for text in code) and f"{failed.table}:5" in code
     assert "@all" not in prose and not kinds & {"html_inline", "html_block", "link_open", "image"}
 
 
-def test_words_stay_in_code_in_a_diffs_markdown(tmp_path, failed):
+def test_user_text_stays_in_code_in_a_diffs_markdown(tmp_path, failed):
     synthetic.release(tmp_path, targets=["gfx942"], kernels=1, variants=1)
     old = api.show("demo", store=tmp_path)
     (shard,), words = old.shards, failed.hostile

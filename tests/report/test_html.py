@@ -17,10 +17,10 @@ def browser():
 @pytest.fixture
 def opened(browser):
     """Opens a report, which must raise no error, break no policy, and ask for nothing but itself."""
-    page, trouble = browser.new_page(offline=True), []
-    page.on("pageerror", lambda error: trouble.append(error))
-    page.on("console", lambda message: trouble.append(message.text))
-    page.on("request", lambda request: request.is_navigation_request() or trouble.append(request.url))
+    page, errors = browser.new_page(offline=True), []
+    page.on("pageerror", lambda error: errors.append(error))
+    page.on("console", lambda message: errors.append(message.text))
+    page.on("request", lambda request: request.is_navigation_request() or errors.append(request.url))
 
     def open_(path):
         page.goto(path.as_uri())
@@ -28,7 +28,7 @@ def opened(browser):
 
     yield open_
     page.close()
-    assert trouble == []
+    assert errors == []
 
 
 def column(page, number):
@@ -62,9 +62,9 @@ def test_a_stored_release_has_a_report_too(opened, edited, tmp_path):
 def test_a_failure_shows_its_log_and_cells_and_logs_stay_text(opened, failed):
     page = opened(failed.folder / "out/report.html")
     page.get_by_text("Log", exact=True).first.click()
-    said, log = page.locator("#failures details.failed pre").all_inner_texts()
+    text, log = page.locator("#failures details.failed pre").all_inner_texts()
     words = failed.hostile.partition(" \x1b")[0]
-    assert words in said and words in log and "Traceback" in log
+    assert words in text and words in log and "Traceback" in log
     assert failed.table in page.inner_text("#variants") and failed.table in page.inner_text("#problems")
     assert (page.locator("img, b:not(.toned)").count(), page.title()) == (0, "demo · build-farm")
     assert page.inner_text("#verdict") == "failed"
@@ -77,7 +77,7 @@ def test_ten_thousand_variants_filter_and_sort_with_few_elements_drawn(opened, f
     assert page.locator("body *").count() < 5_000 and page.locator("img").count() == 0
     assert "</script><img" in page.inner_text("#grid")
     page.click("#by-lds")
-    largest = sorted((own.built.resources.lds_bytes for own in result.variants if own.built), reverse=True)
+    largest = sorted((item.built.resources.lds_bytes for item in result.variants if item.built), reverse=True)
     assert column(page, 5) == [f"{number:,}" for number in largest[:100]]
     page.click("#variants .more")
     assert column(page, 5)[100:] == [f"{number:,}" for number in largest[100:200]]

@@ -1,5 +1,5 @@
 "use strict";
-// Every word of the data reaches the page through `append` or an attribute, and so stays text.
+// The data reaches the page only through `append` or an attribute, so it is never read as HTML.
 
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
@@ -10,6 +10,7 @@ const sum = (items, of) => items.reduce((total, item) => total + of(item), 0);
 const most = (items, of) => items.reduce((best, item) => Math.max(best, of(item)), 0);
 const duration = (seconds) => (seconds < 120 ? `${seconds.toFixed(1)} s` : `${(seconds / 60).toFixed(1)} min`);
 const percent = (share) => `${100 * share}%`;
+const showSetting = ([name, value]) => `${name}=${value}`;
 const has = (variant, status) => (status === "spills" ? variant.spills > 0 : variant.status === status);
 
 function make(spec, children = [], { style, ...properties } = {}) {
@@ -31,7 +32,7 @@ function groupBy(items, key) {
   return [...groups.values()];
 }
 
-// Only `step` items are drawn at a time, which is what keeps the page quick at any size.
+// Draws `step` items at a time, which keeps the page fast at any size.
 function paged(items, step, draw, into = make("div")) {
   let drawn = 0;
   const more = make("button.more", [], { onclick: next });
@@ -66,12 +67,12 @@ function drawGrid(variants) {
   const rows = groupBy(variants, (v) => `${v.entry} ${v.kernel}`);
   const failing = new Set(rows.filter((row) => row.some((v) => v.status === "failed")));
   rows.sort((a, b) => failing.has(b) - failing.has(a));
-  const cell = (own) => {
-    if (!own.length) return make("td.faint", "–");
-    const words = tally(own, [...STATUSES, "spills"]).map(([status, number]) =>
+  const cell = (group) => {
+    if (!group.length) return make("td.faint", "–");
+    const words = tally(group, [...STATUSES, "spills"]).map(([status, number]) =>
       make(`span.toned.${status}`, `${count(number)} ${status === "spills" ? "spilling" : status}`));
-    const onclick = () => filterBy({ entry: own[0].entry, target: own[0].target });
-    return make("td", make("button", [...words, stack(tally(own, STATUSES))], { onclick }));
+    const onclick = () => filterBy({ entry: group[0].entry, target: group[0].target });
+    return make("td", make("button", [...words, stack(tally(group, STATUSES))], { onclick }));
   };
   return pagedTable(["", ...targets].map((name) => make("th", name)), rows, 40, (row) =>
     make("tr", [
@@ -93,29 +94,29 @@ function drawFailures(failed) {
 function drawUsage(compiled, field) {
   const scale = 1.02 * Math.max(1, most(compiled, (v) => v[field]), most(data.targets, (target) => target[field] ?? 0));
   return data.targets.flatMap((target) => {
-    const own = compiled.filter((v) => v.target === target.name);
+    const group = compiled.filter((v) => v.target === target.name);
     const limit = target[field];
     const tone = (v) => (limit && v[field] > limit ? "failed" : field === "registers" && v.spills ? "spills" : "cached");
-    const dots = groupBy(own, (v) => `${tone(v)} ${Math.round((v[field] / scale) * 150)}`).map((bin) =>
+    const dots = groupBy(group, (v) => `${tone(v)} ${Math.round((v[field] / scale) * 150)}`).map((bin) =>
       make(`i.dot.${tone(bin[0])}`, [], {
         title: `${count(bin[0][field])}: ${bin[0].entry} ${bin[0].label}${bin.length > 1 ? `, and ${count(bin.length - 1)} near it` : ""}`,
         style: { left: percent(bin[0][field] / scale), width: `${Math.min(16, 8 + Math.log2(bin.length))}px` },
       }));
     const room = make("i.room", [], { style: { width: percent((limit ?? scale) / scale) } });
     const line = limit && make("i.limit", [], { style: { left: percent(limit / scale) } });
-    const peak = most(own, (v) => v[field]);
+    const peak = most(group, (v) => v[field]);
     const note = [make(limit && peak > limit ? "b.toned.failed" : "span", count(peak)), limit && ` of ${count(limit)}`];
-    return own.length ? [lane(target.name, [room, line, ...dots], ["up to ", ...note])] : [];
+    return group.length ? [lane(target.name, [room, line, ...dots], ["up to ", ...note])] : [];
   });
 }
 
-// What tells these variants' configs apart. A value that follows the shape, such as a grid size, would hide the tiles.
+// Labels configs by the settings that differ. Settings with many values, such as a grid size, are left out.
 function configLabels(variants) {
-  const settings = groupBy(variants.flatMap((v) => v.config), (setting) => setting);
-  const values = groupBy(settings, ([setting]) => setting.split("=")[0]);
-  const telling = values.filter((own) => own.length <= 12 && own[0].length < variants.length);
-  const kept = new Set((telling.length ? telling : values.filter((own) => own.length === 1)).flat().map(([one]) => one));
-  return (v) => v.config.filter((setting) => kept.has(setting)).join(" ") || "(no config)";
+  const settings = groupBy(variants.flatMap((v) => v.config), showSetting);
+  const values = groupBy(settings, ([[name]]) => name);
+  const varying = values.filter((group) => group.length <= 12 && group[0].length < variants.length);
+  const kept = new Set((varying.length ? varying : values.filter((group) => group.length === 1)).flat().map(([one]) => showSetting(one)));
+  return (v) => v.config.map(showSetting).filter((setting) => kept.has(setting)).join(" ") || "(no config)";
 }
 
 function merged(spans) {
@@ -141,16 +142,16 @@ function drawRanges(shaped) {
     const [left, right] = [place(run.low - 1), place(run.high)];
     return make(`i.bar.${tone}`, [], { title: text(run), style: { left: percent(left), width: percent(right - left) } });
   };
-  const charts = groupBy(spans, ({ v, rest }) => `${v.entry} ${v.kernel} ${v.target} ${rest}`).map((own) => {
-    const label = configLabels([...new Set(own.map((span) => span.v))]);
+  const charts = groupBy(spans, ({ v, rest }) => `${v.entry} ${v.kernel} ${v.target} ${rest}`).map((group) => {
+    const label = configLabels([...new Set(group.map((span) => span.v))]);
     const tone = (v) => (v.failure ? v.status : "cached");
-    const configs = groupBy(own.sort((a, b) => a.low - b.low), ({ v }) => `${tone(v)} ${label(v)}`);
-    return { ...own[0], lanes: configs.map((same) => ({ label: label(same[0].v), tone: tone(same[0].v), runs: merged(same) })) };
+    const configs = groupBy(group.sort((a, b) => a.low - b.low), ({ v }) => `${tone(v)} ${label(v)}`);
+    return { ...group[0], lanes: configs.map((same) => ({ label: label(same[0].v), tone: tone(same[0].v), runs: merged(same) })) };
   });
   const alike = groupBy(charts, ({ v, rest, lanes }) => JSON.stringify([v.entry, v.kernel, rest, lanes]));
-  return [lane("", ticks, ""), ...paged(alike, 4, (own) => {
-    const [{ v, rest, lanes }] = own;
-    const targets = own.map((chart) => chart.v.target).join(", ");
+  return [lane("", ticks, ""), ...paged(alike, 4, (group) => {
+    const [{ v, rest, lanes }] = group;
+    const targets = group.map((chart) => chart.v.target).join(", ");
     return make("div", [
       make("h3", [`${v.entry} on ${targets} `, make("small", `by ${v.variable}${rest && `, at ${rest}`}`)]),
       ...paged(lanes, 12, ({ label, tone, runs }) =>
@@ -169,14 +170,14 @@ function drawTime(variants) {
     return rows.length > 0 && make("div", [make("h3", title), ...paged(rows, 6, draw)]);
   };
   const groups = groupBy(timed, (v) => `${v.entry} ${v.target}`);
-  const total = (own) => sum(own, (v) => v.seconds);
+  const total = (group) => sum(group, (v) => v.seconds);
   return [
     stack(phases.map(([name, seconds]) => [name, 1000 * seconds])),
     make("div", phases.map(([name, seconds]) => make(`span.toned.${name}`, `${name} ${duration(seconds)}`))),
     make("div.columns", [
       bars(["Compiles ", make("small", `${duration(total(timed))} over all jobs`)],
-        groups.map((own) => [`${own[0].entry} on ${own[0].target} (${count(own.length)})`, total(own)])),
-      bars("The slowest", timed.map((v) => [`${v.entry} on ${v.target} ${v.label}`, v.seconds])),
+        groups.map((group) => [`${group[0].entry} on ${group[0].target} (${count(group.length)})`, total(group)])),
+      bars("Slowest variants", timed.map((v) => [`${v.entry} on ${v.target} ${v.label}`, v.seconds])),
     ]),
   ];
 }
@@ -236,7 +237,7 @@ function filterBy(values) {
 
 function start() {
   for (const v of data.variants) {
-    v.label = `${v.config.join(" ") || "(no config)"}${v.tensors && ` (${v.tensors} tensors)`}`;
+    v.label = `${v.config.map(showSetting).join(" ") || "(no config)"}${v.tensors && ` (${v.tensors} tensors)`}`;
     v.searched = [v.entry, v.kernel, v.target, v.label, v.shapes, v.rows, v.id, v.object, v.failure?.text].join(" ").toLowerCase();
   }
   const releases = Object.entries(data.releases);
@@ -248,11 +249,11 @@ function start() {
   byId("verdict").className = failed ? "failed" : "built";
   byId("releases").append(releases.map((pair) => pair.join("  ")).join("\n") || "No release was written.");
   const total = (spec, name, value) => make(spec, [make("dt", name), make("dd", value)]);
-  const seconds = sum(Object.values(data.phases), (own) => own);
+  const seconds = sum(Object.values(data.phases), (seconds) => seconds);
   byId("totals").append(
     total("div", "variants", count(data.variants.length)),
     ...counts.map(([status, number]) => total(`div.${status}`, status === "spills" ? "spilling" : status, count(number))),
-    ...(seconds ? [total("div", "in all", duration(seconds))] : []));
+    ...(seconds ? [total("div", "total time", duration(seconds))] : []));
   const choices = {
     entry: new Set(data.variants.map((v) => v.entry)),
     target: data.targets.map((target) => target.name),
