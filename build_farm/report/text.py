@@ -176,13 +176,13 @@ def spill_line(result: VariantResult) -> str:
     return f"{variant.name} on {variant.target.name} spills {counted(spill_count(result), 'register')}  {config}"
 
 
-def drop_reason(member: Member) -> str:
+def drop_reason(member: Member, subject: str = "") -> str:
     """Say which rule dropped a stored variant and what replaces it. Empty if it was not dropped."""
     if member.dropped is None:
         return ""
     substitute = member.dropped.substitute
     instead = f"; instead {show_config(substitute.chosen(member.kernel))}" if substitute else ""
-    return f"by `{member.dropped.rule}` ({member.dropped.kind}){instead}"
+    return f"by `{member.dropped.rule}` ({member.dropped.kind}){subject}{instead}"
 
 
 def contents_lines(contents: results.Contents) -> Iterator[str]:
@@ -203,7 +203,7 @@ def contents_lines(contents: results.Contents) -> Iterator[str]:
             figures = (f"{usage.lds_bytes:,}", str(usage.registers), str(usage.spills))
             rows.append((entry, target, hex_of(member.built.digest)[:12], *figures, config))
         else:
-            dropped.append(f"dropped {drop_reason(member)}: {entry} on {target}  {config}")
+            dropped.append("dropped " + drop_reason(member, f": {entry} on {target}  {config}"))
     yield from table(("entry", "target", "object", "LDS", "registers", "spills", "config"), rows)
     yield from dropped
 
