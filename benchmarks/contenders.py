@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmarks.measuring import run
 from build_farm import api
-from build_farm.manifest import read_manifests
+from build_farm.manifest.reader import read_manifests
 
 
 class Builders:

@@ -33,7 +33,6 @@ def init(
 
 def schema() -> dict[str, Any]:
     """The JSON Schema of manifests."""
-    with full_install():
-        from build_farm.manifest.schema import manifest_schema
+    from build_farm.manifest.schema import manifest_schema
 
     return manifest_schema()

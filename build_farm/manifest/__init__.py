@@ -1,5 +1,1 @@
-"""YAML to validated values, with source positions."""
-
-from build_farm.manifest.reader import read_manifests
-
-__all__ = ["read_manifests"]
+"""Reads manifests into validated values, with source positions. Only `reader` and `document` need PyYAML."""

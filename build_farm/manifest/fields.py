@@ -1,94 +1,110 @@
-"""Typed reads of a document's nodes. A misfit is noted and reading goes on, so that all are reported at once."""
+"""The nodes of a manifest, and typed reads of them. Reading continues after an error, to report them all."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeAlias
 
-from build_farm.manifest.document import Mapping, Node, Scalar, Sequence
-from build_farm.model.errors import Position, Problem, did_you_mean
+from build_farm.model.errors import Code, ManifestError, Position, Problem, did_you_mean
 from build_farm.model.manifest import Row, Setting
-from build_farm.model.release import NAME_RULE, is_name
+from build_farm.model.targets import TARGETS
 from build_farm.model.values import DTYPES, Value, element_of, from_float
+
+MAX_DEPTH = 32
+
+
+@dataclass(frozen=True, slots=True)
+class Scalar:
+    text: str
+    value: Any
+    at: Position
+
+
+@dataclass(slots=True)
+class Sequence:
+    at: Position
+    items: "list[Node]"
+
+
+@dataclass(slots=True)
+class Mapping:
+    at: Position
+    items: "dict[str, Node]" = field(default_factory=dict)
+    keys: dict[str, Position] = field(default_factory=dict)
+
+
+Node: TypeAlias = Scalar | Sequence | Mapping
 
 
 def is_absent(node: Node | None) -> bool:
     return node is None or (isinstance(node, Scalar) and node.value is None)
 
 
+def alternatives(node: Node) -> list[Node]:
+    """A list's items. Any other node, null included, is a list of one."""
+    return node.items if isinstance(node, Sequence) else [node]
+
+
+def items_of(node: Node | None) -> list[Node]:
+    """A list's items. Null is an empty list, and any other node is a list of one."""
+    return alternatives(node) if node and not is_absent(node) else []
+
+
+def fatal(code: Code, at: Position, cause: str, remedy: str, /, **details: object) -> ManifestError:
+    """An error after which the work at hand cannot continue."""
+    return ManifestError([Problem.of(code, at, cause, remedy, **details)])
+
+
 class Fields:
-    def __init__(self, problems: list[Problem]) -> None:
+    """Reads the values of one manifest, and collects its problems. `what` names a value in messages."""
+
+    def __init__(self, problems: list[Problem], folder: Path) -> None:
         self.problems = problems
         self.warnings: list[Problem] = []
+        # The manifest's folder, as the user spelled it.
+        self.folder = folder
+        # The built-in targets, and those of `define_targets`.
+        self.targets = dict(TARGETS)
 
-    def warn(self, at: Position, cause: str, remedy: str) -> None:
-        self.warnings.append(Problem(at, cause, remedy))
+    def warn(self, code: Code, at: Position, cause: str, remedy: str, /, **details: object) -> None:
+        self.warnings.append(Problem.of(code, at, cause, remedy, **details))
 
-    def note(self, at: Position, cause: str, remedy: str) -> None:
-        self.problems.append(Problem(at, cause, remedy))
+    def error(self, code: Code, at: Position, cause: str, remedy: str, /, **details: object) -> None:
+        self.problems.append(Problem.of(code, at, cause, remedy, **details))
+
+    def invalid(self, at: Position, cause: str, remedy: str, /, **details: object) -> None:
+        self.error("invalid-value", at, cause, remedy, **details)
+
+    def unknown(self, at: Position, what: str, name: str, known: Iterable[str], remedy: str = "") -> None:
+        self.error("not-found", at, f"unknown {what} `{name}`", did_you_mean(name, known, remedy), name=name)
 
     def mapping(self, node: Node | None, what: str) -> Mapping:
         if isinstance(node, Mapping):
             return node
         if node and not is_absent(node):
-            self.note(node.at, f"{what} must be a mapping", "write `key: value` pairs")
+            self.invalid(node.at, f"{what} must be a mapping", "write `key: value` pairs", expected="mapping")
         return Mapping(node.at if node else Position("", 0))
 
-    def record(
-        self, node: Node | None, what: str, known: Collection[str], required: Collection[str] = ()
-    ) -> dict[str, Node]:
-        """A mapping with fixed keys. A misspelled key is read as the key it resembles, to spare echoes."""
-        mapping, found = self.mapping(node, what), {}
-        for key, value in mapping.items.items():
-            if key in known:
-                found[key] = value
-            elif not key.startswith(("x-", ".")):
-                remedy = did_you_mean(key, known)
-                self.note(mapping.keys[key], f"unknown key `{key}` in {what}", remedy)
-                if (meant := re.match(r"did you mean `(.*)`", remedy)) and meant[1] not in mapping.items:
-                    found[meant[1]] = value
-        if isinstance(node, Mapping) or (node and is_absent(node)):
-            for key in required:
-                if is_absent(found.get(key)):
-                    self.note(mapping.at, f"{what} has no `{key}`", f"add `{key}: ...`")
-        return found
-
-    @staticmethod
-    def several(node: Node | None) -> list[Node]:
-        """A list's items. One item may stand for a list of one."""
-        if isinstance(node, Sequence):
-            return node.items
-        return [node] if node and not is_absent(node) else []
-
-    def text(self, node: Node | None, what: str) -> str | None:
-        if node is None or is_absent(node):
-            return None
+    def text(self, node: Node, what: str) -> str:
+        """A scalar's text, which is empty for null."""
         if isinstance(node, Scalar) and "\0" not in node.text:
-            return node.text
-        self.note(node.at, f"{what} must be text", "write a single value, in quotes if it has brackets")
-        return None
-
-    def name(self, node: Node | None) -> str | None:
-        text = self.text(node, "`name`")
-        if node and text is not None and not is_name(text):
-            self.note(node.at, f"{text!r} cannot be a name", f"use {NAME_RULE}")
-        return text
+            return "" if node.value is None else node.text
+        remedy = "write a single value, in quotes if it has brackets"
+        self.invalid(node.at, f"{what} must be text", remedy, expected="text")
+        return ""
 
     def is_place(self, text: str, at: Position) -> bool:
+        """Check that `text` has the form `MODULE:NAME`."""
         if re.fullmatch(r"(.+\.py|\w+(\.\w+)*):\w+(\.\w+)*", text):
             return True
         remedy = "write `package.module:function` or `folder/file.py:function`"
-        self.note(at, f"`{text}` does not name a kernel or function", remedy)
+        self.invalid(at, f"`{text}` does not name a kernel or function", remedy, value=text)
         return False
-
-    def count(self, node: Node, what: str, least: int = 0) -> int | None:
-        if isinstance(node, Scalar) and type(node.value) is int and node.value >= least:
-            return node.value
-        self.note(node.at, f"{what} must be a whole number, {least} or more", "write digits, with no unit")
-        return None
 
     def row(self, node: Node, what: str) -> Row:
         mapping = self.mapping(node, what)
-        settings = {key: Setting(self.value(item), mapping.keys[key]) for key, item in mapping.items.items()}
-        return Row(settings, node.at)
+        return Row({key: Setting(self.value(item), mapping.keys[key]) for key, item in mapping.items.items()}, node.at)
 
     def value(self, node: Node) -> Value:
         if isinstance(node, Sequence):
@@ -100,5 +116,5 @@ class Fields:
         if isinstance(node.value, str) and re.fullmatch(r"[tg]l\.\w+", node.value):
             if element := element_of(node.value):
                 return {"dtype": element}
-            self.note(node.at, f"`{node.value}` is no dtype", did_you_mean(node.value, (f"tl.{n}" for n in DTYPES)))
+            self.unknown(node.at, "dtype", node.value, (f"tl.{name}" for name in DTYPES))
         return node.value

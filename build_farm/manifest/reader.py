@@ -1,112 +1,123 @@
-"""Manifest files, and folders of them."""
+"""Reads manifest files, and folders of them."""
 
+import difflib
+import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from build_farm.manifest.document import Mapping, Node, Scalar, read_document
-from build_farm.manifest.entries.kernel import DEFAULT_KEYS, combinations, read_defaults, read_entry
-from build_farm.manifest.entries.op import read_op
-from build_farm.manifest.fields import Fields, is_absent
-from build_farm.model.errors import ManifestError, Position, Problem, did_you_mean
-from build_farm.model.manifest import MAX_VARIANTS, Entry, Manifest, RecordedEntry
-
-VERSION = 1
-_KEYS = ("version", "name", "python_path", "kernels", "ops", *DEFAULT_KEYS)
+from build_farm.manifest.document import read_document
+from build_farm.manifest.entries import KINDS
+from build_farm.manifest.entries.common import Kind, common_fields
+from build_farm.manifest.fields import Fields, Mapping, Node, Scalar, is_absent
+from build_farm.manifest.keys import Section
+from build_farm.manifest.schema import KERNEL_KINDS, TOP_LEVEL, VERSION
+from build_farm.model.errors import ManifestError, Position, Problem
+from build_farm.model.manifest import MAX_VARIANTS, Entry, KernelEntry, Manifest, OpSpec, RecordedEntry
 
 
 def read_manifests(paths: Iterable[str | os.PathLike[str]]) -> tuple[list[Manifest], list[Problem]]:
-    """What could be read, and all that is wrong with it.
+    """Return the manifests, as far as they could be read, and all their problems.
 
-    The manifests come back despite problems, so that those which need the kernels can join them in one
-    report. Only a variant count past the limit raises, since it must not be expanded.
+    Problems are not raised, so that those which need the kernels can join them in one report. Only too many variants
+    raise ManifestError, since they must not be expanded.
     """
-    fields = Fields([])
-    manifests = [manifest for path in _files(paths, fields) if (manifest := _read(path, fields))]
-    _check_unique(manifests, "manifest", fields)
+    problems: list[Problem] = []
+    manifests = [manifest for path in _files(paths, problems) if (manifest := _read(path, problems))]
+    _check_unique([(manifest.name, manifest.at) for manifest in manifests], "manifest", problems)
+    check_variant_count(manifests, problems)
+    return manifests, problems
+
+
+def check_variant_count(manifests: Sequence[Manifest], problems: list[Problem]) -> None:
+    """Raise ManifestError, with `problems` too, if the entries list more than MAX_VARIANTS."""
     entries = [entry for manifest in manifests for entry in manifest.entries]
-    if (total := sum(map(combinations, entries))) > MAX_VARIANTS:
-        count = f"{total:,}" if total < 10**18 else "over 10^18"
+    if (total := sum(map(_variant_count, entries))) > MAX_VARIANTS:
+        count, at = f"{total:,}" if total < 10**18 else "over 10^18", max(entries, key=_variant_count).at
         cause = f"the build lists {count} variants, most of them here; the limit is {MAX_VARIANTS:,}"
-        fields.note(max(entries, key=combinations).at, cause, "shrink `matrix`, or build in parts")
-        raise ManifestError(fields.problems)
-    return manifests, fields.problems
+        problem = Problem.of("over-limit", at, cause, "shrink `matrix`, or build in parts", limit=MAX_VARIANTS)
+        raise ManifestError([*problems, problem])
 
 
-def _files(paths: Iterable[str | os.PathLike[str]], fields: Fields) -> list[Path]:
-    files: dict[str, Path] = {}
+def _variant_count(entry: Entry) -> int:
+    """How many variants the entry lists, before `exclude`."""
+    if not isinstance(entry, KernelEntry):
+        return max(len(entry.targets), 1)
+    rows = sum(row.serves(target) for row in entry.configs for target in entry.targets) or len(entry.configs)
+    return rows * math.prod(map(len, (entry.signatures, *entry.matrix.values())))
+
+
+def _files(paths: Iterable[str | os.PathLike[str]], problems: list[Problem]) -> list[Path]:
+    unique: dict[str, Path] = {}
     for path in map(Path, paths):
-        found = [path]
+        files = [path]
         if os.path.isdir(path):
-            found = sorted(
-                file for file in path.glob("[!.]*") if file.suffix.lower() in (".yaml", ".yml") and file.is_file()
-            )
-            if not found:
-                fields.note(Position(str(path), 0), "has no .yaml or .yml file", "name the manifests' folder")
-        for file in found:
-            files.setdefault(os.path.realpath(file), file)
-    return list(files.values())
+            files = sorted(f for f in path.glob("[!.]*") if f.suffix.lower() in (".yaml", ".yml") and f.is_file())
+        if not files:
+            at, remedy = Position(str(path), 0), "name the manifests' folder"
+            problems.append(Problem.of("not-found", at, "has no .yaml or .yml file", remedy, path=path))
+        for file in files:
+            unique.setdefault(os.path.realpath(file), file)
+    return list(unique.values())
 
 
-def _read(path: Path, fields: Fields) -> Manifest | None:
-    root = read_document(path, fields.problems)
-    if root is None or not _is_our_version(root, fields):
+def _read(path: Path, problems: list[Problem]) -> Manifest | None:
+    fields = Fields(problems, path.parent)
+    root = read_document(path, fields)
+    if root is None or not _check_version(root, fields):
         return None
-    has_ops = isinstance(root, Mapping) and bool(fields.several(root.items.get("ops")))
-    keys = fields.record(root, "the manifest", _KEYS, required=("version", "name", *["kernels"] * (not has_ops)))
-    defaults = read_defaults(keys, path.parent, fields)
-    nodes = fields.several(keys.get("kernels"))
-    if not nodes and not has_ops and not is_absent(keys.get("kernels")):
-        fields.note(keys["kernels"].at, "`kernels` is empty, so the manifest yields nothing", "add an entry")
-    fields.warnings = []
-    read = [read_entry(node, defaults, fields) for node in nodes]
-    read += [read_op(node, defaults, fields) for node in fields.several(keys.get("ops"))]
-    _check_unique((written for written, _ in read), "entry", fields)
-    entries = [entry for _, own in read for entry in own]
-    if recorded := next((entry for entry in entries if isinstance(entry, RecordedEntry)), None):
-        for target in set(defaults.targets or ()).difference(*(entry.targets for entry in entries)):
+    top = Section(TOP_LEVEL, fields, root, "the manifest")
+    listed = [(_kind_of(node), node) for node in top["kernels"]] + [(KINDS["op"], node) for node in top["ops"]]
+    if not listed and isinstance(root, Mapping):
+        cause = "the manifest has no `kernels` and no `ops`, so it yields nothing"
+        fields.error("empty", top.position("kernels"), cause, "add an entry under `kernels`", name="kernels")
+    names, items = [], list[Entry | OpSpec]()
+    for kind, node in listed:
+        keys = Section(kind.keys, fields, node, "an op" if kind.under == "ops" else f"a `{kind.key}` entry")
+        names.append((keys["name"], node.at))
+        items += kind.read(keys, common_fields(kind, keys, top, fields), fields)
+    _check_unique(names, "entry", problems)
+    if recorded := next((item for item in items if isinstance(item, RecordedEntry)), None):
+        for target in set(filter(None, top["targets"])).difference(*(item.targets for item in items)):
             cause = f"nothing is built for {target.name}: a recording describes only the target that it was made on"
-            fields.warn(recorded.at, cause, f"record on {target.name} too, or list it in this entry's `targets`")
-    folder = Path(os.path.abspath(path)).parent
+            remedy = f"record on {target.name} too, or list it in this entry's `targets`"
+            fields.warn("not-covered", recorded.at, cause, remedy, target=target.name)
     return Manifest(
-        name=fields.name(keys.get("name")) or "",
-        at=keys.get("name", root).at,
-        folder=str(folder),
-        python_path=_python_path(keys.get("python_path"), folder, fields),
-        entries=tuple(entries),
+        name=top["name"],
+        at=top.position("name"),
+        folder=os.path.abspath(path.parent),
+        python_path=tuple(filter(None, top["python_path"])),
+        entries=tuple(item for item in items if not isinstance(item, OpSpec)),
         warnings=tuple(sorted(set(fields.warnings))),
+        ops=tuple(item for item in items if isinstance(item, OpSpec)),
     )
 
 
-def _is_our_version(root: Node, fields: Fields) -> bool:
-    """A later version's keys are not ours to judge."""
+def _kind_of(node: Node) -> Kind:
+    """The kind whose key the entry has, else the kind whose key it misspells."""
+    written = node.items if isinstance(node, Mapping) else {}
+    keys = [key for key in KERNEL_KINDS if key in written]
+    keys += [near for key in written for near in difflib.get_close_matches(key, KERNEL_KINDS, n=1, cutoff=0.75)]
+    return KERNEL_KINDS[keys[0] if keys else "kernel"]
+
+
+def _check_version(root: Node, fields: Fields) -> bool:
+    """Return False for a later version, whose keys cannot be checked."""
     node = root.items.get("version") if isinstance(root, Mapping) else None
     if node is None or is_absent(node) or (isinstance(node, Scalar) and node.text == str(VERSION)):
         return True
     if isinstance(node, Scalar) and type(node.value) is int and node.value > VERSION:
         cause = f"manifest version {node.value} is newer than version {VERSION}, which this build-farm reads"
-        fields.note(node.at, cause, "upgrade build-farm")
+        fields.error("unsupported", node.at, cause, "upgrade build-farm", version=node.value)
         return False
-    fields.note(node.at, "unknown manifest version", f"write `version: {VERSION}`")
+    fields.invalid(node.at, "unknown manifest version", f"write `version: {VERSION}`", name="version")
     return True
 
 
-def _python_path(node: Node | None, folder: Path, fields: Fields) -> tuple[str, ...]:
-    found = []
-    for item in fields.several(node):
-        text = fields.text(item, "a folder") or "."
-        if os.path.isdir(folder / text):
-            found.append(os.path.normpath(folder / text))
-        else:
-            nearby = [path.name for path in folder.glob("*/")]
-            remedy = did_you_mean(text, nearby, "give a folder relative to the manifest")
-            fields.note(item.at, f"`python_path` names `{text}`, which is no folder", remedy)
-    return tuple(found)
-
-
-def _check_unique(named: Iterable[Manifest | Entry], what: str, fields: Fields) -> None:
-    first: dict[str, Manifest | Entry] = {}
-    for item in named:
-        if item.name and first.setdefault(item.name, item) is not item:
-            cause = f"duplicate {what} name `{item.name}`; the first is at {first[item.name].at}"
-            fields.note(item.at, cause, "rename one of the two")
+def _check_unique(names: Iterable[tuple[str, Position]], what: str, problems: list[Problem]) -> None:
+    first: dict[str, Position] = {}
+    for name, at in names:
+        if name and name in first:
+            cause = f"duplicate {what} name `{name}`; the first is at {first[name]}"
+            problems.append(Problem.of("duplicate", at, cause, "rename one of the two", name=name))
+        first.setdefault(name, at)

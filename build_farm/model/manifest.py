@@ -1,13 +1,15 @@
 """A validated manifest, with the source position of all that a later stage may find fault with."""
 
+from functools import cached_property
 from typing import ClassVar, TypeAlias
 
 from msgspec import Struct
 
 from build_farm.model.calls import Call
 from build_farm.model.errors import Position, Problem
-from build_farm.model.ops import Op
-from build_farm.model.tables import TableRow
+from build_farm.model.expressions import parse_formula
+from build_farm.model.ops import Contract, Op
+from build_farm.model.tables import TableRow, row_names
 from build_farm.model.targets import Target
 from build_farm.model.values import Config, Value, value_key
 from build_farm.model.variants import EntryKind
@@ -119,6 +121,49 @@ class PrebuiltEntry(_Entry, frozen=True, kw_only=True, tag="objects"):
 Entry: TypeAlias = KernelEntry | RecordedEntry | OpEntry | CallEntry | PrebuiltEntry
 
 
+class OpRow(Row, frozen=True, eq=False, dict=True):
+    """A config of an op, with the calls that it is for."""
+
+    # The least and the greatest value of some sizes, as in a Bucket.
+    bounds: dict[str, tuple[int, int | None]] = {}
+    # The dtypes, and the presence of optional tensors, that it is limited to.
+    only: dict[str, list[str | bool]] = {}
+    # The keys under `ignore` that an expression reads.
+    host_values: Config = {}
+
+    @cached_property
+    def values(self) -> Config:
+        return self.host_values | {name: setting.value for name, setting in self.settings.items()}
+
+    @property
+    def name(self) -> str:
+        return row_names([self.table])[0] if self.table else ""
+
+    @property
+    def rank(self) -> tuple[int, bool, bool]:
+        """Of the rows that hold a shape, those of the highest rank are its bucket."""
+        table = self.table
+        return (len(table.shape), not table.bucket, table.target is not None) if table else (0, False, False)
+
+
+class OpSpec(_Entry, frozen=True, kw_only=True):
+    """An op as its manifest states it. The value of each setting is an expression, except in `literals`."""
+
+    contract: Contract
+    passed: dict[str, Setting]
+    # The parameters that are passed as 64 bits, however small their values.
+    wide: set[str]
+    constants: dict[str, Setting]
+    literals: dict[str, Setting]
+    requires: tuple[Setting, ...]
+    grid: tuple[Setting, ...]
+    rows: tuple[OpRow, ...]
+
+    def names_read(self) -> set[str]:
+        expressions = (*self.passed.values(), *self.constants.values(), *self.requires, *self.grid)
+        return {name for setting in expressions for name in parse_formula(setting.value)[1]}
+
+
 class Manifest(Struct, frozen=True):
     name: str
     at: Position
@@ -126,3 +171,5 @@ class Manifest(Struct, frozen=True):
     python_path: tuple[str, ...]
     entries: tuple[Entry, ...]
     warnings: tuple[Problem, ...] = ()
+    # The planner replaces these with entries.
+    ops: tuple[OpSpec, ...] = ()

@@ -5,14 +5,15 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
-from build_farm.manifest import read_manifests
+from build_farm.manifest.reader import read_manifests
 from build_farm.model.errors import ManifestError, Position, Problem, UsageError, did_you_mean, listing
 from build_farm.model.manifest import Entry, Manifest, OpEntry
 from build_farm.model.results import PlannedVariant, variant_id
 from build_farm.model.targets import TARGETS, Target, target_name
 from build_farm.model.variants import Kernel
 from build_farm.planner.expansion import Expander
-from build_farm.planner.ops.proof import Proof, in_an_ops_words, prove
+from build_farm.planner.ops.op_entries import expand_ops
+from build_farm.planner.ops.proof import Proof, prove, with_op_remedies
 from build_farm.toolchains.base import Binding, Bound
 from build_farm.workers import protocol
 from build_farm.workers.pool import Pool
@@ -53,6 +54,7 @@ def plan(
 ) -> Planned:
     """Raises ManifestError with every problem of every manifest."""
     manifests, problems = read_manifests(paths)
+    manifests = expand_ops(manifests, problems)
     wanted = set() if problems else _wanted(targets, manifests)
     # An entry with no target that we know is still looked at, for the sake of its other problems.
     work = [
@@ -71,7 +73,7 @@ def plan(
     proofs = _proofs(work, bindings, problems)
     for (manifest, entry, site), own in zip(work, bindings, strict=True):
         for binding in own:
-            problems += map(in_an_ops_words, binding.problems) if isinstance(entry, OpEntry) else binding.problems
+            problems += with_op_remedies(entry, binding) if isinstance(entry, OpEntry) else binding.problems
             warnings.update(binding.warnings)
             if binding.problems or binding.variants or wanted:
                 settled.add(id(entry))

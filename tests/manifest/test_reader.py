@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from build_farm import ManifestError
-from build_farm.manifest import read_manifests
+from build_farm.manifest.reader import read_manifests
 
 PLAIN = """\
 version: 1
@@ -90,23 +90,23 @@ def test_a_manifest_reads_the_same_however_it_was_saved(read, content):
     [
         ("version: 1", "version: 2", 1, "version 2 is newer"),
         ("version: 1\n", "", 1, "has no `version`"),
-        ("name: demo", "name: ../demo", 2, "cannot be a name"),
+        ("name: demo", "name: ../demo", 2, "invalid name '../demo'"),
         ("targets:", "target:", 3, "did you mean `targets`?"),
         ("sm_90", "sm_91", 3, "did you mean `sm_90`?"),
         ("targets: [gfx942, sm_90]\n", "\n", 6, "has no targets"),
         ("MODE: 1", "TRITON_INTERPRET: 1", 4, "cannot set TRITON_INTERPRET"),
-        ("env: {MODE: 1}", "python_path: [nowhere]", 4, "which is no folder"),
+        ("env: {MODE: 1}", "python_path: [nowhere]", 4, "unknown `python_path` folder `nowhere`"),
         ("env: {MODE: 1}", "define_targets: {gfx1151: {}}", 4, "has no limits"),
-        ("env: {MODE: 1}", "define_targets: {mi300: {like: gfx942}}", 4, "is no architecture"),
+        ("env: {MODE: 1}", "define_targets: {mi300: {like: gfx942}}", 4, "invalid architecture `mi300`"),
         ("ops:k", "ops.k", 7, "does not name a kernel"),
         ("name: demo", "name:\xa0demo", 3, "no-break space on line 2"),
         ("    kernel", "\tkernel", 7, "indent with spaces"),
         ('"*bf16:16"', "*bf16", 8, 'did you mean "*bf16"?'),
         ("BLOCK: 64", "BLOCK: 064", 10, "octal"),
         ("BLOCK: 64", "BLOCK: tl.flaot32", 10, "did you mean `tl.float32`?"),
-        ("BLOCK: 64", "BLOCK: !!python/name:os.system x", 10, "is not supported"),
-        ("BLOCK: 64", "BLOCK: *nothing", 10, "no finished anchor"),
-        ("BLOCK: 64", "BLOCK: &self [*self]", 10, "no finished anchor"),
+        ("BLOCK: 64", "BLOCK: !!python/name:os.system x", 10, "unsupported YAML tag"),
+        ("BLOCK: 64", "BLOCK: *nothing", 10, "undefined or recursive alias"),
+        ("BLOCK: 64", "BLOCK: &self [*self]", 10, "undefined or recursive alias"),
         ("[true, false]", "[]", 12, "yields nothing"),
         ("{ON:", "{BLOCK:", 12, "set in both `configs`"),
         ("spills: 0", "spills: -1", 13, "whole number"),
@@ -140,7 +140,7 @@ def test_what_is_past_a_limit_is_refused_before_it_is_expanded(read, content, sa
     assert said in problem.cause
 
 
-def test_a_folder_stands_for_the_manifests_in_it(tmp_path):
+def test_a_folder_gives_the_manifests_in_it(tmp_path):
     for name in ("b.yml", "a.yaml", "notes.txt", ".hidden.yaml"):
         (tmp_path / name).write_text(PLAIN.replace("demo", name[0]))
     manifests, problems = read_manifests([tmp_path, tmp_path / "a.yaml"])

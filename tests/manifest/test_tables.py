@@ -7,9 +7,10 @@ import shutil
 import pytest
 
 from build_farm import ManifestError, api
-from build_farm.manifest import read_manifests
+from build_farm.manifest.reader import read_manifests
+from build_farm.model.shapes import shown_shapes
 from build_farm.model.tables import row_shapes
-from tests.support.project import SCALE, SHARED, Project
+from tests.support.project import SCALE, Project
 
 CSV = "gfx,cu_num,M,N,BLOCK,EVEN,EPS,us\ngfx942,304,16,2048,128,true,0.5,7.25\ngfx950,256,32,2048,64,false,1,9.5\n"
 
@@ -27,14 +28,14 @@ def table(project, name, **buckets):
 
 def read(project, *arguments, **options):
     """Each row as (target, label, config), then the problems, then the warnings."""
-    (found,), problems = read_manifests([manifest(project, *arguments, **options)])
+    (parsed,), problems = read_manifests([manifest(project, *arguments, **options)])
     rows = [
         (row.table.target, row.table.label, {name: setting.value for name, setting in row.settings.items()})
-        for entry in found.entries
+        for entry in parsed.entries
         for row in entry.configs
         if row.table
     ]
-    return rows, "\n".join(map(str, problems)), "\n".join(map(str, found.warnings))
+    return rows, "\n".join(map(str, problems)), "\n".join(map(str, parsed.warnings))
 
 
 def test_the_arch_comes_from_the_name_the_folder_or_a_column(project):
@@ -116,13 +117,13 @@ def test_a_spreadsheets_csv_reads_the_same(project, saved):
         ("t.csv", CSV.replace("128", "12B"), "other rows have numbers"),
         ("t.csv", "M,BLOCK\n1,16 KB\n", "a number with a unit"),
         ("t.csv", CSV.replace("2048", "1.06E+05"), "rounded"),
-        ("t.csv", CSV.replace("7.25", "7,25"), "under no name"),
+        ("t.csv", CSV.replace("7.25", "7,25"), "no column name"),
         ("t.csv", CSV.replace("7.25", '"7.25'), "quote is not closed"),
         ("t.csv", CSV.replace("gfx950", ""), "t.csv:3  `gfx` is empty"),
         ("t.csv", CSV.partition("\n")[2], "no header row"),
         ("t.xlsx", "PK", "save the sheet as CSV"),
         ("t.json", '{\n"any": {"BLOCK": 1 "A": 2}}', "t.json:2  is not valid JSON"),
-        ("t.json", '{"BLOCK": 1}', "no table of buckets"),
+        ("t.json", '{"BLOCK": 1}', "has no buckets"),
     ],
 )
 def test_a_table_that_cannot_be_read_gets_its_cause(project, name, text, message):
@@ -138,7 +139,10 @@ def test_a_quoted_number_in_json_is_warned_of(project):
 def test_mistakes_in_the_entry_are_named(project):
     table(project, "tuned.json", any=64)
     assert "did you mean `tuned.json`" in read(project, "tunes.json")[1]
-    assert "set in both `matrix` and the table" in read(project, "tuned.json", "matrix: {BLOCK: [1]}")[1]
+    assert (
+        f"set in both `tables` ({project.folder}/tuned.json:3) and `matrix`"
+        in read(project, "tuned.json", "matrix: {BLOCK: [1]}")[1]
+    )
 
 
 def test_rows_count_towards_the_limit_on_their_own_target_only(project):
@@ -214,17 +218,39 @@ def test_the_release_depends_on_neither_checkout_nor_order(project, tmp_path):
     assert project.build()["releases"] == other.json("build", path)["releases"]
 
 
-@pytest.mark.skipif(not SHARED.is_dir(), reason="aiter's tables are in ../shared, which this checkout lacks")
-def test_every_shared_table_is_read(project):
-    folder = SHARED / "tuned-tables"
-    (found,), problems = read_manifests([manifest(project, str(folder), targets="gfx942, gfx950, gfx1250")])
+def test_a_librarys_whole_folder_of_tables_is_read(project):
+    table(project, "t/flat/gfx950-NORM-N=96-K=640.json", M_LEQ_8=1, M_LEQ_16=2, M_LEQ_48=3, any=4)
+    table(project, "t/flat/gfx942-BATCHED_NORM-B=4.json", M_GEQ_512=5, any={"BLOCK": 6, "hint": None})
+    table(project, "t/gfx1250/gluon/norm/DEFAULT.json", M_LEQ_1={"BLOCK": 7, "hint": ".cg"})
+    project.write("t/NOTES.md", "Not a table.")
+    project.write(
+        "t/csv/dense.csv",
+        "gfx,cu_num,M,N,q_dtype_w,impl,BLOCK,us,tflops,bw,errRatio\n"
+        "gfx942,304,3,96,torch.int8,asm,8,1.25,2.5,30.125,0.0\n"
+        "gfx942,80,3,96,torch.int8,asm,9,1.5,2.0,20.5,0.01\n",
+    )
+    project.write(
+        "t/csv/experts.csv",
+        "gfx,token,model_dim,expert,topk,act_type,dtype,BLOCK,workers,us1,err2\n"
+        "gfx1250,4,640,8,2,Activation.Gelu,torch.bfloat16,10,,3.5,0\n"
+        "gfx1250,8,640,8,2,Activation.Gelu,torch.bfloat16,11,-1,4.5,0\n",
+    )
+    (parsed,), problems = read_manifests([manifest(project, "t", targets="gfx942, gfx950, gfx1250")])
     assert not problems
-    rows = found.entries[0].configs
-    dead = [warning for warning in found.warnings if "is not built" in warning.cause]
-    buckets = sum(len(json.loads(path.read_text())) for path in folder.rglob("*.json"))
-    lines = sum(len(path.read_text().splitlines()) - 1 for path in folder.rglob("*.csv"))
-    assert len(rows) + len(dead) == buckets + lines
-    assert all(row.table.target and not {"us", "M", "gfx", "dtype"} & row.settings.keys() for row in rows)
-    name = "gfx950-GEMM-A16W16-N=256-K=7168.json"
-    row = next(row.table for row in rows if row.table.file.endswith(name) and row.table.bucket == "M_LEQ_16")
-    assert row_shapes([row]) == ({"M": "9..16", "N": 256, "K": 7168},)
+    assert [(warning.code, warning.fields) for warning in parsed.warnings] == [("unused", (("name", "M_LEQ_48"),))]
+    experts = {"expert": 8, "model_dim": 640, "topk": 2}
+    assert [
+        (row.table.target, {key: s.value for key, s in row.settings.items()}, *shown_shapes(row_shapes([row.table])))
+        for row in parsed.entries[0].configs
+    ] == [
+        ("gfx942", {"impl": "asm", "BLOCK": 8}, {"M": 3, "N": 96}),
+        ("gfx942", {"impl": "asm", "BLOCK": 9}, {"M": 3, "N": 96}),
+        ("gfx1250", {"BLOCK": 10}, experts | {"token": 4}),
+        ("gfx1250", {"BLOCK": 11, "workers": -1}, experts | {"token": 8}),
+        ("gfx942", {"BLOCK": 6, "hint": None}, {"M": "1..511", "B": 4}),
+        ("gfx942", {"BLOCK": 5}, {"M": "512..", "B": 4}),
+        ("gfx950", {"BLOCK": 1}, {"M": "1..8", "N": 96, "K": 640}),
+        ("gfx950", {"BLOCK": 2}, {"M": "9..16", "N": 96, "K": 640}),
+        ("gfx950", {"BLOCK": 4}, {"M": "17..", "N": 96, "K": 640}),
+        ("gfx1250", {"BLOCK": 7, "hint": ".cg"}, {"M": 1}),
+    ]

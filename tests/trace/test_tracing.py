@@ -182,7 +182,7 @@ def test_mistakes_in_a_call_entry_are_named(project):
     """
     host(project, "", entries)
     problems = "\n".join(project.problems())
-    for phrase in ("`8..1` is no range", "did you mean `K`?", "did you mean `bfloat16`?", "did you mean `unaligned`?"):
+    for phrase in ("empty range `8..1`", "did you mean `K`?", "did you mean `bfloat16`?", "did you mean `unaligned`?"):
         assert phrase in problems
     for phrase in (
         "`open(1)` is not arithmetic",

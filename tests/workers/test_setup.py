@@ -25,5 +25,5 @@ def test_a_misspelled_placeholder_or_module_is_named(project):
     project.kernels(SCALE)
     project.manifest(SCALE_ENTRY, top='env: {GPU: "{traget}"}\nsetup: prepar\n')
     placeholder, module = project.problems()
-    assert placeholder == "5: `{traget}` in `GPU` stands for nothing | did you mean `{target}`?"
+    assert placeholder == "5: unknown placeholder `{traget}` | did you mean `{target}`?"
     assert module.startswith("6: importing `prepar` failed") and "did you mean `prepare`?" in module

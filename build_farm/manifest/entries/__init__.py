@@ -1,1 +1,12 @@
-"""The readers of manifest entries, one module for each kind."""
+"""The kinds of entry. To add one, write its module and register it here."""
+
+from build_farm.manifest.entries import call, kernel, op, prebuilt, recording
+
+# An entry has the first kind whose key it holds.
+KINDS = {
+    "kernel": kernel.KIND,
+    "call": call.KIND,
+    "objects": prebuilt.KIND,
+    "recording": recording.KIND,
+    "op": op.KIND,
+}

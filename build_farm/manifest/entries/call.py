@@ -1,96 +1,79 @@
-"""The keys of a `call:` entry."""
+"""A `call:` entry: a host function, with the arguments and shapes to trace it at."""
 
 import math
 import re
-from collections.abc import Mapping as Keys
-from typing import Any
 
-from build_farm.manifest.document import Mapping, Node, Scalar, Sequence
-from build_farm.manifest.fields import Fields
+from build_farm.manifest.entries.common import COMMON_KEYS, FALLBACKS, Common, Kind, place_key
+from build_farm.manifest.fields import Fields, Mapping, Node, Scalar, Sequence, alternatives, items_of
+from build_farm.manifest.keys import ROW, Key, Section, Type
+from build_farm.manifest.notation import SHAPES, parse_tensor
 from build_farm.model.calls import TORCH_DTYPES, AnyOperand, Call, Collection, Operand, TensorOperand
-from build_farm.model.errors import Position, did_you_mean
+from build_farm.model.errors import Position
 from build_farm.model.expressions import FUNCTIONS, parse_formula
-from build_farm.model.shapes import MAX_POINTS, Shape, Values, size
-from build_farm.model.values import Value
+from build_farm.model.manifest import CallEntry
+from build_farm.model.shapes import MAX_POINTS, Shape, size
 
-CALL_KEYS = ("args", "kwargs", "shapes", "backward", "data")
-_SUFFIXES = ("unaligned", "large", "grad", "nograd", "stride")
 _ARITHMETIC = f"use shape variables, numbers, + - * / // %, and {', '.join(FUNCTIONS)}"
+_KEYS = COMMON_KEYS | {
+    "call": place_key("A host function, which is traced for the variants that it launches"),
+    "args": Key('Named or positional arguments, such as "bf16[M, K]".', Type({"type": ["object", "array"]})),
+    "kwargs": Key("Named arguments, beside a list in `args`.", Type(ROW.schema)),
+    "shapes": SHAPES,
+    "backward": Key("Also follow autograd from the outputs.", Type({"type": "boolean"})),
+    "data": Key("The values to try where host code reads a tensor's data.", Type({})),
+    "fallbacks": FALLBACKS,
+}
 
 
-def read_call(keys: Keys[str, Node], at: Position, fields: Fields) -> Call:
-    shapes = tuple(read_shape(node, fields) for node in fields.several(keys.get("shapes"))) or ({},)
+def _read(keys: Section, common: Common, fields: Fields) -> list[CallEntry]:
+    before, args, data = len(fields.problems), keys["args"], keys["data"]
+    shapes = tuple(shape.value for shape in keys["shapes"]) or ({},)
     reader = _Operands(shapes, fields)
-    args = keys.get("args")
     positional = tuple(map(reader.alternatives, args.items)) if isinstance(args, Sequence) else ()
     named = fields.mapping(None if isinstance(args, Sequence) else args, "`args`").items
-    named = named | fields.mapping(keys.get("kwargs"), "`kwargs`").items
+    named = named | fields.mapping(keys["kwargs"], "`kwargs`").items
     operands = {name: reader.alternatives(node) for name, node in named.items()}
-    if not {"args", "kwargs"} & keys.keys():
-        names = sorted({name for product in shapes for name in product})
-        operands = {name: (reader.formula(name, at),) for name in names}
+    if not (args or keys["kwargs"]):
+        operands = {name: (reader.formula(name, keys.at),) for name in sorted(set().union(*shapes))}
 
-    backward = getattr(keys.get("backward"), "value", "backward" in keys and None)
+    backward = getattr(keys["backward"], "value", None) if keys["backward"] else False
     if not isinstance(backward, bool):
-        fields.note(keys["backward"].at, "`backward` must be true or false", "write `backward: true`")
-    data = keys.get("data")
-    places = data.items if isinstance(data, Mapping) else {"*": data} if data else {}
-    values = {place: tuple(map(reader.datum, fields.several(node))) for place, node in places.items()}
+        fields.invalid(keys.position("backward"), "invalid `backward`", "write true or false", expected="boolean")
+    places = data.items if isinstance(data, Mapping) else {"*": data}
+    values = {place: tuple(map(reader.datum, items_of(node))) for place, node in places.items() if items_of(node)}
 
-    calls = sum(map(size, shapes)) * math.prod(map(len, (*positional, *operands.values())))
-    if calls > MAX_POINTS:
-        fields.note(at, f"the entry makes more than the limit of {MAX_POINTS:,} calls", "narrow `shapes`")
-    return Call(positional, operands, shapes, bool(backward), {place: v for place, v in values.items() if v})
-
-
-def read_shape(node: Node, fields: Fields) -> Shape:
-    mapping, product = fields.mapping(node, "an item of `shapes`"), {}
-    for name, values in mapping.items.items():
-        items = values.items if isinstance(values, Sequence) else [values]
-        if not name.isidentifier() or not items:
-            fields.note(mapping.keys[name], f"`{name}` is no variable with values", "write, say, `M: 1..8192`")
-        parts = [_values(item, fields) for item in items]
-        ranges = [part for part in parts if isinstance(part, range)]
-        product[name] = Values.of(ranges, (part for part in parts if not isinstance(part, range)))
-    return product
-
-
-def _values(node: Node, fields: Fields) -> range | Value:
-    remedy = "write a number, `1..8192`, `16..8192 step 16`, or a list of those"
-    if not isinstance(node, Scalar):
-        fields.note(node.at, "a shape variable's values cannot be nested", remedy)
-        return range(1, 2)
-    if isinstance(node.value, str) and (".." in node.value or re.match(r"[-\d]", node.value)):
-        found = re.fullmatch(r"(-?\d{1,18}) *\.\. *(-?\d{1,18})(?: +step +(\d{1,18}))?", node.value.strip())
-        start, end, step = (int(text or 1) for text in found.groups()) if found else (1, 0, 1)
-        if start <= end and step:
-            return range(start, end + 1, step)
-        fields.note(node.at, f"`{node.value}` is no range that holds a value", remedy)
-    return range(node.value, node.value + 1) if type(node.value) is int else node.value
+    if sum(map(size, shapes)) * math.prod(map(len, (*positional, *operands.values()))) > MAX_POINTS:
+        cause = f"the entry makes more than the limit of {MAX_POINTS:,} calls"
+        fields.error("over-limit", keys.at, cause, "narrow `shapes`", limit=MAX_POINTS)
+    # Calling host code with invalid arguments would only repeat their errors.
+    if len(fields.problems) > before or keys.invalid - {"targets"}:
+        return []
+    call = Call(positional, operands, shapes, bool(backward), values)
+    return [CallEntry(**common, call=call, fallbacks=keys["fallbacks"])]
 
 
 class _Operands:
     def __init__(self, shapes: tuple[Shape, ...], fields: Fields) -> None:
         self._fields = fields
-        self._anywhere = {name for product in shapes for name in product}
+        # The variables that some shape sets, and those that all set.
+        self._anywhere = {name for shape in shapes for name in shape}
         self._everywhere = self._anywhere.intersection(*shapes)
 
     def alternatives(self, node: Node) -> tuple[AnyOperand, ...]:
-        items = node.items if isinstance(node, Sequence) else [node]
-        if not items:
-            self._fields.note(node.at, "a list is alternatives, and this has none", "for a list, write {list: []}")
-        return tuple(map(self._operand, items))
+        if not alternatives(node):
+            self._fields.error("empty", node.at, "empty list of alternatives", "to pass a list, write {list: []}")
+        return tuple(map(self._operand, alternatives(node)))
 
     def formula(self, text: str, at: Position) -> Operand:
         try:
             for name in parse_formula(text)[1] - self._everywhere:
                 if name in self._anywhere:
-                    self._fields.note(at, f"not every item of `shapes` sets `{name}`", "set it in all")
+                    cause = f"not every item of `shapes` sets `{name}`"
+                    self._fields.error("missing-key", at, cause, "set it in all", name=name)
                 else:
-                    remedy = did_you_mean(name, self._anywhere, "add it to `shapes`")
-                    self._fields.note(at, f"unknown shape variable `{name}`", remedy)
+                    self._fields.unknown(at, "shape variable", name, self._anywhere, "add it to `shapes`")
         except ValueError as error:
-            self._fields.note(at, f"`{text}` is no shape expression: {error}", _ARITHMETIC)
+            self._fields.error("syntax", at, f"invalid shape expression `{text}`: {error}", _ARITHMETIC, value=text)
         return Operand("formula", text)
 
     def datum(self, node: Node) -> Operand:
@@ -133,24 +116,20 @@ class _Operands:
     def _dtype(self, text: str, at: Position) -> str:
         name = text.removeprefix("torch.")
         if name not in TORCH_DTYPES:
-            self._fields.note(at, f"unknown dtype `{text}`", did_you_mean(name, TORCH_DTYPES))
+            self._fields.unknown(at, "dtype", name, TORCH_DTYPES)
         return name
 
     def _tensor(self, text: str, at: Position) -> AnyOperand:
-        found = re.fullmatch(r"([\w.]+) *\[([^\]]*)\](\.T)?((?::[^:]+)*)", text.strip())
-        if not found:
-            self._fields.note(at, f"`{text}` is no tensor", 'write it in quotes, as in "bf16[M, K]"')
+        tensor = parse_tensor(text, at, ("unaligned", "large", "grad", "nograd"), self._fields)
+        if tensor is None:
             return Operand("literal", None)
-        settings: dict[str, Any] = {"transposed": bool(found[3])}
-        for suffix in map(str.strip, found[4].split(":")[1:]):
-            if strides := re.fullmatch(r"stride\((.*)\)", suffix):
-                settings["strides"] = self._tuple(strides[1], at)
-            elif suffix in _SUFFIXES[:-1]:
-                settings[suffix.removeprefix("no")] = suffix != "nograd"
-            else:
-                self._fields.note(at, f"a tensor has no suffix `:{suffix}`", did_you_mean(suffix, _SUFFIXES))
-        dtype = self.formula(found[1], at).value if found[1] in self._anywhere else self._dtype(found[1], at)
-        return TensorOperand(dtype, self._tuple(found[2], at), **settings)
+        dtype, flags = tensor.dtype, {flag.removeprefix("no"): flag != "nograd" for flag in tensor.flags}
+        dtype = self.formula(dtype, at).value if dtype in self._anywhere else self._dtype(dtype, at)
+        strides = None if tensor.strides is None else self._tuple(tensor.strides, at)
+        return TensorOperand(dtype, self._tuple(tensor.extents, at), strides, tensor.transposed, **flags)
 
-    def _tuple(self, text: str, at: Position) -> str:
-        return str(self.formula(f"{text.strip(' ,')}," if text.strip() else "()", at).value)
+    def _tuple(self, items: list[str], at: Position) -> str:
+        return str(self.formula(f"{', '.join(items)}," if items else "()", at).value)
+
+
+KIND = Kind("call", _KEYS, _read)

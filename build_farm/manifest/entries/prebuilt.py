@@ -1,47 +1,40 @@
-"""The keys of an `objects:` entry."""
+"""An `objects:` entry: code objects that are already built."""
 
-import glob
 import os
-from collections.abc import Mapping
-from pathlib import Path
 
-from msgspec.structs import replace
-
-from build_farm.manifest.document import Node
-from build_farm.manifest.fields import Fields
-from build_farm.model.errors import did_you_mean
+from build_farm.manifest.entries.common import COMMON_KEYS, Common, Kind
+from build_farm.manifest.fields import Fields, Node
+from build_farm.manifest.input_files import find_files
+from build_farm.manifest.keys import TEXT, Key, Section, Type, integer, list_of
 from build_farm.model.manifest import PrebuiltEntry
 
-OBJECT_KEYS = ("block", "dynamic_lds_bytes")
-_SUFFIXES = (".co", ".hsaco", ".cubin")
 
-
-def with_objects(entry: PrebuiltEntry, keys: Mapping[str, Node], folder: Path, fields: Fields) -> PrebuiltEntry:
-    before = len(fields.problems)
-    files = {file for node in fields.several(keys.get("objects")) for file in _files(node, folder, fields)}
-    block = tuple(fields.count(node, "`block`", least=1) or 1 for node in fields.several(keys.get("block")))
-    if len(block) > 3:
-        fields.note(keys["block"].at, "`block` has more than three sizes", "write a number, or `[x, y, z]`")
-    lds = fields.count(keys["dynamic_lds_bytes"], "`dynamic_lds_bytes`") if "dynamic_lds_bytes" in keys else 0
-    if not files and len(fields.problems) == before:
-        fields.note(entry.kernel_at, "`objects` is empty, so the entry yields nothing", "name a file or a folder")
-    return replace(entry, files=tuple(sorted(files)), block=block, dynamic_lds_bytes=lds or 0) if files else entry
-
-
-def _files(node: Node, folder: Path, fields: Fields) -> list[str]:
-    """Relative to the manifest, since they go into the release."""
-    text = fields.text(node, "`objects`")
-    if text is None:
+def _files(fields: Fields, node: Node, what: str) -> list[str]:
+    """Paths are relative to the manifest, since they go into the release."""
+    pattern = fields.text(node, what)
+    if not pattern and getattr(node, "value", None) != "":  # Empty text is the manifest's own folder.
         return []
-    if os.path.isfile(folder / text):
-        return [os.path.relpath(folder / text, folder)]
-    pattern = os.path.join(glob.escape(text), "**") if os.path.isdir(folder / text) else text
-    paths = (folder / name for name in glob.glob(pattern, root_dir=folder, recursive=True))
-    found = [os.path.relpath(path, folder) for path in paths if path.suffix.lower() in _SUFFIXES and path.is_file()]
-    if not found:
-        nearby = (os.path.join(os.path.dirname(text), p.name) for p in (folder / text).parent.glob("*"))
-        remedy = did_you_mean(
-            text, set(nearby) - {text}, "give a file, a folder or a pattern, relative to the manifest"
-        )
-        fields.note(node.at, f"`{text}` matches no .co, .hsaco or .cubin file", remedy)
-    return found
+    names = find_files(pattern, node.at, (".co", ".hsaco", ".cubin"), fields, descend=False)
+    return [os.path.relpath(fields.folder / name, fields.folder) for name in names]
+
+
+_PATHS = list_of(Type(TEXT.schema, _files))
+_KEYS = COMMON_KEYS | {
+    "objects": Key("Prebuilt .co, .hsaco or .cubin files: paths, folders or globs.", _PATHS, required=True),
+    "block": Key("The work-group's size: a number, or [x, y, z].", list_of(integer(1))),
+    "dynamic_lds_bytes": Key("The LDS that a launch asks for, beyond the object's own.", integer()),
+}
+
+
+def _read(keys: Section, common: Common, fields: Fields) -> list[PrebuiltEntry]:
+    files, block = tuple(sorted(set().union(*keys["objects"]))), keys["block"]
+    if len(block) > 3:
+        remedy = "write a number, or `[x, y, z]`"
+        fields.invalid(keys.position("block"), "`block` has more than three sizes", remedy, name="block")
+    if not files and "objects" not in keys.invalid:
+        fields.error("empty", common["kernel_at"], "`objects` is empty", "name a file or a folder", name="objects")
+    common["kernel"], lds_bytes = "objects", keys["dynamic_lds_bytes"] or 0
+    return [PrebuiltEntry(**common, files=files, block=block, dynamic_lds_bytes=lds_bytes)] if files else []
+
+
+KIND = Kind("objects", _KEYS, _read)

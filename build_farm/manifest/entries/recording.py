@@ -1,82 +1,83 @@
-"""A `recording:` entry, as one entry for each kernel and target that the recording holds."""
+"""A `recording:` entry. It becomes one entry for each kernel and target that the recording holds."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 
-from build_farm.manifest.document import read_text
+from build_farm.manifest.entries.common import COMMON_KEYS, Common, Kind
 from build_farm.manifest.fields import Fields
-from build_farm.manifest.target_table import TargetTable
+from build_farm.manifest.input_files import read_text
+from build_farm.manifest.keys import TEXT, Key, Section
+from build_farm.manifest.target_keys import find_target
 from build_farm.model.errors import ManifestError, Position, listing
-from build_farm.model.manifest import Entry, Pin, RecordedEntry, Row, Setting
+from build_farm.model.manifest import Pin, RecordedEntry, Row, Setting
 from build_farm.model.recording import RECORDING_FORMAT, Line
 from build_farm.model.targets import Target
 from build_farm.model.values import Config
 
 MAX_BYTES = 256 * 2**20
+_KEYS = COMMON_KEYS | {"recording": Key("A file that `build-farm record` wrote.", TEXT, required=True)}
 
 
-def read_recording(path: Path, entry: Entry, table: TargetTable, fields: Fields, *, chosen: bool) -> list[Entry]:
-    """`chosen` says that the entry lists its own targets, and does not just take the manifest's."""
-    before = len(fields.problems)
+def _read(keys: Section, common: Common, fields: Fields) -> list[RecordedEntry]:
+    if "recording" in keys.invalid:
+        return []
+    before, path, key_at = len(fields.problems), fields.folder / keys["recording"], keys.position("recording")
     by_target: dict[str, list[tuple[Line, Position]]] = {}
-    for line, at in _lines(path, entry, fields):
+    for line, at in _lines(path, key_at, fields):
         if line.unservable:
-            module = line.kernel.partition(":")[0]
-            fields.warn(at, f"{line.kernel} is not built: {line.unservable}", f"run with `--allow {module}`")
+            cause, module = f"{line.kernel} is not built: {line.unservable}", line.kernel.partition(":")[0]
+            fields.warn("unsupported", at, cause, f"run with `--allow {module}`", name=line.kernel)
         elif fields.is_place(line.kernel, at):
             by_target.setdefault(line.target, []).append((line, at))
     if not by_target:
         if len(fields.problems) == before:
             cause = f"{path} holds no variant, so the entry yields nothing"
-            fields.note(entry.kernel_at, cause, "record a run that launches kernels")
+            fields.error("empty", key_at, cause, "record a run that launches kernels", path=path)
         return []
 
-    sources: dict[Target, list[str]] = {t: [t.name] for t in entry.targets if t.name in by_target}
-    if not entry.targets:
-        found = (table.named(name, lines[0][1]) for name, lines in by_target.items())
-        sources = {target: [target.name] for target in found if target and target.name in by_target}
-    elif chosen or not sources:
-        for target in (target for target in entry.targets if target.name not in by_target):
-            sources[target] = list(by_target)
+    targets = common["targets"] or [find_target(fields, name, lines[0][1]) for name, lines in by_target.items()]
+    sources = {target: by_target[target.name] for target in targets if target and target.name in by_target}
+    # Targets that were not recorded are built only if the entry lists them itself, or would otherwise build nothing.
+    for target in common["targets"] if "targets" in keys.nodes or not sources else ():
+        if target not in sources:
+            sources[target] = [pair for lines in by_target.values() for pair in lines]
             cause = (
                 f"{path} was recorded on {listing(by_target)} and is used for {target.name}, where the program "
                 "may choose other configs and dtypes, and miss"
             )
-            fields.warn(entry.kernel_at, cause, f"record on {target.name}")
-    return [
-        built
-        for target, names in sources.items()
-        for built in _entries(entry, target, [pair for name in names for pair in by_target[name]])
-    ]
+            fields.warn("not-covered", key_at, cause, f"record on {target.name}", target=target.name)
+    return [entry for target, lines in sources.items() for entry in _entries(common, target, lines)]
 
 
-def _lines(path: Path, entry: Entry, fields: Fields) -> list[tuple[Line, Position]]:
+def _lines(path: Path, key_at: Position, fields: Fields) -> Iterator[tuple[Line, Position]]:
     try:
         text = read_text(path, MAX_BYTES)
     except ManifestError as error:
-        for problem in error.problems:
-            fields.note(entry.kernel_at, f"the recording {problem.at} {problem.cause}", problem.remedy)
-        return []
-    lines = []
+        (problem,) = error.problems
+        cause = f"the recording {problem.at} {problem.cause}"
+        fields.problems.append(msgspec.structs.replace(problem, at=key_at, cause=cause))
+        return
     for number, raw in enumerate(text.split("\n"), 1):
+        # Files that were concatenated may have a byte order mark on any line.
         at, raw = Position(str(path), number), raw.strip("\ufeff \t")
         if not raw or raw.startswith("#"):
             continue
         try:
             document = msgspec.json.decode(raw, type=dict)
             if isinstance(version := document.get("format"), int) and version > RECORDING_FORMAT:
-                fields.note(at, f"recording format {version} is newer than {RECORDING_FORMAT}", "upgrade build-farm")
-                break
-            lines.append((msgspec.convert(document, Line), at))
+                cause = f"recording format {version} is newer than {RECORDING_FORMAT}"
+                fields.error("unsupported", at, cause, "upgrade build-farm", version=version)
+                return
+            yield msgspec.convert(document, Line), at
         except (msgspec.DecodeError, RecursionError) as error:
             conflict = raw.startswith(("<<<<<<<", "=======", ">>>>>>>"))
             remedy = "keep both sides of the merge, and delete its markers" if conflict else "delete the line"
-            fields.note(at, f"this is no line of a recording: {error}", remedy)
-    return lines
+            fields.error("syntax", at, f"invalid line in a recording: {error}", remedy)
 
 
-def _entries(entry: Entry, target: Target, lines: list[tuple[Line, Position]]) -> list[Entry]:
+def _entries(common: Common, target: Target, lines: list[tuple[Line, Position]]) -> Iterator[RecordedEntry]:
     def row(config: Config | None, at: Position) -> Row:
         return Row({name: Setting(value, at) for name, value in (config or {}).items()}, at)
 
@@ -87,20 +88,10 @@ def _entries(entry: Entry, target: Target, lines: list[tuple[Line, Position]]) -
             configs.setdefault(line.kernel, []).append(row((line.signature or {}) | (line.config or {}), at))
         elif line.target == target.name:  # What won on one GPU says nothing about another.
             pins.setdefault(line.kernel, []).append(Pin(row(line.when, at), row(line.winner, at)))
-    return [
-        RecordedEntry(
-            name=entry.name,
-            at=entry.at,
-            limits=entry.limits,
-            env=entry.env,
-            setup=entry.setup,
-            known_failures=entry.known_failures,
-            kernel=kernel,
-            kernel_at=rows[0].at,
-            signatures=(Row({}, rows[0].at),),
-            configs=tuple(rows),
-            targets=(target,),
-            winners=tuple(pins.get(kernel, ())),
-        )
-        for kernel, rows in configs.items()
-    ]
+    for kernel, rows in configs.items():
+        shared: Common = common | {"kernel": kernel, "kernel_at": rows[0].at, "targets": (target,)}
+        winners = tuple(pins.get(kernel, ()))
+        yield RecordedEntry(**shared, signatures=(Row({}, rows[0].at),), configs=tuple(rows), winners=winners)
+
+
+KIND = Kind("recording", _KEYS, _read, needs_targets=False)

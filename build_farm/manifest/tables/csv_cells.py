@@ -1,4 +1,4 @@
-"""CSV text as cells under a header, and cells as values, however a spreadsheet saved them."""
+"""Parses CSV text into cells under a header, and cells into values, as spreadsheets save them."""
 
 import csv
 import io
@@ -6,9 +6,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from build_farm.manifest.document import Scalar
-from build_farm.manifest.fields import Fields
-from build_farm.model.errors import ManifestError, Position, Problem
+from build_farm.manifest.fields import Fields, Scalar, fatal
+from build_farm.model.errors import Position
 from build_farm.model.values import Value
 
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
@@ -34,39 +33,41 @@ class Sheet(NamedTuple):
 
 
 def read_sheet(text: str, path: str, fields: Fields) -> Sheet:
-    """Raises ManifestError where there is no table to be found."""
+    """Find the delimiter and the header, and split the rows. Raises ManifestError."""
     delimiters = ",;\t|"
     if declared := re.match(r'"?sep=(.)"?[,;\t ]*(?=\n)', text, re.IGNORECASE):
         text, delimiters = text[declared.end() :], declared[1]
     start = "\n".join(text.lstrip().split("\n", _MOST_TITLE_ROWS)[:_MOST_TITLE_ROWS])
-    delimiter = max(delimiters, key=lambda one: max(map(_names, _lines(start, path, one, strict=False)), default=0))
+    delimiter = max(
+        delimiters, key=lambda one: max(map(_header_score, _lines(start, path, one, strict=False)), default=0)
+    )
     lines = _lines(text, path, delimiter, strict=True)
-    header = max(lines[:_MOST_TITLE_ROWS], key=_names, default=None)
-    if header is None or not _names(header):
+    header = max(lines[:_MOST_TITLE_ROWS], key=_header_score, default=None)
+    if header is None or not _header_score(header):
         cause = "has no header row" if lines else "is empty"
-        raise ManifestError([Problem(Position(path, 1), cause, "start with a row that names the columns")])
+        raise fatal("syntax", Position(path, 1), cause, "start with a row that names the columns")
     for line in lines[: lines.index(header)]:
         if len(line.cells) >= len(header.cells) and any(map(_NUMBER.fullmatch, line.cells[1:] or line.cells)):
             cause = f"this looks like a row, but the header seems to be on line {header.at.line}"
-            raise ManifestError([Problem(line.at, cause, "put the header above every row")])
+            raise fatal("ambiguous", line.at, cause, "put the header above every row", header=header.at)
 
     names, rows = header.cells, []
     for name in {name for name in names if name and names.count(name) > 1}:
-        fields.note(header.at, f"two columns are named `{name}`", "keep one of the two")
+        fields.error("duplicate", header.at, f"two columns are named `{name}`", "keep one of the two", name=name)
     for at, cells in lines[lines.index(header) + 1 :]:
         # A first column with no name is a data frame's index.
         if len(cells) > len(names) or any(cell and not name for name, cell in zip(names[1:], cells[1:], strict=False)):
             remedy = f"name the column, or quote the cell that holds a {delimiter!r}"
-            fields.note(at, f"this row has a cell under no name of the header on line {header.at.line}", remedy)
+            fields.error("syntax", at, f"this row has a cell with no column name on line {header.at.line}", remedy)
         elif cells != names:  # Tables that were joined repeat their header.
             rows.append(Line(at, cells + [""] * (len(names) - len(cells))))
     if not rows:
-        fields.note(header.at, "has a header but no rows", "add rows, or leave the file out of `tables`")
+        fields.error("empty", header.at, "has a header but no rows", "add rows, or leave the file out of `tables`")
     return Sheet(header, rows, delimiter)
 
 
 def _lines(text: str, path: str, delimiter: str, *, strict: bool) -> list[Line]:
-    """Those that hold anything, less the empty cells at their ends."""
+    """The lines that are not blank or comments, without trailing empty cells."""
     reader, lines, number = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True), [], 1
     try:
         for raw in reader:
@@ -80,12 +81,12 @@ def _lines(text: str, path: str, delimiter: str, *, strict: bool) -> list[Line]:
             number = reader.line_num + 1
     except csv.Error as error:
         if strict:
-            problem = Problem(Position(path, number), f"is not valid CSV: {error}", "check the quotes in this row")
-            raise ManifestError([problem]) from None
+            at = Position(path, number)
+            raise fatal("syntax", at, f"is not valid CSV: {error}", "check the quotes in this row") from None
     return lines
 
 
-def _names(line: Line) -> int:
+def _header_score(line: Line) -> int:
     """How much the line looks like a header."""
     if any(map(_NUMBER.fullmatch, line.cells)):
         return 0
@@ -99,18 +100,18 @@ def read_column(name: str, cells: Sequence[Scalar], delimiter: str, fields: Fiel
         try:
             values[cell.at.line] = fields.value(Scalar(cell.text, _value(cell.text, delimiter), cell.at))
         except ValueError as error:
-            fields.note(cell.at, f"`{name}` is `{cell.text}`, {error.args[0]}", error.args[1])
+            fields.invalid(cell.at, f"`{name}` is `{cell.text}`, {error.args[0]}", error.args[1], name=name)
     numbers = {line: value for line, value in values.items() if type(value) in (int, float)}
     for cell in cells if numbers else ():
         if isinstance(values.get(cell.at.line), str):
             cause = f"`{name}` is `{cell.text}`, where other rows have numbers"
-            fields.note(cell.at, cause, "write a plain number, leave the cell empty, or delete the row")
+            fields.invalid(cell.at, cause, "write a plain number, leave the cell empty, or delete the row", name=name)
     kind = int if all(value == int(value) for value in numbers.values()) else float
     return values | {line: kind(value) for line, value in numbers.items()}
 
 
 def _value(text: str, delimiter: str) -> Value:
-    if text.isascii() and text.isdigit():  # Most cells, and none of the patterns below concerns them.
+    if text.isascii() and text.isdigit():  # The common case.
         return int(text)
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
@@ -125,7 +126,7 @@ def _value(text: str, delimiter: str) -> Value:
         raise ValueError("which a spreadsheet may have rounded", "format the column as whole numbers, and save again")
     if not _NUMBER.fullmatch(text):
         if re.fullmatch(r"[-+($\u20ac\xa3]?\s?\d[\d.,/:\s-]*[%)$\u20ac\xa3]?", text):
-            raise ValueError("which is formatted as a date, an amount or a share", "save it as a plain number")
+            raise ValueError("which is formatted as a date, an amount or a percentage", "save it as a plain number")
         if re.fullmatch(r"[-+]?\d[\d.,]*\s+\S+", text):
             raise ValueError("a number with a unit", "write the number alone")
         return text

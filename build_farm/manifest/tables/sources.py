@@ -1,15 +1,25 @@
 """An entry's `tables` key, the files that it names, and what their names say."""
 
-import glob
 import os
 import re
-from collections.abc import Mapping as Map
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from build_farm.manifest.document import Mapping, Node
-from build_farm.manifest.fields import Fields
-from build_farm.model.errors import Position, Problem, did_you_mean
+from build_farm.manifest.fields import Fields, Mapping, Node, items_of
+from build_farm.manifest.input_files import find_files
+from build_farm.manifest.keys import (
+    ROW,
+    SCALAR,
+    TEXT,
+    Key,
+    Section,
+    Type,
+    integer,
+    list_of,
+    mapping_of,
+    section_schema,
+)
+from build_farm.model.errors import Position, Problem
 from build_farm.model.manifest import Setting
 from build_farm.model.tables import TableRow
 from build_farm.model.targets import is_architecture, target_name
@@ -34,8 +44,8 @@ class File:
 
     @property
     def target(self) -> str | None:
-        if found := _ARCH.search(self.path.stem):
-            return target_name(found[1])
+        if match := _ARCH.search(self.path.stem):
+            return target_name(match[1])
         return next(filter(is_architecture, map(target_name, reversed(self.name.split("/")[:-1]))), None)
 
     @property
@@ -45,16 +55,14 @@ class File:
 
 @dataclass(frozen=True)
 class Source:
-    """Files that are read alike. Keys go by the names that the tables give them."""
+    """An item of `tables`. Its settings name keys as the files do, before `rename`."""
 
     files: tuple[File, ...]
-    rename: Map[str, Setting] = field(default_factory=dict)
+    rename: dict[str, Setting] = field(default_factory=dict)
     ignore: frozenset[str] = frozenset()
     # Each value is a list of alternatives.
-    where: Map[str, Setting] = field(default_factory=dict)
+    where: dict[str, Setting] = field(default_factory=dict)
     bounds: tuple[int, ...] = DEFAULT_BOUNDS
-    # Those of `ignore` whose values an op needs.
-    kept: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -67,54 +75,19 @@ class Record:
     # What `where` may ask about besides the config.
     keys: dict[str, Value]
     # Why the host never chooses it.
-    dead: Problem | None = None
+    unreachable: Problem | None = None
     # The same for the rows of a file that the host looks up by the same keys.
-    rivals: int | None = None
+    lookup_key: str | None = None
 
 
-def read_source(node: Node, folder: Path, fields: Fields) -> Source:
-    if not isinstance(node, Mapping):
-        return Source(_files(node, folder, fields))
-    keys = fields.record(node, "`tables`", ("files", "rename", "ignore", "where", "bounds"), required=("files",))
-    rename, where = (fields.mapping(keys.get(key), f"`{key}`") for key in ("rename", "where"))
-    for key in ("files", "bounds"):
-        if key in keys and not fields.several(keys[key]):
-            fields.note(keys[key].at, f"`{key}` is empty", "fill it or remove it")
-    names = {old: Setting(fields.text(new, "a parameter's name"), new.at) for old, new in rename.items.items()}
-    for old in (old for old, new in names.items() if not new.value):
-        fields.note(rename.keys[old], f"`rename` gives `{old}` no name", "name a parameter, or use `ignore`")
-    bounds = (fields.count(item, "a bound", least=1) for item in fields.several(keys.get("bounds")))
-    return Source(
-        tuple(file for item in fields.several(keys.get("files")) for file in _files(item, folder, fields)),
-        names,
-        frozenset(fields.text(item, "a key to ignore") or "" for item in fields.several(keys.get("ignore"))),
-        {
-            key: Setting([fields.value(one) for one in fields.several(item) or [item]], where.keys[key])
-            for key, item in where.items.items()
-        },
-        tuple(sorted(set(filter(None, bounds)))) or DEFAULT_BOUNDS,
-    )
-
-
-def _files(node: Node, folder: Path, fields: Fields) -> tuple[File, ...]:
-    pattern = fields.text(node, "a table's path")
+def _files(fields: Fields, node: Node, what: str) -> tuple[File, ...]:
+    pattern, folder = fields.text(node, "a table's path"), fields.folder
     if not pattern:
-        fields.note(node.at, "`tables` names no file here", "give a file, a folder or a glob")
+        fields.error("empty", node.at, f"{what} names no file here", "give a file, a folder or a glob", name="tables")
         return ()
-    if os.path.isfile(folder / pattern):
-        names = [pattern]
-    else:
-        start = glob.escape(pattern) if os.path.isdir(folder / pattern) else pattern
-        patterns = (start, os.path.join(start, "**", "*"))
-        found = (name for one in patterns for name in glob.glob(one, root_dir=folder, recursive=True))
-        names = [name for name in found if name.lower().endswith(_SUFFIXES) and os.path.isfile(folder / name)]
-    if not names:
-        parent = os.path.dirname(pattern)
-        nearby = glob.glob(os.path.join(glob.escape(parent), "*"), root_dir=folder)
-        remedy = did_you_mean(pattern, set(nearby) - {pattern}, "give a path relative to the manifest")
-        fields.note(node.at, f"`{pattern}` names no .json, .csv or .tsv file", remedy)
-    elif pattern.lower().endswith(_WORKBOOKS):
-        fields.note(node.at, f"`{pattern}` is a workbook", "save the sheet as CSV")
+    names = find_files(pattern, node.at, _SUFFIXES, fields, descend=True)
+    if names and pattern.lower().endswith(_WORKBOOKS):
+        fields.error("unsupported", node.at, f"`{pattern}` is a workbook", "save the sheet as CSV", path=pattern)
         return ()
     return tuple(File(folder / name, name) for name in sorted({_relative(name, folder) for name in names}))
 
@@ -123,3 +96,31 @@ def _relative(name: str, folder: Path) -> str:
     """An absolute path outside the manifest's folder stays, as its relative form would move with the checkout."""
     path, home = Path(os.path.normpath(name)), os.path.abspath(folder)
     return (path.relative_to(home) if path.is_relative_to(home) else path).as_posix()
+
+
+_PATHS = list_of(Type(TEXT.schema, _files), allow_empty=False)
+_WANTED = mapping_of(Type({}, lambda fields, node, what: list(map(fields.value, items_of(node) or [node]))))
+_KEYS = {
+    "files": Key("Files, folders or globs, relative to the manifest.", _PATHS, required=True),
+    "rename": Key("Maps a table's key to a parameter or compiler option.", mapping_of(TEXT)),
+    "ignore": Key("Keys that only the host reads.", list_of(SCALAR._replace(read=Fields.text))),
+    "where": Key("Keeps the rows that have this value, or one in this list.", _WANTED._replace(schema=ROW.schema)),
+    "bounds": Key("The bounds of M that the host looks at.", list_of(integer(1), allow_empty=False)),
+}
+
+
+def _source(fields: Fields, node: Node, what: str) -> Source:
+    if not isinstance(node, Mapping):
+        return Source(_files(fields, node, what))
+    keys = Section(_KEYS, fields, node, what)
+    for old, new in keys["rename"].items():
+        if not new.value:
+            fields.invalid(new.at, f"`rename` gives `{old}` no name", "name a parameter, or use `ignore`", name=old)
+    bounds = tuple(sorted(set(keys["bounds"]))) or DEFAULT_BOUNDS
+    return Source(sum(keys["files"], ()), keys["rename"], frozenset(keys["ignore"]), keys["where"], bounds)
+
+
+TABLES = Key(
+    "Tuned tables, in JSON or CSV.",
+    list_of(Type({"if": ROW.schema, "then": section_schema(_KEYS), "else": TEXT.schema}, _source), allow_empty=False),
+)

@@ -1,1 +1,1 @@
-"""Proves that every call that an op accepts has a variant."""
+"""Expands ops into entries, and proves that every call that an op accepts has a variant."""

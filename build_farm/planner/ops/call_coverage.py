@@ -1,190 +1,156 @@
-"""Walking every call that a contract accepts to its row, on one target, and noting where that fails."""
+"""Checks, on one target, that every call that an op's contract accepts leads to exactly one row."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 from build_farm.analysis.intervals import Interval, around, interval_of, joined
-from build_farm.manifest.fields import Fields
+from build_farm.manifest.fields import fatal
 from build_farm.model.arguments import SMALL_BYTES
-from build_farm.model.errors import Position, Problem, did_you_mean
+from build_farm.model.errors import ManifestError, Position, Problem, did_you_mean
 from build_farm.model.expressions import parse_formula
-from build_farm.model.manifest import Setting
+from build_farm.model.manifest import OpRow, OpSpec, Setting
 from build_farm.model.ops import Choices, Contract, Tensor, element_on, elements_spanned, show_choices, variables_of
+from build_farm.model.shapes import Shape
 from build_farm.model.targets import Target
 from build_farm.model.values import Config, element_bytes, show_value, value_key
-from build_farm.planner.ops.regions import Region, by_rules, by_value, show_region
-from build_farm.planner.ops.rules import Rule
+from build_farm.planner.ops.regions import show_region, split_by_rows, split_by_value
 
 MAX_CASES = 100_000
+_T = TypeVar("_T")
 _GRID_LIMITS = (2**31 - 1, 65_535, 65_535)
 _FAULTS = (ArithmeticError, AttributeError, TypeError, ValueError)
 
 
-@dataclass(frozen=True)
-class Written:
-    """An op as its manifest has it. The value of each setting is an expression, but in `literals`."""
+class Reached(NamedTuple):
+    """A row and a specialization that some accepted call leads to."""
 
-    name: str
-    at: Position
-    contract: Contract
-    passed: dict[str, Setting]
-    # The parameters that are passed as 64 bits, however small their values.
-    wide: set[str]
-    constants: dict[str, Setting]
-    literals: dict[str, Setting]
-    requires: tuple[Setting, ...]
-    grid: tuple[Setting, ...]
-
-    def names_read(self) -> set[str]:
-        expressions = (*self.passed.values(), *self.constants.values(), *self.requires, *self.grid)
-        return {name for setting in expressions for name in parse_formula(setting.value)[1]}
-
-
-@dataclass(frozen=True)
-class Reached:
-    """Some accepted call comes to this."""
-
-    rule: Rule
+    row: OpRow
     choices: Choices
     constants: Config
     large: bool
 
 
-class _UnmetError(Exception):
-    def __init__(self, at: Position, cause: str, remedy: str) -> None:
-        self.problem = Problem(at, cause, remedy)
-
-
 class Coverage:
-    def __init__(self, op: Written, target: Target, fields: Fields) -> None:
-        self.reached: dict[tuple[Rule, str], Reached] = {}
-        # What each number that the kernel is passed can be, over all calls.
+    def __init__(self, op: OpSpec, target: Target) -> None:
+        self.target = target
+        self.reached: dict[tuple[OpRow, str], Reached] = {}
+        # The range, over all calls, of each number that the kernel is passed.
         self.numbers: dict[str, Interval] = {}
         self._op = op
-        self._target = target
-        self._fields = fields
 
-    def walk(self, rules: Sequence[Rule]) -> None:
-        op, troubled = self._op, set()
-        regions = ({n: tuple(values.parts) for n, values in p.items()} for p in op.contract.covers)
-        parts = (part for region in regions for part in by_rules(region, rules))
+    def walk(self) -> list[Problem]:
+        """Fill in `reached` and `numbers`. Returns the first problem at each position."""
+        op, problems = self._op, dict[Position, Problem]()
+        rows = [row for row in op.rows if row.serves(self.target)]
+        parts = (part for shape in op.contract.covers for part in split_by_rows(shape, rows))
         for (region, holding), choices in itertools.product(parts, list(_all_choices(op.contract))):
             try:
-                self._follow(self._rule_for(region, holding, choices), region, choices)
-            except _UnmetError as unmet:
-                # One example for each place is enough.
-                if unmet.problem.at not in troubled:
-                    troubled.add(unmet.problem.at)
-                    self._fields.problems.append(unmet.problem)
+                self._follow(self._row_for(region, holding, choices), region, choices)
+            except ManifestError as error:
+                problems.setdefault(error.problems[0].at, error.problems[0])
+        return list(problems.values())
 
-    def _rule_for(self, region: Region, holding: Sequence[Rule], choices: Choices) -> Rule:
-        op, target = self._op, self._target.name
+    def _row_for(self, region: Shape, holding: Sequence[OpRow], choices: Choices) -> OpRow:
+        op, target = self._op, self.target.name
         if not holding:
             cause = f"`{op.name}` accepts {show_region(region)}, and no row serves that on {target}"
-            raise _UnmetError(op.at, cause, "add a row, such as `any` in a default table, or narrow `shapes`")
-        rank = max(rule.rank for rule in holding)
-        bucket = [rule for rule in holding if rule.rank == rank]
-        fitting = [rule for rule in bucket if not rule.refusal(choices, target)]
+            remedy = "add a row, such as `any` in a default table, or narrow `shapes`"
+            raise fatal("not-covered", op.at, cause, remedy, target=target)
+        rank = max(row.rank for row in holding)
+        bucket = [row for row in holding if row.rank == rank]
+        fitting = [row for row in bucket if not _unserved_choices(row, choices, target)]
         if not fitting:
-            rule = bucket[0]
-            name = rule.refusal(choices, target) or ""
+            row = bucket[0]
+            name = _unserved_choices(row, choices, target)[0]
             asked = show_choices({name: choices[name]})
-            served = " or ".join(show_choices({name: choice}) for choice in rule.only[name])
-            cause = f"`{op.name}` accepts {asked}, but this row ({rule.name}) is only for {served}"
+            served = " or ".join(show_choices({name: choice}) for choice in row.only[name])
+            cause = f"`{op.name}` accepts {asked}, but this row ({row.name}) is only for {served}"
             remedy = f"add a row for {asked} at {show_region(region)}, or accept less"
-            raise _UnmetError(rule.row.at, cause, remedy)
+            raise fatal("not-covered", row.at, cause, remedy, name=name, target=target)
         first = fitting[0]
-        for other in (rule for rule in fitting if rule.bounds != first.bounds or rule.values != first.values):
+        for other in (row for row in fitting if row.bounds != first.bounds or row.values != first.values):
             cause = f"this row ({other.name}) and another ({first.name}) both serve {show_region(region)} on {target}"
-            raise _UnmetError(other.row.at, cause, "keep one of the two, or pick one with `where`")
+            raise fatal("ambiguous", other.at, cause, "keep one of the two, or pick one with `where`", first=first.at)
         return first
 
-    def _follow(self, rule: Rule, whole: Region, choices: Choices) -> None:
+    def _follow(self, row: OpRow, whole: Shape, choices: Choices) -> None:
+        """Split a row's shapes by the values of the op's constants, and check each part."""
         op = self._op
         literals = {name: setting.value for name, setting in op.literals.items()}
-        fixed = rule.values | literals | variables_of(op.contract, choices, self._target.name)
-        states: list[tuple[Config, Region]] = [({}, whole)]
+        fixed = row.values | literals | variables_of(op.contract, choices, self.target.name)
+        states: list[tuple[Config, Shape]] = [({}, whole)]
         for name, setting in op.constants.items():
             states = [
                 (constants | {name: value}, part)
                 for constants, region in states
-                for value, part in self._evaluated(by_value, setting, rule, region, fixed | constants)
+                for value, part in _evaluate(split_by_value, setting, row, region, fixed | constants)
             ]
             if len(states) + len(self.reached) > MAX_CASES:
                 cause = f"with `{name}`, the op has over {MAX_CASES:,} cases"
-                raise _UnmetError(setting.at, cause, "pass it at run time, or narrow `shapes`")
+                raise fatal("over-limit", setting.at, cause, "pass it at run time, or narrow `shapes`", limit=MAX_CASES)
         for constants, region in states:
-            self._check_row(rule, region, literals | constants, choices)
-            self._check_requirements(rule, region, fixed | constants)
-            self._check_numbers(rule, region, fixed | constants)
+            self._check_row(row, region, literals | constants, choices)
+            self._check_requirements(row, region, fixed | constants)
+            self._check_numbers(row, region, fixed | constants)
             for large in self._size_classes(region, choices):
-                self.reached[rule, value_key((choices, constants, large))] = Reached(rule, choices, constants, large)
+                self.reached[row, value_key((choices, constants, large))] = Reached(row, choices, constants, large)
 
-    def _evaluated(self, how: Any, setting: Setting, rule: Rule, region: Region, fixed: Config) -> Any:
-        text, known = setting.value, {*region, *fixed}
-        for name in sorted(parse_formula(text)[1] - known):
-            where = f", which the row ({rule.name}) does not set" if rule.name else ""
-            remedy = did_you_mean(name, known, "name a size, a key of the table, or one of the `constants` above")
-            raise _UnmetError(setting.at, f"unknown name `{name}` in `{text}`{where}", remedy)
-        try:
-            return how(region, text, fixed)
-        except _FAULTS as error:
-            _blame_row(rule, text)
-            cause = f"`{text}` cannot be worked out at {show_region(region)}: {error}"
-            raise _UnmetError(setting.at, cause, "change it, or narrow `shapes`") from None
-
-    def _check_row(self, rule: Rule, region: Region, constants: Config, choices: Choices) -> None:
-        """A row that sets what the op sets too is for that value alone."""
-        for name, own in rule.values.items():
-            if name in constants and value_key(own) != value_key(constants[name]):
+    def _check_row(self, row: OpRow, region: Shape, constants: Config, choices: Choices) -> None:
+        """Check that a row which sets one of the op's constants has the same value for it."""
+        for name, value in row.values.items():
+            if name in constants and value_key(value) != value_key(constants[name]):
                 call = " ".join(filter(None, [show_region(region), show_choices(choices)]))
                 cause = (
                     f"`{self._op.name}` needs {name}={show_value(constants[name])} at {call}, "
-                    f"but this row ({rule.name}) is only for {name}={show_value(own)}"
+                    f"but this row ({row.name}) is only for {name}={show_value(value)}"
                 )
-                raise _UnmetError(rule.row.at, cause, "accept less, or `ignore` the key if the row suits any value")
+                remedy = "accept less, or `ignore` the key if the row suits any value"
+                raise fatal("not-covered", row.at, cause, remedy, name=name)
 
-    def _check_requirements(self, rule: Rule, region: Region, fixed: Config) -> None:
+    def _check_requirements(self, row: OpRow, region: Shape, fixed: Config) -> None:
         for setting in self._op.requires:
-            if self._evaluated(_surely_true, setting, rule, region, fixed):
+            if _evaluate(_surely_true, setting, row, region, fixed):
                 continue
-            for holds, part in self._evaluated(by_value, setting, rule, region, fixed):
+            for holds, part in _evaluate(split_by_value, setting, row, region, fixed):
                 if not holds:
-                    under = f" under this row ({rule.name})" if rule.name else ""
+                    under, at = (f" under this row ({row.name})", row.at) if row.name else ("", setting.at)
                     cause = f"`{self._op.name}` requires `{setting.value}`, which fails{under} at {show_region(part)}"
-                    raise _UnmetError(rule.row.at if rule.name else setting.at, cause, "mend that, or narrow `shapes`")
+                    raise fatal("not-covered", at, cause, "fix the config, or narrow `shapes`", value=setting.value)
 
-    def _check_numbers(self, rule: Rule, region: Region, fixed: Config) -> None:
+    def _check_numbers(self, row: OpRow, region: Shape, fixed: Config) -> None:
         for name, setting in self._op.passed.items():
             if setting.value not in self._op.contract.arguments:
-                interval = self._evaluated(_interval, setting, rule, region, fixed)
+                interval = _evaluate(_interval, setting, row, region, fixed)
                 self.numbers[name] = joined([interval, self.numbers.get(name, interval)])
                 if interval.factor is not None and not -(2**63) <= interval.least <= interval.greatest < 2**63:
-                    raise _UnmetError(setting.at, f"`{setting.value}` may not fit 64 bits", "narrow `shapes`")
-        for setting, most in zip(self._op.grid, _GRID_LIMITS, strict=False):
-            interval = self._evaluated(_interval, setting, rule, region, fixed)
+                    cause = f"`{setting.value}` may not fit 64 bits"
+                    raise fatal("over-limit", setting.at, cause, "narrow `shapes`", name=name)
+        for setting, limit in zip(self._op.grid, _GRID_LIMITS, strict=False):
+            interval = _evaluate(_interval, setting, row, region, fixed)
             if interval.factor is None:
-                _blame_row(rule, setting.value)
-                raise _UnmetError(setting.at, f"`{setting.value}` may be no whole number", "divide with // or cdiv")
-            if interval.least < 0 or interval.greatest > most:
-                under = f" under the row ({rule.name})" if rule.name else ""
+                _check_row_values(row, setting.value)
+                cause = f"`{setting.value}` may be fractional"
+                raise fatal("invalid-value", setting.at, cause, "divide with // or cdiv", value=setting.value)
+            if interval.least < 0 or interval.greatest > limit:
+                under = f" under the row ({row.name})" if row.name else ""
                 reach = f"{interval.least if interval.least < 0 else interval.greatest:,}"
-                cause = f"`{setting.value}` may reach {reach}{under}, and this axis of a grid takes 0 to {most:,}"
-                raise _UnmetError(setting.at, cause, "narrow `shapes`, or put it on the first axis")
+                cause = f"`{setting.value}` may reach {reach}{under}, and this axis of a grid takes 0 to {limit:,}"
+                raise fatal(
+                    "over-limit", setting.at, cause, "narrow `shapes`, or put it on the first axis", limit=limit
+                )
 
-    def _size_classes(self, region: Region, choices: Choices) -> set[bool]:
-        if self._target.backend == "cuda":
+    def _size_classes(self, region: Shape, choices: Choices) -> set[bool]:
+        if self.target.backend == "cuda":
             return {False}
         given = [tensor for name, tensor in self._op.contract.tensors.items() if choices.get(name, True)]
         spans = [self._span(tensor, region, choices) for tensor in given]
         return {max(ends) > SMALL_BYTES for ends in zip(*spans, strict=True)}
 
-    def _span(self, tensor: Tensor, region: Region, choices: Choices) -> list[int]:
+    def _span(self, tensor: Tensor, region: Shape, choices: Choices) -> list[int]:
         """The fewest and the most bytes from a tensor's start to its end."""
         shape, strides = ([_interval(region, text, {}) for text in texts] for texts in (tensor.shape, tensor.strides))
-        width = element_bytes(element_on(str(choices.get(tensor.dtype, tensor.dtype)), self._target.name))
+        width = element_bytes(element_on(str(choices.get(tensor.dtype, tensor.dtype)), self.target.name))
         fewest = elements_spanned([n.least for n in shape], [n.least for n in strides])
         return [width * fewest, width * elements_spanned([n.greatest for n in shape], [n.greatest for n in strides])]
 
@@ -199,21 +165,45 @@ def _all_choices(contract: Contract) -> Iterator[Choices]:
             yield dict(zip(variables, dtypes, strict=True)) | given
 
 
-def _blame_row(rule: Rule, text: str) -> None:
-    """An expression has failed. If it reads a value of the row that is no whole number, that is the likely cause."""
-    for name in sorted(parse_formula(text)[1] & rule.values.keys()):
-        if not isinstance(rule.values[name], int):
-            cause = (
-                f"`{name}` is {show_value(rule.values[name])} in this row ({rule.name}), and `{text}` cannot use that"
-            )
-            raise _UnmetError(rule.row.at, cause, "write a whole number, with no quotes and no point")
+def _unserved_choices(row: OpRow, choices: Choices, target: str) -> list[str]:
+    """The names among `choices` whose values the row is not for."""
+
+    def resolved(choice: str | bool) -> str | bool:
+        return element_on(choice, target) if isinstance(choice, str) else choice
+
+    return [n for n, allowed in row.only.items() if n in choices and resolved(choices[n]) not in map(resolved, allowed)]
 
 
-def _interval(region: Region, text: str, fixed: Config) -> Interval:
-    return interval_of(text, fixed | {name: around(region[name]) for name in parse_formula(text)[1] & region.keys()})
+def _evaluate(
+    how: Callable[[Shape, str, Config], _T], setting: Setting, row: OpRow, region: Shape, fixed: Config
+) -> _T:
+    """Apply `how` to an expression, and turn its failure into a ManifestError."""
+    text, known = setting.value, {*region, *fixed}
+    for name in sorted(parse_formula(text)[1] - known):
+        where = f", which the row ({row.name}) does not set" if row.name else ""
+        remedy = did_you_mean(name, known, "name a size, a key of the table, or one of the `constants` above")
+        raise fatal("not-found", setting.at, f"unknown name `{name}` in `{text}`{where}", remedy, name=name)
+    try:
+        return how(region, text, fixed)
+    except _FAULTS as error:
+        _check_row_values(row, text)
+        cause = f"cannot evaluate `{text}` at {show_region(region)}: {error}"
+        raise fatal("invalid-value", setting.at, cause, "change it, or narrow `shapes`", value=text) from None
 
 
-def _surely_true(region: Region, text: str, fixed: Config) -> bool:
+def _check_row_values(row: OpRow, text: str) -> None:
+    """Report a row's value that is not an integer, as the likely reason why an expression that reads it failed."""
+    for name in sorted(parse_formula(text)[1] & row.values.keys()):
+        if not isinstance(row.values[name], int):
+            cause = f"`{name}` is {show_value(row.values[name])} in this row ({row.name}), and `{text}` cannot use that"
+            raise fatal("invalid-value", row.at, cause, "write a whole number, with no quotes and no point", name=name)
+
+
+def _interval(region: Shape, text: str, fixed: Config) -> Interval:
+    return interval_of(text, fixed | {n: around(region[n].parts) for n in parse_formula(text)[1] & region.keys()})
+
+
+def _surely_true(region: Shape, text: str, fixed: Config) -> bool:
     try:
         return bool(_interval(region, text, fixed).least > 0)
     except _FAULTS:

@@ -1,17 +1,18 @@
-"""That each case of an op's dispatch leads to one variant, and that the variant honours the contract.
+"""Proves that each case of an op's dispatch leads to one variant, and that the variant honours the contract.
 
-Reading the manifest has shown that every accepted call has a case. This part needs the kernel.
+Expansion has shown that every accepted call has a case. This part needs the kernel.
 """
 
-import re
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from build_farm.model.arguments import Argument, Constant, parse_type, show_argument
-from build_farm.model.errors import Problem
+from build_farm.model.arguments import Constant, show_argument
+from build_farm.model.errors import Code, Problem
 from build_farm.model.manifest import OpEntry
+from build_farm.model.matching import Mismatch, match
 from build_farm.model.ops import Op, show_choices, spelled
 from build_farm.model.shapes import Values
 from build_farm.model.variants import Kernel
@@ -24,9 +25,9 @@ class Proof(Struct, frozen=True):
     keys: list[list[str]]
 
     def labelled(self, bounds: Sequence[Bound]) -> list[Bound]:
-        """With the dtypes and optional tensors that lead to each among its shapes, since its config tells neither."""
+        """Add to each variant's shapes the dtypes and optional tensors that select it, which its config omits."""
         pairs = (zip(keys, bucket.cases, strict=True) for keys, bucket in zip(self.keys, self.op.buckets, strict=True))
-        choices = {key: spelled(case.choices) for own in pairs for key, case in own}
+        choices = {key: spelled(case.choices) for key, case in itertools.chain(*pairs)}
 
         def label(bound: Bound) -> Bound:
             shown = {name: Values(others=(word,)) for name, word in choices.get(bound.specialization.key, {}).items()}
@@ -37,13 +38,13 @@ class Proof(Struct, frozen=True):
 
     def stored(self, places: Mapping[str, int]) -> Op | None:
         """The op for a shard with these variants. A narrowed build that lacks one of them gets no op."""
-        if not all(key in places for own in self.keys for key in own):
+        if not all(key in places for keys in self.keys for key in keys):
             return None
-        return self.op.with_variants([[places[key] for key in own] for own in self.keys])
+        return self.op.with_variants([[places[key] for key in keys] for keys in self.keys])
 
 
 def prove(parts: Sequence[tuple[OpEntry, Binding]], problems: list[Problem]) -> Proof | None:
-    """`parts` are the entries of one op on one target, in order. What is wrong goes to `problems`."""
+    """Prove one op on one target, from its entries in order. On failure, add to `problems` and return None."""
     op, kernel = parts[0][0].op, parts[0][1].kernel
     if kernel is None or any(binding.problems for _, binding in parts):
         return None
@@ -56,20 +57,20 @@ def prove(parts: Sequence[tuple[OpEntry, Binding]], problems: list[Problem]) -> 
             for row in bound.origin.rows or [""]:
                 reached.setdefault((number, row), []).append(bound)
 
-    found: dict[object, Problem] = {}
+    errors: dict[object, Problem] = {}
     for case in (case for bucket in op.buckets for case in bucket.cases):
         entry, bounds = parts[case.variant][0], reached.get((case.variant, case.row), [])
         under = f" under the row ({case.row})" if case.row else ""
         call = f"`{op.name}`{f' with {show_choices(case.choices)}' if case.choices else ''}{under}"
-        breaches = [(bound.at, *breach) for bound in bounds for breach in _breaches(op, entry, kernel, bound)]
-        for at, name, why, remedy in breaches:
-            found.setdefault((at, name), Problem(at, f"{call}: {why}", remedy))
-        if not breaches and (len(bounds) != 1 or bounds[0].origin.pre_hook):
+        violations = [(bound.at, *item) for bound in bounds for item in _violations(entry, kernel, bound)]
+        for at, code, name, why, remedy in violations:
+            errors.setdefault((at, name), Problem.of(code, at, f"{call}: {why}", remedy, name=name))
+        if not violations and (len(bounds) != 1 or bounds[0].origin.pre_hook):
             cause = f"{call} is left to @autotune, which is host code that an op cannot run"
             remedy = "set every tuned parameter, or name the kernel without its decorator"
-            found.setdefault(entry.kernel_at, Problem(entry.kernel_at, cause, remedy))
-    problems += found.values()
-    if found:
+            errors.setdefault(entry.kernel_at, Problem.of("unsupported", entry.kernel_at, cause, remedy, name=op.name))
+    problems += errors.values()
+    if errors:
         return None
     return Proof(op, [[reached[c.variant, c.row][0].specialization.key for c in bucket.cases] for bucket in op.buckets])
 
@@ -78,35 +79,39 @@ def _constexprs_passed(entry: OpEntry, kernel: Kernel) -> Iterator[Problem]:
     for parameter in kernel.parameters:
         if parameter.constexpr and (setting := entry.signatures[0].settings.get(parameter.name)):
             cause = f"`{parameter.name}` is a constexpr of {kernel.name}, so it cannot be passed at run time"
-            yield Problem(setting.at, cause, "move it from `pass` to `constants`")
+            remedy = "move it from `pass` to `constants`"
+            yield Problem.of("type-mismatch", setting.at, cause, remedy, name=parameter.name)
 
 
-def _breaches(op: Op, entry: OpEntry, kernel: Kernel, bound: Bound) -> Iterator[tuple[str, str, str]]:
-    """Each parameter of the variant that cannot take what a call would pass it, with the cause and a remedy."""
-    promised = {name: setting.value for name, setting in entry.signatures[0].settings.items()}
+def _violations(entry: OpEntry, kernel: Kernel, bound: Bound) -> Iterator[tuple[Code, str, str, str]]:
+    """Each parameter of the variant that cannot take what a call would pass it: code, name, cause and remedy."""
+    op, passed = entry.op, {name: setting.value for name, setting in entry.signatures[0].settings.items()}
     for parameter, built in zip(kernel.parameters, bound.specialization.arguments, strict=True):
         name = parameter.name
-        if name not in promised:
+        if name not in passed:
             if not isinstance(built, Constant):
-                yield name, f"{kernel.name} takes `{name}` at run time, and nothing gives it", "add it to `pass`"
-        elif not _takes(built, promised[name]):
-            why = f"`{name}` is built as {show_argument(built)}, and a call passes {promised[name]}"
-            yield name, why, "remove the key from the row, or accept less"
+                cause = f"{kernel.name} takes `{name}` at run time, and nothing gives it"
+                yield "missing-argument", name, cause, "add it to `pass`"
+        elif isinstance(match([built], [passed[name] or Constant(None)]), Mismatch):
+            cause = f"`{name}` is built as {show_argument(built)}, and a call passes {passed[name]}"
+            yield "type-mismatch", name, cause, "remove the key from the row, or accept less"
         elif op.passed[name] in op.contract.outputs and show_argument(built).startswith("*k"):
-            yield name, f"`{op.passed[name]}` is written, but `{name}` points to const", "correct `writes` or `pass`"
+            cause = f"`{op.passed[name]}` is written, but `{name}` points to const"
+            yield "type-mismatch", name, cause, "correct `writes` or `pass`"
 
 
-def _takes(built: Argument, promised: str | None) -> bool:
-    if not isinstance(built, str) or promised is None:
-        return promised is None and built == Constant(None)
-    ours, theirs = parse_type(built), parse_type(promised)
-    assumes_more = (ours.aligned and not theirs.aligned) or (ours.size == "small" and theirs.size != "small")
-    return (ours.kind, ours.element) == (theirs.kind, theirs.element) and not assumes_more
-
-
-def in_an_ops_words(problem: Problem) -> Problem:
-    """A toolchain's remedies name the keys of a `kernel:` entry."""
-    remedy = re.sub(r"`signature`.*", "`pass`", problem.remedy)
-    remedy = re.sub(r"(`configs` or )?`matrix`", "`constants`", remedy)
-    remedy = remedy.replace("did you mean `i64`?", "end its expression in `pass` with `:i64`")
-    return Problem(problem.at, problem.cause.replace(": it has no type", ""), remedy)
+def with_op_remedies(entry: OpEntry, binding: Binding) -> Iterator[Problem]:
+    """The binding's problems, with remedies that name the keys of an op and not those of a `kernel:` entry."""
+    options = {*binding.kernel.options, *binding.kernel.foreign_options} if binding.kernel else set()
+    for problem in binding.problems:
+        details, remedy = dict(problem.fields), problem.remedy
+        name = details.get("name")
+        if problem.code == "missing-argument":
+            remedy = "add it to `pass`"
+        elif problem.code == "missing-constexpr":
+            remedy = f"give `{name}` a value in `constants`, or in each row of `tables`"
+        elif problem.code == "type-mismatch" and details.get("expected") == "i64":
+            remedy = "end its expression in `pass` with `:i64`"
+        elif problem.code == "unknown-key" and name in options and name in entry.op.passed:
+            remedy = "move it to `constants`"
+        yield replace(problem, remedy=remedy)

@@ -56,7 +56,7 @@ class TableChecks:
         """The problem with its bucket, if it lies in the current row."""
         row = self._current
         if row and row.table and row.table.bucket and problem.at.file == row.at.file:
-            return Problem(problem.at, f"{row.table.bucket}: {problem.cause}", problem.remedy)
+            return msgspec.structs.replace(problem, cause=f"{row.table.bucket}: {problem.cause}")
         return problem
 
     def remedy_for_missing(self, name: str) -> str | None:

@@ -10,7 +10,7 @@ from triton._C.libtriton import native_specialize_impl
 
 from build_farm.model.arguments import Argument, BadTypeError, Constant, Group, leaves, parse_type
 from build_farm.model.encoding import digest_of
-from build_farm.model.errors import NotImportableError, Position, Problem, did_you_mean
+from build_farm.model.errors import Code, NotImportableError, Position, Problem, did_you_mean
 from build_farm.model.manifest import MAX_VARIANTS, KernelEntry, Row, Setting
 from build_farm.model.targets import Target
 from build_farm.model.values import Config, Value, agrees, element_of, show_value, value_key
@@ -107,17 +107,23 @@ class Binder:
         text = value.get("dtype", "") if isinstance(value, dict) else value.lstrip("*").partition(":")[0]
         return element_of(text) or value
 
-    def _note(self, at: Position, cause: str, remedy: str) -> None:
-        self._problems.add(self._tables.located(Problem(at, cause, remedy)))
+    def _note(self, at: Position, cause: str, remedy: str, code: Code = "invalid-value", **fields: str) -> None:
+        self._problems.add(self._tables.located(Problem.of(code, at, cause, remedy, **fields)))
 
     def _check_names(self) -> None:
         entry, kernel = self._entry, self._kernel.name
         for name, setting in (item for row in entry.signatures for item in row.settings.items()):
             if name in self._options and name not in self._parameters:
-                self._note(setting.at, f"`{name}` is a compiler option", "move it to `configs` or `matrix`")
+                self._note(
+                    setting.at,
+                    f"`{name}` is a compiler option",
+                    "move it to `configs` or `matrix`",
+                    "unknown-key",
+                    name=name,
+                )
             elif name not in self._parameters:
                 cause = f"unknown argument `{name}`: {kernel} has no such parameter"
-                self._note(setting.at, cause, did_you_mean(name, self._parameters))
+                self._note(setting.at, cause, did_you_mean(name, self._parameters), "unknown-key", name=name)
         known = {*self._parameters, *self._options}
         self._problems.update(self._tables.unknown_keys(known))
         rows = [(row.settings, known) for row in entry.configs if not row.table]
@@ -132,7 +138,7 @@ class Binder:
                     self._note(settings[name].at, f"the option `{name}` cannot be set here", "remove it")
                 else:
                     cause = f"unknown key `{name}`: it is no parameter of {kernel}, and no compiler option"
-                    self._note(settings[name].at, cause, did_you_mean(name, allowed))
+                    self._note(settings[name].at, cause, did_you_mean(name, allowed), "unknown-key", name=name)
 
     def _combinations(self) -> Iterator[tuple[Settings, Settings, Row, bool, int]]:
         """The last item numbers the launches: the configs that `@autotune` adds to one share its number."""
@@ -227,7 +233,14 @@ class Binder:
             type_ = msgspec.structs.replace(type_, base=f"*k{type_.element}")
         if parameter.annotation_type not in ("", type_.base):
             cause = f"`{parameter.name}` is annotated as {parameter.annotation_type}, not {type_.base}"
-            self._note(at, cause, f"did you mean `{parameter.annotation_type}`?")
+            self._note(
+                at,
+                cause,
+                f"did you mean `{parameter.annotation_type}`?",
+                "type-mismatch",
+                name=parameter.name,
+                expected=parameter.annotation_type,
+            )
         if parameter.do_not_specialize or parameter.do_not_specialize_on_alignment:
             type_ = msgspec.structs.replace(type_, aligned=False)
         if parameter.do_not_specialize and type_.kind == "pointer":
@@ -241,7 +254,7 @@ class Binder:
                 return Constant(constants.encode(parameter.default))
             why = ", which @heuristics sets only at launch" if name in self._heuristics else ""
             remedy = self._tables.remedy_for_missing(name) or f"give `{name}` a value in `configs` or `matrix`"
-            self._note(at, f"missing constexpr `{name}`{why}", remedy)
+            self._note(at, f"missing constexpr `{name}`{why}", remedy, "missing-constexpr", name=name)
         elif parameter.annotation_type:
             return str(parameter.annotation_type)
         elif parameter.has_default:
@@ -254,7 +267,13 @@ class Binder:
             )
         else:
             remedy = f'add it to `signature`, as in `{name}: i32` or `{name}: "*bf16:16"`'
-            self._note(self._entry.signatures[0].at, f"missing argument `{name}`: it has no type", remedy)
+            self._note(
+                self._entry.signatures[0].at,
+                f"missing argument `{name}`",
+                remedy,
+                "missing-argument",
+                name=name,
+            )
         return Constant(None)
 
     def _compiler_options(self, settings: Settings, at: Position) -> Config:

@@ -1,4 +1,4 @@
-"""What reading a manifest proves of an op, with no compiler."""
+"""What reading and expanding an op prove, with no compiler."""
 
 import itertools
 import json
@@ -7,9 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from build_farm import ManifestError
 from build_farm.analysis.intervals import around, interval_of
-from build_farm.manifest import read_manifests
+from build_farm.manifest.reader import read_manifests
 from build_farm.model.expressions import parse_formula
+from build_farm.planner.ops.op_entries import expand_ops
 from build_farm.runtime.ops.dispatch import dispatch
 from tests.support.sample_op import TABLE, write_sample
 
@@ -17,7 +19,8 @@ ONLY_BF16 = "`affine` accepts T=fp16, but this row"
 
 
 def read(project):
-    (manifest,), problems = read_manifests([project.folder / "demo.yaml"])
+    manifests, problems = read_manifests([project.folder / "demo.yaml"])
+    (manifest,) = expand_ops(manifests, problems)
     return manifest.entries, [str(problem).removeprefix(f"{project.folder}/") for problem in problems]
 
 
@@ -120,21 +123,21 @@ def test_types_assume_only_what_holds_of_every_accepted_call(project):
         ("constants:", "requires: N % BLOCK == 0\n    constants:", "fails under this row (tables/DEFAULT.json, any)"),
         ("constants:", "requires: M * N < 4096000\n    constants:", "fails under this row (tables/DEFAULT.json, any)"),
         ('[M, "cdiv(N, BLOCK)"]', "[1, M * N]", ":20  `M * N` may reach 65,536 under the row"),
-        ('"cdiv(N, BLOCK)"', "N / BLOCK", ":20  `N / BLOCK` may be no whole number"),
+        ('"cdiv(N, BLOCK)"', "N / BLOCK", ":20  `N / BLOCK` may be fractional"),
         ('"cdiv(N, BLOCK)"', "N // M", "it may divide by zero"),
-        ('"cdiv(N, BLOCK)"', "cdiv(N, BLOCK)", ":20  `cdiv(N` is no expression"),
+        ('"cdiv(N, BLOCK)"', "cdiv(N, BLOCK)", ":20  invalid expression `cdiv(N`"),
         ('"cdiv(N, BLOCK)"', "N // BLOK", "unknown name `BLOK` in `N // BLOK`, which the row"),
         ('"cdiv(N, BLOCK)"', "__import__('os').getpid()", "is not arithmetic"),
-        ('"cdiv(N, BLOCK)"', '"(N, 1)"', ":20  `(N, 1)` is no expression"),
+        ('"cdiv(N, BLOCK)"', '"(N, 1)"', ":20  invalid expression `(N, 1)`"),
         ("N % BLOCK == 0", "M * N * LD > 5", "and the limit is 1,000,000"),
         ("fp32[N]:optional", "fp33[N]:optional", ":12  unknown dtype `fp33`"),
         (":optional", ":optinal", "did you mean `optional`?"),
         ("stride(LD, 1)", "stride(LD)", "has 2 extents and 1 strides"),
-        (":stride(LD, 1)", "", "no argument tells the size `LD`"),
+        (":stride(LD, 1)", "", "cannot infer `LD` from the inputs"),
         ("ceil(M / 4) * 4", "M / 4", ":14  `M / 4` cannot be an extent"),
         ("ceil(M / 4) * 4", "M - 1", "it may be negative"),
         ("ceil(M / 4) * 4", "P", "unknown name `P`"),
-        ('4, N]"', '4, N]:optional"', "a tensor that is written is contiguous, and not optional"),
+        ('4, N]"', '4, N]:optional"', "an output must be contiguous, and not optional"),
         ("writes: out", "writes: otu", "did you mean `out`?"),
         ("writes: out", "writes: []", "`writes` is empty"),
         ("    writes: out\n", "", ":6  an op has no `writes`"),
@@ -142,7 +145,7 @@ def test_types_assume_only_what_holds_of_every_accepted_call(project):
         ("{T: [bf16, fp16]}", "{T: [bf16], U: [i8]}", "no tensor has the dtype `U`"),
         ("{T: [bf16, fp16]}", "{T: [bf16], M: [i8]}", "`M` names two things"),
         ("M: 0..1000", "M: many", "must be whole numbers"),
-        ("name: affine", "name: my-op", "cannot name a torch op"),
+        ("name: affine", "name: my-op", "invalid op name 'my-op'"),
         ("ops:\n", "kernels: {name: affine, kernel: 'ops:affine'}\nops:\n", "duplicate entry name `affine`"),
     ],
 )
@@ -150,6 +153,15 @@ def test_a_faulty_op_is_explained(project, old, new, said):
     write_sample(project)
     project.edit("demo.yaml", old, new)
     assert said in "\n".join(read(project)[1])
+
+
+def test_an_ops_variants_count_towards_the_limit(project):
+    write_sample(project)
+    matrix = {name: list(range(500)) for name in "AB"}
+    project.edit("demo.yaml", "ops:\n", f"kernels: {{name: a, kernel: 'm:k', matrix: {matrix}}}\nops:\n")
+    assert not read_manifests([project.folder / "demo.yaml"])[1]
+    with pytest.raises(ManifestError, match="the limit is 250,000"):
+        read(project)
 
 
 def _combined(terms):

@@ -1,0 +1,168 @@
+"""What every kind of entry shares: its record in the registry, and the common keys."""
+
+import difflib
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from build_farm.analysis.limits import LIMITABLE
+from build_farm.manifest.fields import Fields, Mapping, Node, Scalar, alternatives, is_absent, items_of
+from build_farm.manifest.keys import (
+    ROW,
+    SCALAR,
+    TEXT,
+    Key,
+    Section,
+    Type,
+    integer,
+    list_of,
+    located,
+    mapping_of,
+    section,
+    text_where,
+)
+from build_farm.manifest.target_keys import TARGET
+from build_farm.model.manifest import Entry, OpSpec, Row, Setting
+from build_farm.model.release import NAME_RULE, is_name
+from build_farm.model.targets import PLACEHOLDERS
+
+# The fields that all entries have, as keyword arguments.
+Common = dict[str, Any]
+
+
+class Kind(NamedTuple):
+    """A kind of entry."""
+
+    # The key that says what to build. Under `kernels`, it also gives an entry its kind.
+    key: str
+    keys: dict[str, Key]
+    # Returns what there is to build, which is nothing if the entry has too many errors.
+    read: Callable[[Section, Common, Fields], Sequence[Entry | OpSpec]]
+    # The top-level key under which such entries are listed.
+    under: str = "kernels"
+    needs_targets: bool = True
+
+
+_RESERVED_ENV = {
+    "TRITON_DISABLE_LINE_INFO": "line info would put source paths into the code objects",
+    "TRITON_INTERPRET": "the interpreter compiles nothing",
+    "TRITON_OVERRIDE_ARCH": "`targets` chooses the architecture",
+    "TRITON_KERNEL_OVERRIDE": "overridden IR is not part of a kernel's identity",
+    "TRITON_INSTRUMENTATION_MODE": "instrumented kernels need Triton's own launcher",
+    "FLYDSL_GPU_ARCH": "`targets` chooses the architecture",
+    "FLYDSL_DEBUG_ENABLE_DEBUG_INFO": "debug info would put source paths into the code objects",
+    "FLYDSL_COMPILE_LLVM_DIR": "another LLVM is not part of a kernel's identity",
+    "PYTHONPATH": "`python_path` says where modules are",
+}
+
+
+def _env(fields: Fields, node: Node, what: str) -> dict[str, str]:
+    mapping, env = fields.mapping(node, what), {}
+    for key, value in mapping.items.items():
+        at = mapping.keys[key]
+        env[key] = value.text if isinstance(value, Scalar) and is_absent(value) else fields.text(value, f"`{key}`")
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", key):
+            fields.invalid(at, f"invalid environment variable `{key}`", "use letters, digits and `_`", name=key)
+            del env[key]
+        elif key in _RESERVED_ENV and (key, env[key]) != ("TRITON_DISABLE_LINE_INFO", "1"):
+            fields.error("unsupported", at, f"`env` cannot set {key}: {_RESERVED_ENV[key]}", "remove it", name=key)
+            del env[key]
+        # Only a near miss is an error: other text in braces may be meant for the program.
+        for word in set(re.findall(r"\{(\w+)\}", env.get(key, ""))) - PLACEHOLDERS.keys():
+            for meant in difflib.get_close_matches(word.lower(), PLACEHOLDERS, n=1, cutoff=0.75):
+                fields.unknown(at, "placeholder", f"{{{word}}}", [f"{{{meant}}}"])
+    return env
+
+
+def _rule(fields: Fields, node: Node, what: str) -> Row:
+    mapping, settings = fields.mapping(node, f"a rule of {what}"), {}
+    for key, item in mapping.items.items():
+        if key == "target":
+            values = [target.name for one in items_of(item) if (target := TARGET.read(fields, one, "`target`"))]
+        else:
+            values = list(map(fields.value, alternatives(item)))
+        settings[key] = Setting(values, mapping.keys[key])
+    # A rule that could not be read must not match everything.
+    return Row(settings if isinstance(node, Mapping) else {"target": Setting([], node.at)}, node.at)
+
+
+def _place(fields: Fields, node: Node, what: str) -> str:
+    before, text = len(fields.problems), fields.text(node, what)
+    return text if len(fields.problems) == before and fields.is_place(text, node.at) else ""
+
+
+def place_key(description: str) -> Key:
+    """A required key that names a kernel or function. Its value is empty if it is invalid."""
+    place = Type({"type": "string", "pattern": r"^(.+\.py|[^:/ ]+):[^:/ ]+$"}, _place, str)
+    return Key(f"{description}: `package.module:name` or `folder/file.py:name`.", place, required=True)
+
+
+def name_key(description: str) -> Key:
+    schema = {"type": ["string", "number"], "pattern": "^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$"}
+    return Key(f"{description}: {NAME_RULE}.", text_where(schema, is_name, "name", f"use {NAME_RULE}"), required=True)
+
+
+_OPTIONS = {
+    "num_warps": {"description": "Waves in a work-group."},
+    "num_stages": {"description": "The depth of software pipelining."},
+    "waves_per_eu": {"description": "AMD only: the occupancy for which registers are allotted."},
+}
+_LIMITS = {
+    "lds_bytes": "LDS (shared memory) for a work-group.",
+    "threads": "Threads in a work-group.",
+    "registers": "Vector registers for a thread.",
+    "spills": "Spilled registers for a thread.",
+    "scratch_bytes": "Scratch memory for a thread.",
+}
+_MODULE = text_where(
+    TEXT.schema, re.compile(r".+\.py|\w+(\.\w+)*|").fullmatch, "module", "write `package.module` or `folder/file.py`"
+)
+
+CONFIG = Type(ROW.schema | {"properties": _OPTIONS}, Fields.row)
+RULES = list_of(Type(ROW.schema | {"properties": {"target": list_of(TARGET).schema}}, _rule))
+FALLBACKS = Key("Applied in turn to a config that fails; the first that builds replaces it.", list_of(CONFIG))
+# The keys that the top level has too.
+INHERITED = {
+    "targets": Key(
+        "The architectures to build for. An entry's replace the manifest's.", list_of(TARGET, allow_empty=False)
+    ),
+    "env": Key(
+        "Variables that the workers see. An entry's are merged over the manifest's.",
+        Type(mapping_of(SCALAR).schema, _env, dict),
+    ),
+    "limits": Key(
+        "Resource limits that are tighter than the hardware's.",
+        section({name: Key(_LIMITS[name], integer()) for name in LIMITABLE}),
+    ),
+}
+COMMON_KEYS = {
+    "name": name_key("The entry's name, which is unique in the manifest"),
+    **INHERITED,
+    "setup": Key("Modules or files that a worker imports before any kernel.", list_of(located(_MODULE))),
+    "known_failures": Key("Rules. A variant that matches one is dropped if it fails.", RULES),
+}
+
+
+def common_fields(kind: Kind, keys: Section, top: Section, fields: Fields) -> Common:
+    """Merge an entry's common keys over those of the top level."""
+    has_targets = "targets" in keys.nodes or items_of(top.nodes.get("targets"))
+    if kind.needs_targets and keys.nodes and not has_targets:
+        remedy = "add `targets: [gfx942]` here or at the top level"
+        fields.error("missing-key", keys.at, "the entry has no targets", remedy, name="targets")
+    return {
+        "name": keys["name"],
+        "at": keys.at,
+        "kernel": keys[kind.key],
+        "kernel_at": keys.position(kind.key),
+        "targets": tuple(dict.fromkeys(filter(None, (keys if "targets" in keys.nodes else top)["targets"]))),
+        "limits": {name: n for given in (top, keys) for name, n in given["limits"].items() if n is not None},
+        "env": top["env"] | keys["env"],
+        "setup": tuple(
+            module
+            for given in (top, keys)
+            if "setup" not in given.invalid
+            for module in given.get("setup", ())
+            if module.value
+        ),
+        "known_failures": keys.get("known_failures", ()),
+    }

@@ -1,0 +1,59 @@
+"""A manifest's `targets` and `define_targets`."""
+
+from msgspec.structs import replace
+
+from build_farm.manifest.fields import Fields, Node
+from build_farm.manifest.keys import TEXT, Key, Section, Type, integer, mapping_of, section
+from build_farm.model.errors import Position, did_you_mean
+from build_farm.model.targets import TARGETS, Target, backend_of, is_architecture, target_name, wave_size_of
+
+
+def find_target(fields: Fields, text: str, at: Position) -> Target | None:
+    if target := fields.targets.get(target_name(text)):
+        return target
+    remedy = did_you_mean(target_name(text), fields.targets) + " To add a target, use `define_targets`."
+    fields.error("not-found", at, f"unknown target `{text}`", remedy, name=text)
+    return None
+
+
+TARGET = Type(
+    {"anyOf": [{"enum": list(TARGETS)}, {"type": "string", "pattern": "^([Gg][Ff][Xx]|[Ss][Mm]_?)[0-9]"}]},
+    lambda fields, node, what: find_target(fields, fields.text(node, what), node.at),
+)
+_KEYS = {
+    "like": Key("A target of the same vendor, whose limits this one takes.", TARGET),
+    "lds_bytes": Key("The LDS that a work-group may use.", integer(1)),
+    "max_threads": Key("The threads that a work-group may have.", integer(1)),
+    "tensor_memory_columns": Key("The columns of tensor memory.", integer()),
+    "wave_size": Key("It must be the architecture's own.", Type({"enum": [32, 64]}, integer(1).read)),
+    "compute_units": Key("The CU or SM count that traced host code is told.", integer(1)),
+    "device_name": Key("The product's name that traced host code is told.", TEXT),
+}
+
+
+def _define_targets(fields: Fields, node: Node, what: str) -> None:
+    mapping = fields.mapping(node, what)
+    for text, at in mapping.keys.items():
+        name = target_name(text)
+        if not is_architecture(name):
+            fields.invalid(at, f"invalid architecture `{name}`", "use the compiler's name: gfx1151, sm_89", value=name)
+            continue
+        keys = Section(_KEYS, fields, mapping.items[text], f"target `{name}`")
+        like = keys["like"] if "like" in keys.nodes else fields.targets.get(name)
+        if like is None and not keys.nodes.keys() & {"like", "lds_bytes"}:
+            remedy = "give `lds_bytes`, or `like: TARGET`"
+            fields.error("missing-key", at, f"target `{name}` has no limits", remedy, name="lds_bytes")
+        if like and like.backend != backend_of(name):
+            fields.invalid(at, f"`{name}` and `{like.name}` are of different vendors", "change `like`", name="like")
+        # The architecture fixes the wave size; a wrong one would launch the wrong number of threads.
+        wave_size = wave_size_of(name)
+        if keys["wave_size"] not in (None, wave_size):
+            fields.invalid(at, f"kernels for `{name}` have waves of {wave_size}", "remove the key", name="wave_size")
+        target = like or Target(name, 0, 0)
+        if target.name != name:  # Another architecture's product says nothing about this one's.
+            target = replace(target, name=name, compute_units=0, device_name="")
+        given = {key: value for key, value in keys.items() if key != "like" and value not in (None, "")}
+        fields.targets[name] = replace(target, **given | {"wave_size": wave_size})
+
+
+TARGET_DEFINITIONS = Type(mapping_of(section(_KEYS)).schema, _define_targets)
