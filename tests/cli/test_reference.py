@@ -8,7 +8,7 @@ import yaml
 from jsonschema import Draft7Validator
 
 from build_farm import api
-from build_farm.cli import build
+from build_farm.cli import commands
 from build_farm.manifest.reader import read_manifests
 from build_farm.model.errors import BuildFarmError
 from tests.support.project import REPOSITORY
@@ -34,7 +34,7 @@ def test_the_reference_has_every_command_with_just_its_flags():
     }
     assert listed == {
         name: {flag for own in command.params for flag in (*own.opts, *own.secondary_opts) if flag.startswith("-")}
-        for name, command in build.commands.items()
+        for name, command in commands.commands.items()
     }
 
 
@@ -89,9 +89,9 @@ def test_the_schema_points_at_what_the_reader_refuses(project, text, where):
     assert read_manifests([project.write("bad.yaml", HEAD + text)])[1]
 
 
-@pytest.mark.parametrize("name", sorted(build.commands))
+@pytest.mark.parametrize("name", sorted(commands.commands))
 def test_each_commands_help_has_examples_that_parse(name):
-    command = build.commands[name]
+    command = commands.commands[name]
     shown = command.get_help(command.context_class(command)).partition("Examples:")[2]
     examples = re.findall(rf"build-farm {name}\b([^>)\n]*)", shown)
     assert examples
