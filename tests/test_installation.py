@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import servers
 from tests.support.project import REPOSITORY, SCALE, SCALE_ENTRY
 
 
@@ -38,15 +39,19 @@ def wheel(clone, tmp_path_factory):
 
 
 def install(folder, source, dependencies):
-    """A new environment. To spare a download, the dependencies are links to those that run this test."""
+    """A new environment. To avoid a download, the dependencies are links to those that run this test."""
     run(sys.executable, "-m", "venv", "--without-pip", folder)
     run(sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", "--no-deps", source)
+    link(folder, dependencies)
+    return folder / "bin"
+
+
+def link(folder, dependencies):
     site = Path(sysconfig.get_path("purelib", vars={"base": str(folder)}))
     for name in dependencies:
-        found = distribution(name)
-        for top in {path.parts[0] for path in found.files} - {"..", "__pycache__"}:
-            (site / top).symlink_to(found.locate_file(top))
-    return folder / "bin"
+        package = distribution(name)
+        for top in {path.parts[0] for path in package.files} - {"..", "__pycache__"}:
+            (site / top).symlink_to(package.locate_file(top))
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -69,5 +74,11 @@ build_farm.open_release("demo").kernel("scale", BLOCK=64)[(1,)](array, 5)
 """
     run(scripts / "python", "-I", "-c", launch, cwd=built.folder)
     assert len(hip.launches()) == 1
+    with servers.static_files(built.store) as url:
+        fetch = [scripts / "build-farm", "fetch", "demo", "--from", url, "--store", tmp_path / "site"]
+        refused = subprocess.run(fetch, capture_output=True)
+        assert (refused.returncode, b"need `urllib3`, which is not installed" in refused.stderr) == (2, True)
+        link(tmp_path / "env", ["urllib3"])
+        assert "4 code objects moved" in run(*fetch)
     refused = subprocess.run([scripts / "build-farm", "build", "demo.yaml"], cwd=built.folder, capture_output=True)
     assert (refused.returncode, b"this install cannot build" in refused.stderr) == (2, True)

@@ -4,8 +4,7 @@ Jobs of one kernel, target, environment and toolchain form a group. A finished j
 group, and the end of a build merges them. The cache can always be rebuilt, so a damaged segment is a miss.
 """
 
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 
 import zstandard
 
@@ -103,67 +102,67 @@ class SharedCache:
 
     def pull(self, jobs: Collection[Key]) -> Results:
         """Copy the results of these jobs, with their code objects, into the local store, and return them."""
-        hits: Results = {}
-        if jobs and not self.trouble:
-            with self._catch_error():
-                hits = self._pull(jobs)
+        try:
+            if not jobs or self.trouble or not self._remote.exists():
+                return {}
+            self._read_groups(jobs)
+            hits = {(group, job): self._seen[group][job] for group, job in jobs if job in self._seen[group]}
+            missing = self._download(set(_code(hits)))
+        except StoreError as error:
+            self.trouble = error
+            return {}
+        self._lost |= missing
+        hits = {key: item for key, item in hits.items() if isinstance(item, Failed) or item.digest not in missing}
         for group, entries in by_group(hits).items():
             Cache(self._local.storage).add(group, entries)
         return hits
 
     def push(self, results: Results, threads: int) -> None:
         """Upload those of `results` that it lacks. Their code objects are in the local store."""
-        if results and not (self.trouble or self._read_only):
-            with self._catch_error():
-                self._push(results, threads)
 
-    def _pull(self, jobs: Collection[Key]) -> Results:
-        if not self._remote.exists():
-            return {}
-        self._read({group for group, _ in jobs})
-        hits = {(group, job): self._seen[group][job] for group, job in jobs if job in self._seen[group]}
-        code = set(_code(hits.values()))
-        here = self._local.sound(code)
-        likely, others = self._remote.known_packs() if code - here else ([], [])
-        for names in (likely, *(others[at : at + _PACKS_AT_ONCE] for at in range(0, len(others), _PACKS_AT_ONCE))):
-            if code - here:
-                here |= PackCopier(self._remote, names).copy(code - here, self._local).keys()
-        self._lost |= code - here
-        return {key: item for key, item in hits.items() if isinstance(item, Failed) or item.digest in here}
-
-    def _push(self, results: Results, threads: int) -> None:
         def is_new(group: str, job: str, item: Built | Failed) -> bool:
             return self._seen[group].get(job) != item or (isinstance(item, Built) and item.digest in self._lost)
 
-        def add(group: str) -> None:
-            self._cache.add(group, groups[group])
-            self._cache.merge(group, groups[group])
+        def add(group: tuple[str, dict[str, Built | Failed]]) -> None:
+            self._cache.add(*group)
+            self._cache.merge(*group)
 
-        self._remote.create()
-        self._read({group for group, _ in results})
-        groups = by_group({key: item for key, item in results.items() if is_new(*key, item)})
-        if code := dict.fromkeys(digest for group in groups.values() for digest in _code(group.values())):
-            with self._remote.claim() as claim:
-                remote = PackWriter(self._remote, claim)
-                there = remote.locate(code, thorough=False)
-                missing = [digest for digest in code if digest not in there]
-                # Packed here and copied as they are, so that nothing is compressed twice.
-                placed = self._local.locate(missing)
-                placed |= self._local.pack([(self._local.read(d) for d in missing if d not in placed)], threads)
-                PackCopier(self._local.store, set(placed.values()), trim=True).copy(missing, remote)
-        for_each(self._remote, add, groups)
-
-    def _read(self, groups: Collection[str]) -> None:
-        new = [group for group in groups if group not in self._seen]
-        self._seen.update(zip(new, for_each(self._remote, self._cache.read, new), strict=True))
-
-    @contextmanager
-    def _catch_error(self) -> Iterator[None]:
+        if not results or self.trouble or self._read_only:
+            return
         try:
-            yield
+            self._remote.create()
+            self._read_groups(results)
+            new = {key: item for key, item in results.items() if is_new(*key, item)}
+            if code := _code(new):
+                self._upload(code, threads)
+            for_each(self._remote, add, by_group(new).items())
         except StoreError as error:
             self.trouble = error
 
+    def _download(self, code: set[str]) -> set[str]:
+        """Copy the code objects that the local store lacks, and return those that were not found."""
+        missing = code - self._local.sound(code)
+        likely, others = self._remote.known_packs() if missing else ([], [])
+        for names in (likely, *(others[at : at + _PACKS_AT_ONCE] for at in range(0, len(others), _PACKS_AT_ONCE))):
+            missing -= PackCopier(self._remote, names).copy(missing, self._local).keys()
+        return missing
 
-def _code(results: Collection[Built | Failed]) -> Iterator[str]:
-    return (item.digest for item in results if isinstance(item, Built))
+    def _upload(self, code: list[str], threads: int) -> None:
+        with self._remote.claim() as claim:
+            writer = PackWriter(self._remote, claim)
+            present = writer.locate(code, thorough=False)
+            missing = [digest for digest in code if digest not in present]
+            # Packed locally and copied as they are, so that nothing is compressed twice.
+            placed = self._local.locate(missing)
+            placed |= self._local.pack([(self._local.read(d) for d in missing if d not in placed)], threads)
+            PackCopier(self._local.store, set(placed.values()), trim=True).copy(missing, writer)
+
+    def _read_groups(self, jobs: Collection[Key]) -> None:
+        new = list({group for group, _ in jobs} - self._seen.keys())
+        self._seen.update(zip(new, for_each(self._remote, self._cache.read, new), strict=True))
+
+
+def _code(results: Results) -> list[str]:
+    """List the code objects of these results. Those of one group are adjacent, since they compress well together."""
+    items = (item for group in by_group(results).values() for item in group.values())
+    return list(dict.fromkeys(item.digest for item in items if isinstance(item, Built)))

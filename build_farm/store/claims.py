@@ -9,7 +9,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Self
 
 from build_farm.model.errors import StoreError
@@ -34,7 +34,7 @@ class Claim:
 
     def __init__(self, storage: Storage | None) -> None:
         self._storage = storage
-        self._cleanup = ExitStack()
+        self._written: list[str] = []
         self._files: set[str] = set()
 
     def __enter__(self) -> Self:
@@ -43,13 +43,13 @@ class Claim:
 
     def __exit__(self, *_: object) -> None:
         with suppress(StoreError):  # It expires, and a writer may lack the right to delete.
-            self._cleanup.close()
+            while self._storage and self._written:
+                self._storage.delete(f"claims/{self._written.pop()}")
 
     def keep(self, files: Iterable[str]) -> None:
         """Claim files. Those that exist when this returns will stay."""
         if self._storage and (new := set(files) - self._files):
-            name = f"keep-{os.urandom(12).hex()}"
-            self._cleanup.callback(self._storage.delete, f"claims/{name}")
+            self._written.append(name := f"keep-{os.urandom(12).hex()}")
             self._storage.write(f"claims/{name}", encode(_Files(FORMAT, tuple(sorted(new)))), durable=False)
             started = time.monotonic()
             while not new.isdisjoint(_being_removed(self._storage, name, time.monotonic() - started)):

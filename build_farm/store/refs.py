@@ -7,7 +7,7 @@ from build_farm.model.errors import ReleaseNotFoundError, StoreError, UsageError
 from build_farm.model.release import Ref, parse_ref
 from build_farm.model.results import Tag
 from build_farm.store.backends.parallel import for_each
-from build_farm.store.backends.remote import Pointer, Remote
+from build_farm.store.backends.remote import Remote
 from build_farm.store.releases import claim_release
 from build_farm.store.store import Location, Store, not_found, open_existing, open_store
 
@@ -16,24 +16,19 @@ _MAX_HISTORY = 100
 
 def move_ref(store: Remote, ref: Ref, digest: str) -> Tag:
     """Point a ref at a release, and add the previous one to its history. The caller must have claimed the release."""
-    new = Pointer(digest)
 
-    def move(old: Pointer | None) -> Pointer:
-        nonlocal new
+    def move(old: Tag | None) -> Tag:
         earlier = (old.release, *old.history) if old else ()
-        new = Pointer(digest, tuple(item for item in earlier if item != digest)[:_MAX_HISTORY])
-        return new
+        return Tag(str(ref), digest, tuple(item for item in earlier if item != digest)[:_MAX_HISTORY])
 
-    store.set_ref(ref, move)
-    return Tag(str(ref), digest, new.history)
+    return store.set_ref(ref, move)
 
 
 def read_refs(store: Remote, name: str | None = None) -> list[Tag]:
     refs = [ref for ref in store.list_refs() if name in (None, ref.name)]
     if name and not refs:
         raise not_found(store, name)
-    pointers = zip(refs, for_each(store, store.resolve, refs), strict=True)
-    return [Tag(str(ref), pointer.release, pointer.history) for ref, pointer in pointers if pointer]
+    return list(filter(None, for_each(store, store.resolve, refs)))
 
 
 def tags(name: str | None = None, *, store: Location = None) -> list[Tag]:
@@ -63,9 +58,9 @@ def rollback(ref: str, *, store: Location = None) -> Tag:
         raise not_found(backend, ref)
     if not current.history:
         raise UsageError(f"{ref} has named no other release in this store. Point it at one with `build-farm tag`.")
-    earlier = Pointer(current.history[0], current.history[1:])
+    earlier = Tag(current.ref, current.history[0], current.history[1:])
 
-    def step_back(old: Pointer | None) -> Pointer:
+    def step_back(old: Tag | None) -> Tag:
         # It is already `earlier` if our write succeeded but its response was lost.
         if old not in (current, earlier):
             raise StoreError(f"{ref} was moved meanwhile, so it was not rolled back. See `build-farm tags`.")
@@ -73,13 +68,12 @@ def rollback(ref: str, *, store: Location = None) -> Tag:
 
     try:
         with _claimed(opened, earlier.release, moved):
-            backend.set_ref(moved, step_back)
+            return backend.set_ref(moved, step_back)
     except ReleaseNotFoundError:
         raise ReleaseNotFoundError(
             f"{ref} named {earlier.release} before, which is no longer in this store. Fetch or build it again, and "
             "give `gc` a larger --keep."
         ) from None
-    return Tag(str(moved), earlier.release, earlier.history)
 
 
 def _movable(text: str) -> Ref:

@@ -45,11 +45,11 @@ def test_tags_are_set_listed_and_rolled_back_and_gc_keeps_what_that_needs(tmp_pa
         api.rollback("demo", store=bucket)
     api.untag("demo:lts", store=bucket)
     assert set(empty(bucket).releases) == {digests[0], digests[3]}
-    found = api.verify(store=bucket)
-    assert (found.releases, found.damage, open_storage(bucket).scan("claims")) == (1, (), {})
+    result = api.verify(store=bucket)
+    assert (result.releases, result.damage, open_storage(bucket).scan("claims")) == (1, (), {})
 
 
-def test_a_tag_that_makes_no_sense_is_refused(tmp_path):
+def test_an_invalid_tag_is_refused(tmp_path):
     (digest,) = versions(tmp_path, 1)
     for wrong, cause in (
         (lambda: api.tag("demo", "other:x", store=tmp_path), "a release of `demo`"),
@@ -62,7 +62,7 @@ def test_a_tag_that_makes_no_sense_is_refused(tmp_path):
             wrong()
 
 
-def test_gc_spares_the_young_and_the_foreign_and_a_dry_run_changes_nothing(tmp_path):
+def test_gc_keeps_new_and_unknown_files_and_a_dry_run_changes_nothing(tmp_path):
     digests = versions(tmp_path, 6)
     (tmp_path / "packs/notes.txt").write_text("not ours")
     before = files(tmp_path)
@@ -70,11 +70,11 @@ def test_gc_spares_the_young_and_the_foreign_and_a_dry_run_changes_nothing(tmp_p
     for path in before:
         os.utime(path, (0, time.time() - 8 * 86_400))
     assert api.gc(store=tmp_path, older_than="2w").files == ()
-    told = api.gc(store=tmp_path, older_than="7d", dry_run=True)
-    assert (set(told.releases), told.kept, files(tmp_path)) == (set(digests[:2]), 4, before)
-    assert api.gc(store=tmp_path, older_than="7d").files == told.files
-    assert before - files(tmp_path) == {tmp_path / name for name in told.files}
-    assert any(name.startswith("packs/") for name in told.files) and not api.verify(store=tmp_path).damage
+    dry_run = api.gc(store=tmp_path, older_than="7d", dry_run=True)
+    assert (set(dry_run.releases), dry_run.kept, files(tmp_path)) == (set(digests[:2]), 4, before)
+    assert api.gc(store=tmp_path, older_than="7d").files == dry_run.files
+    assert before - files(tmp_path) == {tmp_path / name for name in dry_run.files}
+    assert any(name.startswith("packs/") for name in dry_run.files) and not api.verify(store=tmp_path).damage
 
 
 def test_gc_removes_nothing_where_it_cannot_tell_what_is_needed(tmp_path):
@@ -164,7 +164,7 @@ def test_a_push_rechecks_what_it_reuses_before_it_moves_the_ref(tmp_path, monkey
     assert lost and not api.verify("demo", store=remote).damage
 
 
-def test_gc_beside_a_running_build_takes_nothing_that_it_needs(built):
+def test_gc_during_a_build_removes_nothing_that_it_needs(built):
     class Sweeper:
         def planned(self, *_):
             swept.append(empty(built.store))

@@ -48,14 +48,14 @@ def steps_of(command, watched, kill_at=None):
 
 
 def kill_often(times, store, reset, command, repeat=lambda number: True):
-    chance, states = random.Random(times), set()
+    rng, states = random.Random(times), set()
     reset()
     storage, refs = open_storage(store), [tag.ref for tag in api.tags(store=store)]
     # Threads make the number of steps vary a little, so a point past the end is drawn again.
     total, kills = steps_of(command, str(store)), 0
     while kills < times:
         reset()
-        if steps_of(command, str(store), chance.randint(1, total)) is not None:
+        if steps_of(command, str(store), rng.randint(1, total)) is not None:
             continue
         kills += 1
         assert not api.verify(store=store).damage

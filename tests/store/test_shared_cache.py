@@ -46,8 +46,8 @@ def test_a_fresh_runner_compiles_only_what_changed_and_a_read_only_one_adds_noth
 def test_a_cache_that_is_down_costs_a_warning(built):
     env = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{servers.free_port()}", "AWS_MAX_ATTEMPTS": "1"}
     built.edit("demo.yaml", "[64, 128]", "[64, 256]")
-    said = built.run("build", "demo.yaml", "--cache", "s3://down/x", "--warnings-as-errors", env=env).stdout
-    assert said.count("warning: the build went on without the shared cache") == 1 and "demo -> sha256:" in said
+    output = built.run("build", "demo.yaml", "--cache", "s3://down/x", "--warnings-as-errors", env=env).stdout
+    assert output.count("warning: the build went on without the shared cache") == 1 and "demo -> sha256:" in output
 
 
 def test_shards_fill_the_cache_and_a_last_build_publishes_the_same_release(project, built, tmp_path):
@@ -76,6 +76,6 @@ def test_shards_fill_the_cache_and_a_last_build_publishes_the_same_release(proje
         {"cache": "http://x"},
     ],
 )
-def test_flags_that_make_no_sense_are_refused(built, options):
+def test_invalid_flags_are_refused(built, options):
     with pytest.raises(UsageError, match=r"--shard|--cache"):
         fresh(built, **options)

@@ -33,16 +33,16 @@ def test_export_writes_the_objects_under_their_digests_with_launch_data(built):
 
 
 def test_any_flipped_bit_or_cut_is_found_and_never_reaches_the_driver(built, hip):
-    chance = random.Random(7)
+    rng = random.Random(7)
     files = [pack_of(built, "gfx942"), *built.store.glob("releases/*"), *built.store.glob("layouts/*")]
     files.append(built.store / "refs/demo/_")
-    sound, refused = {v["digest"] for v in built.report["variants"]}, 0
+    intact, refused = {v["digest"] for v in built.report["variants"]}, 0
     for _ in range(300):
-        path = chance.choice(files)
+        path = rng.choice(files)
         original = path.read_bytes()
-        at = chance.randrange(len(original))
-        flipped = original[:at] + bytes([original[at] ^ 1 << chance.randrange(8)]) + original[at + 1 :]
-        path.write_bytes(chance.choice([flipped, flipped, original[:at]]))
+        at = rng.randrange(len(original))
+        flipped = original[:at] + bytes([original[at] ^ 1 << rng.randrange(8)]) + original[at + 1 :]
+        path.write_bytes(rng.choice([flipped, flipped, original[:at]]))
         try:
             launch_both(built)
         except build_farm.StoreError:
@@ -53,7 +53,7 @@ def test_any_flipped_bit_or_cut_is_found_and_never_reaches_the_driver(built, hip
             assert b'"format":1' not in path.read_bytes()
         path.write_bytes(original)
     assert refused > 200
-    assert {launch["digest"] for launch in hip.launches()} <= sound
+    assert {launch["digest"] for launch in hip.launches()} <= intact
     assert len(hip.calls("load")) == len(hip.launches())
 
 
@@ -83,8 +83,8 @@ def test_a_damaged_cache_costs_a_compile_and_nothing_more(built):
 def test_a_newer_format_is_refused_by_name(built, pattern):
     path = next(built.store.glob(pattern))
     path.write_text('{"format": 3, "shape": "unheard of"}')
-    said = built.run("show", "demo", expect=3).stderr
-    assert path.name in said and "format version 3" in said and "Upgrade build-farm" in said
+    output = built.run("show", "demo", expect=3).stderr
+    assert path.name in output and "format version 3" in output and "Upgrade build-farm" in output
 
 
 def test_a_newer_pack_is_refused_by_name(built):

@@ -26,23 +26,23 @@ def site(tmp_path):
     return tmp_path / "site"
 
 
-def is_whole(store, code_objects=12):
-    found = api.verify("demo", store=store)
-    return (found.damage, found.objects) == ((), code_objects)
+def is_intact(store, code_objects=12):
+    result = api.verify("demo", store=store)
+    return (result.damage, result.objects) == ((), code_objects)
 
 
 @on_both_servers
 def test_a_pushed_release_is_fetched_for_the_local_gpu_and_launches(built, bucket, hip):
     pushed = built.json("push", "demo", "--to", bucket)
     assert (pushed["release"], pushed["moved"]) == (built.report["releases"]["demo"], 4)
-    said = built.run("fetch", "demo", "--from", bucket, "--target", "local", "--store", "site")
-    assert "2 code objects moved" in said.stdout and "for gfx942\n" in said.stdout and " of " in said.stderr
+    output = built.run("fetch", "demo", "--from", bucket, "--target", "local", "--store", "site")
+    assert "2 code objects moved" in output.stdout and "for gfx942\n" in output.stdout and " of " in output.stderr
     for store in (built.folder / "site", bucket):
         build_farm.open_release("demo", store).kernel("scale", BLOCK=64)[(1,)](Tensor(), 5)
     assert len(hip.launches()) == 2
     rest = api.fetch("demo", bucket, store=built.folder / "site")
     assert (rest.moved, rest.reused, api.push("demo", bucket, store=built.store).bytes) == (2, 2, 0)
-    assert is_whole(built.folder / "site", 4) and is_whole(bucket, 4)
+    assert is_intact(built.folder / "site", 4) and is_intact(bucket, 4)
 
 
 def test_ten_thousand_objects_take_few_requests_and_an_edit_moves_little(tmp_path, bucket, proxy, site):
@@ -58,7 +58,7 @@ def test_ten_thousand_objects_take_few_requests_and_an_edit_moves_little(tmp_pat
     proxy.traffic()
     fetched = api.fetch("demo", bucket, store=site)
     assert (pushed.moved, fetched.moved) == (200, 200)
-    assert proxy.traffic()[1] < 1.3 * 200 * 1000 and is_whole(site, 10_000)
+    assert proxy.traffic()[1] < 1.3 * 200 * 1000 and is_intact(site, 10_000)
 
 
 def test_a_push_does_not_search_every_pack_of_a_large_remote(ci, bucket, proxy):
@@ -75,7 +75,7 @@ def test_a_damaged_marker_is_repaired_and_an_empty_layout_is_refused(ci, site):
     api.fetch("demo", ci, store=site)
     (site / "store.json").write_text("{")
     api.fetch("demo", ci, store=site)
-    assert is_whole(site)
+    assert is_intact(site)
     next(ci.glob("layouts/*")).write_text('{"format":1,"packs":{}}')
     with pytest.raises(DamagedStoreError, match="lists no target"):
         api.fetch("demo", ci, store=site)
@@ -92,7 +92,7 @@ def test_many_edits_do_not_scatter_a_release(tmp_path, ci, site):
         assert max(map(len, layout.values())) <= 6 and not api.verify(store=store).damage
 
 
-def test_a_transfer_that_broke_off_goes_on_where_it_was(tmp_path, bucket, proxy, site, monkeypatch):
+def test_an_interrupted_transfer_resumes(tmp_path, bucket, proxy, site, monkeypatch):
     monkeypatch.setattr(pack_writer, "FRAME_BYTES", 20_000)
     monkeypatch.setattr(pack_writer, "PACK_BYTES", 20_000)
     synthetic.release(tmp_path / "ci", size=20_000)
@@ -106,18 +106,18 @@ def test_a_transfer_that_broke_off_goes_on_where_it_was(tmp_path, bucket, proxy,
     with pytest.raises(StoreError):
         api.fetch("demo", bucket, store=site)
     (site / "packs" / last).rmdir()
-    assert api.tags(store=site) == [] and api.fetch("demo", bucket, store=site).reused > 0 and is_whole(site)
+    assert api.tags(store=site) == [] and api.fetch("demo", bucket, store=site).reused > 0 and is_intact(site)
 
 
 def test_a_fetch_repairs_whatever_is_damaged(ci, site):
     api.fetch("demo", ci, store=site)
     for path in [*site.glob("packs/*"), *site.glob("*/*.json"), site / "refs/demo/_"]:
-        for spoil in (lambda data: data[:-9], lambda data: data[:20] + bytes([data[20] ^ 4]) + data[21:], None):
-            path.write_bytes(spoil(path.read_bytes())) if spoil else path.unlink()
-            if spoil or path.parent.name != "demo":
+        for corrupt in (lambda data: data[:-9], lambda data: data[:20] + bytes([data[20] ^ 4]) + data[21:], None):
+            path.write_bytes(corrupt(path.read_bytes())) if corrupt else path.unlink()
+            if corrupt or path.parent.name != "demo":
                 assert api.verify(store=site).damage
             api.fetch("demo", ci, store=site)
-            assert not api.verify(store=site).damage and is_whole(site)
+            assert not api.verify(store=site).damage and is_intact(site)
 
 
 def test_a_changed_byte_at_the_remote_moves_no_ref_and_a_push_repairs_it(ci, bucket, site):
@@ -132,7 +132,7 @@ def test_a_changed_byte_at_the_remote_moves_no_ref_and_a_push_repairs_it(ci, buc
     assert api.tags(store=site) == [] and not api.verify(store=site).damage
     assert api.push("demo", bucket, store=ci).moved == 6
     api.fetch("demo", bucket, store=site)
-    assert is_whole(site)
+    assert is_intact(site)
 
 
 def test_a_store_with_some_targets_does_not_move_a_remote_ref_unless_asked(ci, site, tmp_path):
@@ -149,7 +149,7 @@ def test_a_store_with_some_targets_does_not_move_a_remote_ref_unless_asked(ci, s
         api.fetch("demo", ci, store=site, targets=["gfx924"])
 
 
-def test_a_fetch_works_from_https_and_keeps_the_login_out_of_its_words(ci, site, tmp_path, monkeypatch):
+def test_a_fetch_works_from_https_and_never_prints_the_login(ci, site, tmp_path, monkeypatch):
     key, certificate = tmp_path / "tls.key", tmp_path / "tls.crt"
     subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
     command = ["openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-keyout", key, "-out", certificate, *subject]
@@ -161,7 +161,7 @@ def test_a_fetch_works_from_https_and_keeps_the_login_out_of_its_words(ci, site,
         with pytest.raises(StoreError, match="certificate is not trusted") as refusal:
             api.fetch("demo", url, store=site)
         monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
-        assert "hunter2" not in repr(api.fetch("demo", url, store=site)) + str(refusal.value) and is_whole(site)
+        assert "hunter2" not in repr(api.fetch("demo", url, store=site)) + str(refusal.value) and is_intact(site)
         with pytest.raises(build_farm.ReleaseNotFoundError, match="has no release `demo:absent`"):
             api.fetch("demo:absent", url, store=site)
         with pytest.raises(UsageError, match="is read-only"):
@@ -169,7 +169,7 @@ def test_a_fetch_works_from_https_and_keeps_the_login_out_of_its_words(ci, site,
 
 
 @pytest.mark.parametrize("bucket", ["minio"], indirect=True)
-def test_a_public_bucket_is_fetched_by_ranges_over_http_that_falters(tmp_path, bucket, proxy, site):
+def test_a_public_bucket_is_fetched_by_ranges_over_unreliable_http(tmp_path, bucket, proxy, site):
     synthetic.release(tmp_path / "ci", size=20_000)
     api.push("demo", bucket, store=tmp_path / "ci")
     name = bucket.split("/")[2]
@@ -180,7 +180,7 @@ def test_a_public_bucket_is_fetched_by_ranges_over_http_that_falters(tmp_path, b
     proxy.before = lambda request: s3_error(503, "SlowDown") if len(proxy.requests) == 2 else None
     proxy.after = lambda request, body: body[:5] if len(proxy.requests) == 5 else body
     api.fetch("demo", f"{proxy.url}/{name}/farm", store=site, targets=["sm_90"])
-    assert is_whole(site, 6) and proxy.traffic()[1] < 130_000
+    assert is_intact(site, 6) and proxy.traffic()[1] < 130_000
 
 
 def test_a_bundle_is_one_file_that_fetches_and_whose_names_never_become_paths(ci, site, tmp_path):
@@ -191,7 +191,7 @@ def test_a_bundle_is_one_file_that_fetches_and_whose_names_never_become_paths(ci
         for name in ("../escaped", f"{tmp_path}/escaped", "packs/../../escaped"):
             archive.addfile(tarfile.TarInfo(name))
     api.fetch("demo", tmp_path / "demo.tar", store=site)
-    assert is_whole(site, 6) and sorted(os.listdir(tmp_path)) == ["again.tar", "ci", "demo.tar", "site"]
+    assert is_intact(site, 6) and sorted(os.listdir(tmp_path)) == ["again.tar", "ci", "demo.tar", "site"]
     (tmp_path / "cut.tar").write_bytes((tmp_path / "again.tar").read_bytes()[:2000])
     with pytest.raises(StoreError, match="invalid or truncated bundle"):
         api.fetch("demo", tmp_path / "cut.tar", store=site)
@@ -216,19 +216,21 @@ def test_a_frame_that_would_inflate_past_the_limit_is_refused(ci, site):
 
 
 @pytest.mark.parametrize("bucket", ["minio"], indirect=True)
-def test_each_trouble_with_a_server_has_its_own_message(project, ci, bucket, proxy):
-    def said(to=bucket, **env):
+def test_each_server_error_has_its_own_message(project, ci, bucket, proxy):
+    def output(to=bucket, **env):
         text = project.run("push", "demo", "--store", ci, "--to", to, env=env, expect=3).stderr
         assert "hunter2" not in text and "dummy-secret" not in text
         return text
 
-    assert "does not accept the credentials" in said(AWS_SECRET_ACCESS_KEY="hunter2")
-    assert "no credentials were found" in said(AWS_ACCESS_KEY_ID="", AWS_SECRET_ACCESS_KEY="", HOME=str(project.folder))
-    assert "no such bucket" in said("s3://absent/farm")
+    assert "does not accept the credentials" in output(AWS_SECRET_ACCESS_KEY="hunter2")
+    assert "no credentials were found" in output(
+        AWS_ACCESS_KEY_ID="", AWS_SECRET_ACCESS_KEY="", HOME=str(project.folder)
+    )
+    assert "no such bucket" in output("s3://absent/farm")
     down = f"http://me:hunter2@127.0.0.1:{servers.free_port()}"
-    assert "unreachable" in said(AWS_ENDPOINT_URL=down, AWS_MAX_ATTEMPTS="1")
+    assert "unreachable" in output(AWS_ENDPOINT_URL=down, AWS_MAX_ATTEMPTS="1")
     proxy.before = lambda request: s3_error(507, "XMinioStorageFull") if request.method == "PUT" else None
-    assert "the server's disk is full" in said()
+    assert "the server's disk is full" in output()
 
 
 def test_a_server_that_rejects_checksum_trailers_is_sent_none(ci, bucket, proxy, site):
@@ -239,11 +241,11 @@ def test_a_server_that_rejects_checksum_trailers_is_sent_none(ci, bucket, proxy,
     proxy.before = refuse
     api.push("demo", bucket, store=ci)
     api.fetch("demo", bucket, store=site)
-    assert is_whole(site)
+    assert is_intact(site)
 
 
-@pytest.mark.parametrize("habit", ["conflicts", "ignores", "refuses", "throttles", "hangs up"])
-def test_a_ref_never_names_what_is_missing_however_the_server_behaves(ci, bucket, proxy, site, habit):
+@pytest.mark.parametrize("behaviour", ["conflicts", "ignores", "refuses", "throttles", "hangs up"])
+def test_a_ref_never_names_what_is_missing_however_the_server_behaves(ci, bucket, proxy, site, behaviour):
     seen, direct = set(), open_storage(bucket)
 
     def first(request):
@@ -253,25 +255,25 @@ def test_a_ref_never_names_what_is_missing_however_the_server_behaves(ci, bucket
         conditions = [name for name in ("If-Match", "If-None-Match") if name in request.headers]
         if request.method == "PUT" and "/refs/" in request.path:
             assert not api.verify(digest, store=bucket).damage
-        if conditions and habit == "conflicts" and first(request):
+        if conditions and behaviour == "conflicts" and first(request):
             return s3_error(409, "ConditionalRequestConflict")
-        if conditions and habit == "refuses":
+        if conditions and behaviour == "refuses":
             return s3_error(501, "NotImplemented")
-        if habit == "throttles" and "/refs/" in request.path and first(request):
+        if behaviour == "throttles" and "/refs/" in request.path and first(request):
             return s3_error(503, "SlowDown")
-        for name in conditions if habit == "ignores" else ():
+        for name in conditions if behaviour == "ignores" else ():
             del request.headers[name]
 
     proxy.before = before
     proxy.after = lambda request, body: (
-        body[:9] if habit == "hangs up" and "/packs/" in request.path and first(request) else body
+        body[:9] if behaviour == "hangs up" and "/packs/" in request.path and first(request) else body
     )
     for edits in ([], [0]):
         digest = synthetic.release(ci, edits=edits)
         api.push("demo", bucket, store=ci)
-    assert api.fetch("demo", bucket, store=site).release == digest and is_whole(site)
+    assert api.fetch("demo", bucket, store=site).release == digest and is_intact(site)
     assert len(json.loads(direct.read("refs/demo/_"))["history"]) == 1
-    assert seen or habit in ("ignores", "refuses")
+    assert seen or behaviour in ("ignores", "refuses")
 
 
 def test_a_reader_who_may_not_list_the_bucket_can_fetch(ci, bucket, proxy, site):
@@ -279,4 +281,4 @@ def test_a_reader_who_may_not_list_the_bucket_can_fetch(ci, bucket, proxy, site)
     hidden = ("list-type", "/notes/", "/signatures/")
     proxy.before = lambda request: s3_error(403, "AccessDenied") if any(x in request.path for x in hidden) else None
     api.fetch("demo", bucket, store=site)
-    assert is_whole(site)
+    assert is_intact(site)

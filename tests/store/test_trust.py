@@ -22,7 +22,7 @@ def remote(tmp_path, monkeypatch):
     return tmp_path / "remote"
 
 
-def own(remote, folder):
+def document(remote, folder):
     return remote / folder / f"{api.tags('demo', store=remote)[0].release[7:]}.json"
 
 
@@ -32,30 +32,30 @@ def another_release(remote):
 
 def another_name_claimed(remote):
     another_release(remote)
-    own(remote, "signatures").write_text(own(remote, "signatures").read_text().replace("other", "demo"))
+    document(remote, "signatures").write_text(document(remote, "signatures").read_text().replace("other", "demo"))
 
 
 def signed_by_a_stranger(remote):
-    own(remote, "signatures").unlink()
+    document(remote, "signatures").unlink()
     api.sign("demo", key="stranger.key", store=remote)
 
 
 def changed_root(remote):
-    own(remote, "releases").write_text(own(remote, "releases").read_text().replace('"k0"', '"k9"'))
+    document(remote, "releases").write_text(document(remote, "releases").read_text().replace('"k0"', '"k9"'))
 
 
 @pytest.mark.parametrize(
-    ("spoil", "cause"),
+    ("corrupt", "cause"),
     [
-        (lambda remote: own(remote, "signatures").unlink(), "it is not signed"),
+        (lambda remote: document(remote, "signatures").unlink(), "it is not signed"),
         (signed_by_a_stranger, "it is signed only by"),
         (another_release, "it was signed as `other`, not as `demo`"),
         (another_name_claimed, "does not match it"),
         (changed_root, "its bytes do not match"),
     ],
 )
-def test_what_no_trusted_key_vouches_for_is_refused_before_it_is_parsed(remote, monkeypatch, spoil, cause):
-    spoil(remote)
+def test_an_untrusted_release_is_refused_before_it_is_parsed(remote, monkeypatch, corrupt, cause):
+    corrupt(remote)
     monkeypatch.setattr(releases, "decode", lambda *_: pytest.fail("the release was parsed"))
     with pytest.raises(StoreError, match=cause):
         api.fetch("demo", remote, store="site", trust="ci.pub")
@@ -90,10 +90,10 @@ def test_signatures_add_up_and_travel_through_mirrors_and_bundles(remote):
     digest = api.bundle("demo", "demo.tar", store="mirror").release
     assert api.fetch(digest, "demo.tar", store="site", trust="stranger.pub").signed_by == second
     assert build_farm.open_release(digest, "site", trust=[(remote.parent / "ci.pub").read_text()]).name == "demo"
-    assert len(json.loads(own(remote, "signatures").read_text())["signatures"]) == 2
+    assert len(json.loads(document(remote, "signatures").read_text())["signatures"]) == 2
 
 
-def test_a_folder_of_keys_and_openssls_keys_serve(remote):
+def test_a_folder_of_keys_and_openssl_keys_are_accepted(remote):
     (remote.parent / "keys").mkdir()
     for command in ("genpkey -algorithm ed25519 -out new.key", "pkey -in new.key -pubout -out keys/new.pem"):
         subprocess.run(["openssl", *command.split()], check=True)
@@ -103,7 +103,7 @@ def test_a_folder_of_keys_and_openssls_keys_serve(remote):
     assert api.fetch("demo", remote, store="site", trust="keys").signed_by == key
 
 
-def test_a_key_that_is_missing_or_wrong_fails_closed_and_is_not_repeated(remote, monkeypatch):
+def test_a_missing_or_invalid_key_fails_closed_and_is_not_printed(remote, monkeypatch):
     secret = (remote.parent / "ci.key").read_text()
     for trust in ("ci.key", "absent.pub", "remote", secret, secret.splitlines()[1]):
         with pytest.raises(UsageError) as refusal:
@@ -123,7 +123,7 @@ def test_empty_keys_fail_closed_and_a_damaged_signature_is_named_and_repaired(re
     for trust in ("", []):
         with pytest.raises(UsageError, match="is empty"):
             build_farm.open_release("demo", remote, trust=trust)
-    own(remote, "signatures").write_text(own(remote, "signatures").read_text().replace("demo", "deno"))
+    document(remote, "signatures").write_text(document(remote, "signatures").read_text().replace("demo", "deno"))
     assert "a signature does not match" in api.verify(store=remote).damage[0]
     api.push("demo", remote, store="built")
     assert not api.verify(store=remote).damage

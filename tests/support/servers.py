@@ -102,7 +102,7 @@ def serving(handler, context=None):
 
 
 def static_files(folder, context=None):
-    """Python's own file server, which knows no ranges."""
+    """Python's own file server, which does not support ranges."""
 
     class Quiet(http.server.SimpleHTTPRequestHandler):
         def log_message(self, *_):
@@ -161,6 +161,10 @@ class Proxy(contextlib.ExitStack):
         with contextlib.closing(http.client.HTTPConnection(self._upstream)) as upstream:
             headers = {name: value for name, value in request.headers.items() if name.lower() != "expect"}
             upstream.request(request.method, request.path, body, headers)
-            answer = upstream.getresponse()
-            own = ("content-length", "transfer-encoding", "connection")
-            return answer.status, {k: v for k, v in answer.getheaders() if k.lower() not in own}, answer.read()
+            response = upstream.getresponse()
+            dropped = ("content-length", "transfer-encoding", "connection")
+            return (
+                response.status,
+                {k: v for k, v in response.getheaders() if k.lower() not in dropped},
+                response.read(),
+            )

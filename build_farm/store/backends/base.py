@@ -1,6 +1,6 @@
 """What every back end declares, and `Storage`, the contract for those that hold files."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import Protocol, Self
 
@@ -33,7 +33,7 @@ class OpenFile(Protocol):
     def read(self, offset: int, size: int) -> bytes: ...
 
 
-class Backend:
+class Backend(Protocol):
     """A place that holds a store, and its capabilities. What is absent is None; any failure is a StoreError."""
 
     # For messages. It has no credentials.
@@ -41,9 +41,9 @@ class Backend:
     # Opens it again, from any working directory.
     address: str
     # Each call is a network request.
-    remote = False
-    writable = False
-    listable = False
+    remote: bool = False
+    writable: bool = False
+    listable: bool = False
 
     def require_writable(self) -> Self:
         if not self.writable:
@@ -51,7 +51,7 @@ class Backend:
         return self
 
 
-class Storage(Backend, ABC):
+class Storage(Backend):
     """Files under `/`-separated names. A back end overrides the methods that its capabilities promise."""
 
     @abstractmethod

@@ -8,9 +8,10 @@ from typing import Self
 from build_farm.model.encoding import is_digest
 from build_farm.model.errors import DamagedStoreError, NewerFormatError, StoreError
 from build_farm.model.release import FORMAT, Ref, is_name
+from build_farm.model.results import Tag
 from build_farm.store.backends.base import Change, OpenFile, Storage
 from build_farm.store.backends.parallel import for_each
-from build_farm.store.backends.remote import Part, Pointer, Remote
+from build_farm.store.backends.remote import Part, Remote
 from build_farm.store.claims import Claim
 from build_farm.store.documents import Versioned, damaged, decode, decode_if_valid, encode
 from build_farm.store.releases import parse_layout
@@ -54,18 +55,20 @@ class FileRemote(Remote):
             self.storage.write(_MARKER, encode(Versioned(FORMAT)))
         return self
 
-    def resolve(self, ref: Ref) -> Pointer | None:
+    def resolve(self, ref: Ref) -> Tag | None:
         return _parse_ref(ref, self.storage.read(_path(ref)))
 
-    def set_ref(self, ref: Ref, change: Callable[[Pointer | None], Pointer]) -> None:
+    def set_ref(self, ref: Ref, change: Callable[[Tag | None], Tag]) -> Tag:
         def update(data: bytes | None) -> bytes:
             old = None
             with suppress(DamagedStoreError):
                 old = _parse_ref(ref, data)
-            new = change(old)
+            attempts.append(new := change(old))
             return encode(_RefFile(FORMAT, new.release, new.history))
 
+        attempts: list[Tag] = []
         self.storage.update(_path(ref), update)
+        return attempts[-1]
 
     def delete_ref(self, ref: Ref) -> bool:
         if existed := self.storage.read(_path(ref)) is not None:
@@ -125,10 +128,10 @@ def _path(ref: Ref) -> str:
     return f"refs/{ref.name}/{ref.tag or _UNTAGGED}"
 
 
-def _parse_ref(ref: Ref, data: bytes | None) -> Pointer | None:
+def _parse_ref(ref: Ref, data: bytes | None) -> Tag | None:
     if data is None:
         return None
     file = decode(data, _RefFile, _path(ref))
     if not all(map(is_digest, (file.release, *file.history))):
         raise damaged(_path(ref), "it holds an invalid digest")
-    return Pointer(file.release, file.history)
+    return Tag(str(ref), file.release, file.history)

@@ -94,10 +94,10 @@ class Http(Storage):
                 "GET", url, headers=headers | login, redirect=False, preload_content=False, decode_content=False
             )
             if not (location := response.get_redirect_location()):
-                break
+                return response
             response.close()
             url, login = urljoin(url, location), {}
-        return response
+        raise request_error("read", self.location, "there are too many redirects. Check the URL.")
 
     def _pool(self, url: str) -> urllib3.PoolManager:
         parts = urlsplit(url)

@@ -23,7 +23,7 @@ _FILE = "build_farm.store.backends.bundle:Bundle"
 def open_remote(location: Location) -> Remote:
     """Open the store at `location`, else at $BUILD_FARM_STORE, else at ./artifacts. It need not exist yet."""
     backend = _open(location)
-    return backend if isinstance(backend, Remote) else FileRemote(backend)
+    return FileRemote(backend) if isinstance(backend, Storage) else backend
 
 
 def open_storage(location: Location) -> Storage:

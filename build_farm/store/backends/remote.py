@@ -1,14 +1,12 @@
 """`Remote`, the release-level contract through which releases are read, pushed, fetched and tagged."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from enum import StrEnum
-from typing import Self
-
-from msgspec import Struct
+from typing import Protocol, Self
 
 from build_farm.model.encoding import hex_of
 from build_farm.model.release import Ref
+from build_farm.model.results import Tag
 from build_farm.store.backends.base import Backend, Change, OpenFile
 from build_farm.store.claims import Claim
 
@@ -25,60 +23,41 @@ class Part(StrEnum):
         return f"{self}/{hex_of(digest)}.json"
 
 
-class Pointer(Struct, frozen=True):
-    """A ref's release, and those that it named before, the latest first."""
-
-    release: str
-    history: tuple[str, ...] = ()
-
-
-class Remote(Backend, ABC):
+class Remote(Backend, Protocol):
     """Refs, releases and packs. It only moves bytes: callers check digests and signatures.
 
     `FileRemote` implements it on any `Storage`. A back end with no files, such as a registry, implements it directly.
     """
 
-    @abstractmethod
     def require_existing(self) -> Self:
         """Raise a StoreError unless there is a store here, in a supported format."""
 
-    @abstractmethod
     def create(self) -> Self:
         """Prepare the store for writing, creating it if it is absent."""
 
-    @abstractmethod
-    def resolve(self, ref: Ref) -> Pointer | None: ...
+    def resolve(self, ref: Ref) -> Tag | None: ...
 
-    @abstractmethod
-    def set_ref(self, ref: Ref, change: Callable[[Pointer | None], Pointer]) -> None:
-        """Replace a ref with `change(old)`. A damaged ref counts as absent, so setting it repairs it."""
+    def set_ref(self, ref: Ref, change: Callable[[Tag | None], Tag]) -> Tag:
+        """Replace a ref with `change(old)`, and return that. A damaged ref counts as absent, so this repairs it."""
 
-    @abstractmethod
     def delete_ref(self, ref: Ref) -> bool:
         """Delete a ref, and return whether it existed."""
 
-    @abstractmethod
     def list_refs(self) -> list[Ref]:
         """List the refs in order. Like `list_releases`, it raises a StoreError unless the back end is `listable`."""
 
-    @abstractmethod
     def list_releases(self) -> list[str]: ...
 
-    @abstractmethod
     def get_release(self, digest: str, part: Part) -> bytes | None: ...
 
-    @abstractmethod
     def put_release(self, digest: str, changes: Mapping[Part, Change]) -> None:
         """Change these documents of a release, in the given order or all at once, and keep the others."""
 
-    @abstractmethod
     def has_packs(self, names: Collection[str]) -> set[str]:
         """Return those of these packs that exist. A pack's name is its SHA-256, in hex."""
 
-    @abstractmethod
     def open_pack(self, name: str) -> OpenFile | None: ...
 
-    @abstractmethod
     def put_pack(self, name: str, data: bytes) -> None: ...
 
     def known_packs(self) -> tuple[list[str], list[str]]:

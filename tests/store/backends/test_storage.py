@@ -1,8 +1,9 @@
-"""The contract that every kind of storage keeps."""
+"""The contract that every kind of storage implements."""
 
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 
@@ -54,19 +55,28 @@ def test_files_are_read_whole_and_in_parts_and_what_is_absent_is_none(readable):
     assert open_storage(readable.address).read("small") == b"0123456789"
 
 
+def test_a_storage_refuses_what_it_does_not_declare(readable):
+    with nullcontext() if readable.listable else pytest.raises(StoreError, match="cannot be listed"):
+        assert list(readable.scan("a")) == ["large"]
+    for change, *arguments in ((readable.write, b""), (readable.update, lambda _: b""), (readable.delete,)):
+        with nullcontext() if readable.writable else pytest.raises(UsageError, match="read-only"):
+            change("small", *arguments)
+    assert readable.read("small") == (None if readable.writable else b"0123456789")
+
+
 def test_files_are_written_listed_replaced_and_deleted(storage):
     storage.delete("a/b")
     assert storage.scan("a") == {}
     for name in ("a/z", "a/b/c", "ab/c", "a/z"):
         storage.write(name, name.encode())
-    found = storage.scan("a")
-    assert [(name, stat.size) for name, stat in found.items()] == [("b/c", 5), ("z", 3)]
-    assert abs(found["z"].modified - time.time()) < 600
+    result = storage.scan("a")
+    assert [(name, stat.size) for name, stat in result.items()] == [("b/c", 5), ("z", 3)]
+    assert abs(result["z"].modified - time.time()) < 600
     storage.delete("a/z")
     assert (list(storage.scan("a")), storage.read("a/b/c")) == (["b/c"], b"a/b/c")
 
 
-def test_an_update_that_is_overtaken_starts_again_from_the_newer_file(storage):
+def test_a_conflicting_update_retries_from_the_newer_file(storage):
     if not storage.remote:
         with ThreadPoolExecutor(4) as threads:
             list(threads.map(lambda _: storage.update("a/n", lambda old: (old or b"") + b"x"), range(20)))
@@ -84,7 +94,7 @@ def test_an_update_that_is_overtaken_starts_again_from_the_newer_file(storage):
 
 
 @servers.on_both_servers
-def test_a_listing_goes_on_past_its_first_page(bucket):
+def test_a_listing_continues_past_its_first_page(bucket):
     storage = open_storage(bucket)
     storage._client().meta.events.register(
         "provide-client-params.s3.ListObjectsV2", lambda params, **_: params.update(MaxKeys=2)
@@ -115,7 +125,7 @@ def test_a_full_disk_is_named_and_leaves_the_old_file(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("url", ["s3://", "s3://key:hunter2@bucket/x", "s3://b/../x", "gs://b/x", "s3:/b/x", "http://"])
-def test_what_is_no_location_is_refused_and_not_repeated(url):
+def test_an_invalid_location_is_refused_and_not_printed(url):
     with pytest.raises(UsageError) as refusal:
         open_storage(url)
     assert "hunter2" not in str(refusal.value)
