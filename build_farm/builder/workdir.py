@@ -34,8 +34,8 @@ class WorkDir:
 
     def check_kept(self) -> None:
         """For a build that leaves nothing but its cache."""
-        if self._store.remote and self.caches[0].trouble:
-            raise self.caches[0].trouble
+        if self._store.remote and self.caches[0].error:
+            raise self.caches[0].error
 
     def deliver(self, digest: str, refs: Sequence[Ref]) -> None:
         """Make a release that was published in `objects` the store's, and point `refs` at it."""
@@ -49,9 +49,9 @@ class WorkDir:
     def warnings(self) -> list[Problem]:
         remedy = "mend that, so that other machines need not compile the same; this build's results are the same"
         return [
-            Problem(Position(cache.location, 0), f"the build went on without the shared cache: {cache.trouble}", remedy)
+            Problem(Position(cache.location, 0), f"the build went on without the shared cache: {cache.error}", remedy)
             for cache in self.caches
-            if cache.trouble
+            if cache.error
         ]
 
 

@@ -20,7 +20,8 @@ _targets = click.option(
 def _command(*examples: str, has_store: bool = True) -> Callable[[Callable[..., None]], click.Command]:
     """Declare a command with these examples, `--store` and `--json`."""
     epilog = "\n".join(["\b", "Examples:", *(f"  build-farm {line}" for line in examples)])
-    return lambda run: json_option(click.command(epilog=epilog)(store_option(run) if has_store else run))
+    command = click.command(epilog=epilog)
+    return lambda run: json_option(store_option(command(run)) if has_store else command(run))
 
 
 def _emit(as_json: bool, result: object, lines: Iterable[str]) -> None:

@@ -23,7 +23,7 @@ class Display(ExitStack):
         super().__init__()
         self.label = label
         self._in_bytes = in_bytes
-        self._total = self._done = 0
+        self.total = self._done = 0
         self._started = self._printed = time.monotonic()
         self._lock = threading.Lock()
         self._bar = None
@@ -47,10 +47,10 @@ class Display(ExitStack):
 
     def planned(self, size: int, line: str = "") -> None:
         """Add to the total. `line` is printed if there is no bar."""
-        self._total += size
+        self.total += size
         self._started = self._printed = time.monotonic()
         if self._bar:
-            self._bar.update(self._task, description=self.label, total=self._total, refresh=True)
+            self._bar.update(self._task, description=self.label, total=self.total, refresh=True)
         elif line:
             self._print(line)
 
@@ -58,11 +58,11 @@ class Display(ExitStack):
         """Advance the count. `line` is printed if there is no bar."""
         with self._lock:
             self._done += size
-            now, left = time.monotonic(), self._total - self._done
+            now, left = time.monotonic(), self.total - self._done
             if self._bar:
                 self._bar.update(self._task, description=self.label, advance=size)
             elif size and (line or not left or now - self._printed >= _SECONDS_BETWEEN_LINES):
-                elapsed, done, total = now - self._started, self._done, self._total
+                elapsed, done, total = now - self._started, self._done, self.total
                 count = f"{shown_size(done)} of {shown_size(total)}" if self._in_bytes else f"{done}/{total}"
                 status = f"about {elapsed / done * left:.0f} s left" if left else f"done in {elapsed:.1f} s"
                 self._print(f"[{count}] {line or status}")
@@ -80,7 +80,8 @@ class _BuildProgress:
 
     def planned(self, variants: int, to_compile: int) -> None:
         self._display.label = "compiling"
-        self._display.planned(to_compile, f"{counted(variants, 'variant')}, {to_compile:,} to compile")
+        line = f"{counted(variants, 'variant')}, {to_compile:,} to compile"
+        self._display.planned(to_compile - self._display.total, line)  # A later round reports the running total.
 
     def finished(self, variant: PlannedVariant, outcome: Built | Failed, seconds: float) -> None:
         line = ""

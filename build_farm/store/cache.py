@@ -92,7 +92,7 @@ class SharedCache:
 
     def __init__(self, remote: Storage, local: Objects, *, read_only: bool) -> None:
         self.location = remote.location
-        self.trouble: StoreError | None = None
+        self.error: StoreError | None = None
         self._cache, self._remote = Cache(remote), FileRemote(remote)
         self._local = local
         self._read_only = read_only or not remote.writable
@@ -103,13 +103,13 @@ class SharedCache:
     def pull(self, jobs: Collection[Key]) -> Results:
         """Copy the results of these jobs, with their code objects, into the local store, and return them."""
         try:
-            if not jobs or self.trouble or not self._remote.exists():
+            if not jobs or self.error or not self._remote.exists():
                 return {}
             self._read_groups(jobs)
             hits = {(group, job): self._seen[group][job] for group, job in jobs if job in self._seen[group]}
             missing = self._download(set(_code(hits)))
         except StoreError as error:
-            self.trouble = error
+            self.error = error
             return {}
         self._lost |= missing
         hits = {key: item for key, item in hits.items() if isinstance(item, Failed) or item.digest not in missing}
@@ -127,7 +127,7 @@ class SharedCache:
             self._cache.add(*group)
             self._cache.merge(*group)
 
-        if not results or self.trouble or self._read_only:
+        if not results or self.error or self._read_only:
             return
         try:
             self._remote.create()
@@ -137,7 +137,7 @@ class SharedCache:
                 self._upload(code, threads)
             for_each(self._remote, add, by_group(new).items())
         except StoreError as error:
-            self.trouble = error
+            self.error = error
 
     def _download(self, code: set[str]) -> set[str]:
         """Copy the code objects that the local store lacks, and return those that were not found."""
