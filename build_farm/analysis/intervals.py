@@ -1,4 +1,4 @@
-"""What an expression can come to over whole ranges of its variables, found without trying each value."""
+"""Interval arithmetic: bounds an expression over whole ranges of its variables, without trying each value."""
 
 import ast
 import math
@@ -11,7 +11,7 @@ from build_farm.model.expressions import FUNCTIONS, Formula, parse_with
 
 
 class Interval(NamedTuple):
-    """It holds every value, and perhaps more. All are multiples of `factor`, which is None if some may not be whole."""
+    """Bounds on a set of values. All are multiples of `factor`, which is None if some may be fractional."""
 
     least: Any
     greatest: Any
@@ -40,7 +40,7 @@ def around(values: Iterable[range]) -> Interval:
 
 
 def interval_of(text: str, variables: Mapping[str, Any]) -> Interval:
-    """Each variable is an Interval or a number. Raises ArithmeticError, TypeError or ValueError."""
+    """Bound an expression whose variables are Intervals or numbers. Raises ArithmeticError, TypeError or ValueError."""
     return exactly(_parsed(text)(variables))
 
 
@@ -50,12 +50,12 @@ def _parsed(text: str) -> Formula:
 
 
 def _corners(function: Callable[[Any, Any], Any], a: Interval, b: Interval, factor: int | None) -> Interval:
-    """For a function that only rises or only falls in each argument."""
+    """Bound a function that is monotonic in each argument."""
     values = [function(x, y) for x in a[:2] for y in b[:2]]
     return Interval(min(values), max(values), factor)
 
 
-def _like_a_sum(function: Callable[[Any, Any], Any]) -> Callable[..., Interval]:
+def _monotonic(function: Callable[[Any, Any], Any]) -> Callable[..., Interval]:
     return lambda *terms: reduce(lambda a, b: _corners(function, a, b, joined((a, b)).factor), terms)
 
 
@@ -69,7 +69,7 @@ def _divisor(b: Interval) -> Interval:
     return b
 
 
-def _whole_quotient(function: Callable[[Any, Any], Any]) -> Callable[[Interval, Interval], Interval]:
+def _integer_quotient(function: Callable[[Any, Any], Any]) -> Callable[[Interval, Interval], Interval]:
     def divide(a: Interval, b: Interval) -> Interval:
         if a.factor is None or b.factor is None:
             return _corners(function, a, _divisor(b), None)
@@ -109,11 +109,11 @@ def _power_of_2(a: Interval) -> Interval:
 
 
 _RULES: dict[type | str, Callable[..., Interval]] = {
-    ast.Add: _like_a_sum(operator.add),
-    ast.Sub: _like_a_sum(operator.sub),
+    ast.Add: _monotonic(operator.add),
+    ast.Sub: _monotonic(operator.sub),
     ast.Mult: _product,
     ast.Div: lambda a, b: _corners(operator.truediv, a, _divisor(b), None),
-    ast.FloorDiv: _whole_quotient(operator.floordiv),
+    ast.FloorDiv: _integer_quotient(operator.floordiv),
     ast.Mod: _remainder,
     ast.Eq: _equal,
     ast.NotEq: lambda a, b: _not(_equal(a, b)),
@@ -123,19 +123,19 @@ _RULES: dict[type | str, Callable[..., Interval]] = {
     ast.GtE: lambda a, b: _not(_less(a, b)),
     ast.USub: lambda a: Interval(-a.greatest, -a.least, a.factor),
     ast.Not: _not,
-    ast.And: lambda *terms: _not(_like_a_sum(max)(*map(_not, terms))),
-    ast.Or: lambda *terms: _not(_like_a_sum(min)(*map(_not, terms))),
-    "min": _like_a_sum(min),
-    "max": _like_a_sum(max),
+    ast.And: lambda *terms: _not(_monotonic(max)(*map(_not, terms))),
+    ast.Or: lambda *terms: _not(_monotonic(min)(*map(_not, terms))),
+    "min": _monotonic(min),
+    "max": _monotonic(max),
     "ceil": lambda a: Interval(math.ceil(a.least), math.ceil(a.greatest), a.factor or 1),
     "sqrt": lambda a: Interval(math.sqrt(a.least), math.sqrt(a.greatest), None),
-    "cdiv": _whole_quotient(FUNCTIONS["cdiv"]),
+    "cdiv": _integer_quotient(FUNCTIONS["cdiv"]),
     "next_power_of_2": _power_of_2,
 }
 
 
-def _on_numbers_too(rule: Callable[..., Interval]) -> Callable[..., Interval]:
+def _accepting_numbers(rule: Callable[..., Interval]) -> Callable[..., Interval]:
     return lambda *terms: rule(*map(exactly, terms))
 
 
-_OPERATIONS = {name: _on_numbers_too(rule) for name, rule in _RULES.items()}
+_OPERATIONS = {name: _accepting_numbers(rule) for name, rule in _RULES.items()}

@@ -14,7 +14,7 @@ TORCH_DTYPES |= {name: name for name in (*TORCH_DTYPES.values(), "float8_e8m0fnu
 
 
 class TensorOperand(Struct, frozen=True, tag=True):
-    """`dtype` may be a shape variable. `shape` and `strides` are formulas that give tuples."""
+    """A tensor argument. `dtype` may be a shape variable. `shape` and `strides` are formulas that give tuples."""
 
     dtype: str
     shape: str
@@ -40,7 +40,7 @@ AnyOperand: TypeAlias = TensorOperand | Operand | Collection
 
 
 class Call(Struct, frozen=True):
-    """Each argument is a list of alternatives, and every combination is called at every point."""
+    """The calls to trace. Each argument is a list of alternatives, and every combination is called at every point."""
 
     positional: tuple[tuple[AnyOperand, ...], ...]
     named: dict[str, tuple[AnyOperand, ...]]

@@ -41,12 +41,12 @@ OPERATIONS = _OPERATORS | FUNCTIONS
 
 @cache
 def parse_formula(text: str) -> tuple[Formula, frozenset[str]]:
-    """The formula and the variables that it reads. Commas make a tuple. Raises ValueError."""
+    """Parse an expression into a function and the variables that it reads. Commas make a tuple. Raises ValueError."""
     return parse_with(text, OPERATIONS)
 
 
 def parse_with(text: str, operations: Mapping[type | str, Callable[..., Any]]) -> tuple[Formula, frozenset[str]]:
-    """The same language, with another meaning for each of OPERATIONS."""
+    """Parse an expression, with the given implementation of each of OPERATIONS."""
     names: set[str] = set()
 
     def walk(node: ast.expr) -> Formula:
@@ -83,7 +83,7 @@ def parse_with(text: str, operations: Mapping[type | str, Callable[..., Any]]) -
 
 
 def _tuple_of(nodes: list[ast.expr], parts: list[Formula]) -> Formula:
-    """A shape is made for every tensor of every call, so its fixed extents are filled in once."""
+    """Make a tuple's formula. It runs for every tensor of every call, so constants are filled in once."""
     fixed = [node.value if isinstance(node, ast.Constant) else None for node in nodes]
     varying = [(at, part) for at, part in enumerate(parts) if fixed[at] is None]
 

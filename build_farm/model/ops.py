@@ -10,14 +10,14 @@ from msgspec.structs import replace
 from build_farm.model.shapes import Shape
 from build_farm.model.values import Config
 
-# All that sets calls of one shape apart: the dtype of each dtype variable, and whether each optional tensor is given.
+# What calls of one shape may differ in: the dtype of each dtype variable, and whether each optional tensor is given.
 Choices: TypeAlias = dict[str, str | bool]
 
 _FNUZ_TARGETS = ("gfx90a", "gfx940", "gfx941", "gfx942")
 
 
 class Tensor(Struct, frozen=True, omit_defaults=True):
-    """`dtype` is an element type or a dtype variable. Extents and strides are expressions; no strides is contiguous."""
+    """A tensor argument. `dtype` may be a variable. Extents and strides are expressions; no strides is contiguous."""
 
     dtype: str
     shape: tuple[str, ...]
@@ -57,17 +57,17 @@ class Contract(Struct, frozen=True):
 
 
 class Case(Struct, frozen=True, omit_defaults=True):
-    """The variant for the calls of a bucket that agree on all else here."""
+    """The variant that serves the calls of a bucket with these choices, constants and size class."""
 
     choices: Choices
-    # The table's row, by name, and those of its values and of the literal constants that an expression reads.
+    # The row's name, and the values of the row and the literal constants that expressions read.
     row: str
     config: Config
-    # What the op's `constants` come to.
+    # The values of the op's `constants`.
     constants: Config
     # On AMD, some tensor spans 2 GiB or more.
     large: bool
-    # In a shard, a place among its variants. Before that, a place among the entries that the op expands to.
+    # An index into the shard's variants, or, while planning, into the entries that the op expands to.
     variant: int
 
 
@@ -82,52 +82,56 @@ class Op(Struct, frozen=True):
     contract: Contract
     # For each run-time parameter of the kernel: an argument's name, or an expression.
     passed: dict[str, str]
-    # Each constexpr or option that is an expression, in the order in which they are worked out.
+    # Each constexpr or option that is an expression, in the order in which they are evaluated.
     constants: tuple[tuple[str, str], ...]
     grid: tuple[str, ...]
-    # The first that holds a call's sizes is taken.
+    # A call takes the first bucket that holds its sizes.
     buckets: tuple[Bucket, ...]
 
     def with_variants(self, places: Sequence[Sequence[int]]) -> "Op":
-        """`places` has a number for each case of each bucket."""
+        """Set the variant of each case. `places` has an index for each case of each bucket."""
         buckets = (
-            replace(bucket, cases=tuple(replace(case, variant=at) for case, at in zip(bucket.cases, own, strict=True)))
-            for bucket, own in zip(self.buckets, places, strict=True)
+            replace(bucket, cases=tuple(replace(case, variant=at) for case, at in zip(bucket.cases, row, strict=True)))
+            for bucket, row in zip(self.buckets, places, strict=True)
         )
         return replace(self, buckets=tuple(buckets))
 
 
 def element_on(dtype: str, target: str) -> str:
-    """`fp8` is the target's own 8-bit float."""
+    """Resolve `fp8` to the target's 8-bit float."""
     if dtype != "fp8":
         return dtype
     return "fp8e4b8" if target in _FNUZ_TARGETS else "fp8e4nv"
 
 
 def variables_of(contract: Contract, choices: Choices, target: str) -> Config:
-    """What an expression reads under the names of dtype variables and optional tensors."""
+    """The values of dtype variables and optional tensors in expressions."""
     dtypes = {name: {"dtype": element_on(it, target)} for name, it in choices.items() if isinstance(it, str)}
     return dict.fromkeys(contract.dtypes) | choices | dtypes
 
 
 def size_given_by(extent: str) -> tuple[str, int] | None:
-    """An extent `K`, or `K // 2`, tells the size K: it is the extent times the number returned."""
+    """For an extent `K` or `K // 2`, the name of the size, and the factor by which the extent gives it."""
     name, _, divisor = (part.strip() for part in extent.partition("//"))
     if name.isidentifier() and (not divisor or (divisor.isdecimal() and int(divisor))):
         return name, int(divisor or 1)
     return None
 
 
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
 def elements_spanned(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """From a tensor's first element to its last. No strides is contiguous."""
+    """Count the elements from a tensor's first to its last. No strides is contiguous."""
     if not strides or not all(shape):
         return math.prod(shape)
     return 1 + sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
 
 
-def spelled(choices: Choices) -> dict[str, str]:
+def choice_words(choices: Choices) -> dict[str, str]:
     return {name: it if isinstance(it, str) else "given" if it else "absent" for name, it in choices.items()}
 
 
 def show_choices(choices: Choices) -> str:
-    return " ".join(f"{name}={word}" for name, word in spelled(choices).items())
+    return " ".join(f"{name}={word}" for name, word in choice_words(choices).items())

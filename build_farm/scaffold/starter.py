@@ -33,26 +33,27 @@ def write_starter(
     name = _name(Path(module).stem if is_file else module)
     path, chosen = Path(to or f"{name}.yaml"), _targets(targets)
     if os.path.lexists(path):
-        raise UsageError(f"{path} exists already. Name another file with --to.")
+        raise UsageError(f"{path} already exists. Name another file with --to.")
     if not is_file and any(Path(module.partition(".")[0] + suffix).exists() for suffix in ("", ".py")):
         python_path = list(dict.fromkeys([*python_path, "."]))
-    found = _discovered(module, python_path, chosen[0])
-    tried = _best(_named_apart(found.kernels), chosen, python_path, progress)
+    discovery = _find_kernels(module, python_path, chosen[0])
+    tried = _best_guesses(_with_unique_names(discovery.kernels), chosen, python_path, progress)
 
     def placed(place: str) -> str:
         return f"{os.path.relpath(module, path.parent)}:{place.rpartition(':')[2]}" if is_file else place
 
     lines = list(template.head_lines(name, chosen, [os.path.relpath(folder, path.parent) for folder in python_path]))
-    left_out = {place: cause for place, (cause, _) in found.unimportable.items()}
+    left_out = {place: cause for place, (cause, _) in discovery.unimportable.items()}
     lines += template.commented(list(left_out.values()))
     for guess, failed in tried:
-        fine = [target for target in chosen if target not in failed]
-        entry = list(template.entry_lines(replace(guess, place=placed(guess.place)), fine if failed else ()))
+        working = [target for target in chosen if target not in failed]
+        entry = list(template.entry_lines(replace(guess, place=placed(guess.place)), working if failed else ()))
         reasons = {why: ", ".join(t for t in failed if failed[t] == why) for why in failed.values()}
         lines += template.commented([f"This guess fails on {where}: {why}" for why, where in reasons.items()])
-        lines += [*(entry if fine else template.commented(entry)), ""]
-        left_out |= {} if fine else {guess.name: failed[chosen[0]]}
-    lines[-1:] = template.host_lines([replace(host, place=placed(host.place)) for host in found.hosts])
+        lines += [*(entry if working else template.commented(entry)), ""]
+        if not working:
+            left_out[guess.name] = failed[chosen[0]]
+    lines[-1:] = template.host_lines([replace(host, place=placed(host.place)) for host in discovery.hosts])
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.with_name(template.SCHEMA_FILE).write_text(json.dumps(manifest_schema(), indent=2) + "\n")
@@ -71,27 +72,26 @@ def _targets(given: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(map(target_name, names)))
 
 
-def _discovered(module: str, python_path: Sequence[str], target: str) -> Discovery:
-
+def _find_kernels(module: str, python_path: Sequence[str], target: str) -> Discovery:
     if not re.fullmatch(r".+\.py|\w+(\.\w+)*", module):
-        raise UsageError(f"`{module}` names no module. Write `package.module` or `folder/file.py`.")
+        raise UsageError(f"invalid module name `{module}`. Write `package.module` or `folder/file.py`.")
     for folder in python_path:
         if not os.path.isdir(folder):
-            raise UsageError(f"--python-path {folder}: there is no such folder.")
-    found = discover(module, python_path, TARGETS[target])
-    if not found.kernels:
-        for cause, remedy in found.unimportable.values():
+            raise UsageError(f"--python-path {folder}: no such folder.")
+    discovery = discover(module, python_path, TARGETS[target])
+    if not discovery.kernels:
+        for cause, remedy in discovery.unimportable.values():
             remedy = remedy.replace("`python_path`", "--python-path").replace(" relative to the manifest", "")
             raise UsageError(f"{cause}\n  try     {remedy}")
         raise UsageError(f"`{module}` defines no kernel. Name the module that has the @triton.jit functions.")
-    return found
+    return discovery
 
 
 def _name(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.-]", "_", text).lstrip("_.-")[:90] or "kernels"
 
 
-def _named_apart(guesses: Iterable[Guess]) -> list[Guess]:
+def _with_unique_names(guesses: Iterable[Guess]) -> list[Guess]:
     named: dict[str, Guess] = {}
     for guess in guesses:
         name = base = _name(guess.name)
@@ -101,13 +101,13 @@ def _named_apart(guesses: Iterable[Guess]) -> list[Guess]:
     return list(named.values())
 
 
-def _best(
+def _best_guesses(
     guesses: Sequence[Guess], targets: Sequence[str], python_path: Sequence[str], progress: Progress | None
 ) -> list[tuple[Guess, dict[str, str]]]:
-    """For each kernel the first guess that fails on the fewest targets, with the reason on each of those."""
-    failures = _try(guesses, targets, python_path, progress)
+    """Pick each kernel's first guess that fails on the fewest targets, with the reason on each of those."""
+    failures = _compile(guesses, targets, python_path, progress)
     others = [other for guess in guesses if guess.name in failures for other in guess.alternatives()]
-    again = _try([replace(other, name=f"k{at}") for at, other in enumerate(others)], targets, python_path, None)
+    again = _compile([replace(other, name=f"k{at}") for at, other in enumerate(others)], targets, python_path, None)
     best = {guess.name: (guess, failures.get(guess.name, {})) for guess in guesses}
     for at, other in enumerate(others):
         if len(failed := again.get(f"k{at}", {})) < len(best[other.name][1]):
@@ -115,18 +115,17 @@ def _best(
     return list(best.values())
 
 
-def _try(
+def _compile(
     guesses: Sequence[Guess], targets: Sequence[str], python_path: Sequence[str], progress: Progress | None
 ) -> dict[str, dict[str, str]]:
-    """For each entry that fails, the reason on each such target."""
-
+    """Build the guesses. Returns, for each one that fails, the reason on each target."""
     failures: dict[str, dict[str, str]] = {}
     with tempfile.TemporaryDirectory() as folder:
         manifest = Path(folder, "trial.yaml")
-        while left := [guess for guess in guesses if guess.name not in failures]:
+        while remaining := [guess for guess in guesses if guess.name not in failures]:
             text = "\n".join(template.head_lines("trial", targets, list(map(os.path.abspath, python_path)))) + "\n"
             starts = {}
-            for guess in left:
+            for guess in remaining:
                 starts[text.count("\n") + 1] = guess.name
                 text += "\n".join(template.entry_lines(_one_variant(guess))) + "\n"
             manifest.write_text(text, encoding="utf-8")
@@ -141,20 +140,20 @@ def _try(
                         raise
                     failures[starts[start]] = dict.fromkeys(targets, problem.cause.partition("\n")[0])
                 continue
-            for own in result.variants:
-                if own.failure:
-                    why = own.failure.message.strip().partition("\n")[0]
-                    failures.setdefault(own.variant.name, {})[own.variant.target.name] = why
+            for outcome in result.variants:
+                if outcome.failure:
+                    why = outcome.failure.message.strip().partition("\n")[0]
+                    failures.setdefault(outcome.variant.name, {})[outcome.variant.target.name] = why
             break
     return failures
 
 
 def _one_variant(guess: Guess) -> Guess:
-    """With one config of its `@autotune` and one size class, and named so that it is found from any folder."""
+    """Narrow a guess to one `@autotune` config and one size class, and make its path absolute."""
     place, _, function = guess.place.rpartition(":")
     return replace(
         guess,
         place=f"{os.path.abspath(place)}:{function}" if place.endswith(".py") else guess.place,
-        signature={name: type_ + ":small" * type_.startswith("*") for name, type_ in guess.signature.items()},
+        signature={name: f"{text}:small" if text.startswith("*") else text for name, text in guess.signature.items()},
         config=guess.config | guess.tuned,
     )

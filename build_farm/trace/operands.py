@@ -1,6 +1,5 @@
-"""A call's arguments, made for one point."""
+"""Makes a traced call's arguments for one point."""
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,20 +8,19 @@ import torch
 from build_farm.model.arguments import SMALL_BYTES
 from build_farm.model.calls import TORCH_DTYPES, AnyOperand, Collection, TensorOperand
 from build_farm.model.expressions import parse_formula
-from build_farm.model.ops import element_on
+from build_farm.model.ops import contiguous_strides, element_on
 from build_farm.model.targets import Target
 from build_farm.trace.branches import TraceError
 
 Maker = Callable[[Mapping[str, Any]], Any]
 _META = torch.device("meta")
-# These have AMD's own 8-bit float, which has no negative zero. Every other target has the OCP one.
 
 
 class Operands:
     def __init__(self, target: Target, backward: bool, resolve: Callable[[str], Any]) -> None:
         fp8 = TORCH_DTYPES[element_on("fp8", target.name)]
-        found = {short: getattr(torch, fp8 if name == "fp8" else name, None) for short, name in TORCH_DTYPES.items()}
-        self._dtypes = found | {f"torch.{name}": dtype for name, dtype in found.items()}
+        dtypes = {short: getattr(torch, fp8 if name == "fp8" else name, None) for short, name in TORCH_DTYPES.items()}
+        self._dtypes = dtypes | {f"torch.{name}": dtype for name, dtype in dtypes.items()}
         self._backward = backward
         self._resolve = resolve
 
@@ -55,18 +53,17 @@ class Operands:
             dtype, shape = self._dtypes.get(point.get(operand.dtype, operand.dtype)), shape_at(point)
             if dtype is None or float in map(type, shape):
                 given = f"{point.get(operand.dtype, operand.dtype)}[{operand.shape.rstrip(',')}]"
-                raise TraceError(f"`{given}` is no tensor", "give a dtype and whole numbers; `//` divides to one")
+                raise TraceError(f"invalid tensor `{given}`", "give a dtype and whole numbers; divide with `//`")
             if plain:
                 tensor = empty(shape, dtype=dtype, device=_META)
             else:
-                strides = strides_at(point) if strides_at else [math.prod(shape[n + 1 :]) for n in range(len(shape))]
+                strides = strides_at(point) if strides_at else contiguous_strides(shape)
                 span = 1 + sum(max(extent - 1, 0) * stride for extent, stride in zip(shape, strides, strict=True))
                 elements = max(span + operand.unaligned, SMALL_BYTES + 1 if operand.large else 0)
                 tensor = empty(elements, dtype=dtype, device="meta").as_strided(shape, strides, int(operand.unaligned))
             tensor = tensor.transpose(-1, -2) if operand.transposed else tensor
-            wants_grad = self._backward and dtype.is_floating_point and dtype.itemsize > 1
-            return (
-                tensor.detach().requires_grad_() if (wants_grad if operand.grad is None else operand.grad) else tensor
-            )
+            by_default = self._backward and dtype.is_floating_point and dtype.itemsize > 1
+            needs_grad = by_default if operand.grad is None else operand.grad
+            return tensor.detach().requires_grad_() if needs_grad else tensor
 
         return make

@@ -123,6 +123,7 @@ def test_a_spreadsheets_csv_reads_the_same(project, saved):
         ("t.csv", CSV.partition("\n")[2], "no header row"),
         ("t.xlsx", "PK", "save the sheet as CSV"),
         ("t.json", '{\n"any": {"BLOCK": 1 "A": 2}}', "t.json:2  is not valid JSON"),
+        ("t.json", "", "t.json:1  has no buckets"),
         ("t.json", '{"BLOCK": 1}', "has no buckets"),
     ],
 )

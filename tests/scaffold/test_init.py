@@ -65,8 +65,8 @@ def test_init_writes_a_manifest_that_builds_from_any_folder(project):
 @pytest.mark.parametrize(
     ("module", "options", "said"),
     [
-        ("ops", {}, "ops.yaml exists already"),
-        ("ops:scale", {}, "names no module"),
+        ("ops", {}, "ops.yaml already exists"),
+        ("ops:scale", {}, "invalid module name"),
         ("json", {"targets": ["gfx924"]}, "did you mean `gfx942`?"),
         ("json", {"python_path": ["nowhere"]}, "no such folder"),
         ("ops.py", {"to": "new.yaml"}, "ZeroDivisionError: division by zero .at .*ops.py:1"),
@@ -87,28 +87,28 @@ def variant_on(built, target):
 
 def test_show_gives_one_variants_launch_data_and_sass(built):
     variant = variant_on(built, "sm_90")
-    found = built.json("show", "demo", variant["id"])
-    (shown,) = found["variants"]
+    result = built.json("show", "demo", variant["id"])
+    (shown,) = result["variants"]
     assert (shown["digest"], shown["config"], shown["launch"]["symbol"]) == (variant["digest"], {"BLOCK": 64}, "scale")
     assert shown["arguments"] == [
         {"name": "x", "type": "*fp32:16", "offset": 0},
         {"name": "n", "type": "i32", "offset": 8},
     ]
-    assert "STG.E" in found["assembly"] and "STG.E" in built.run("show", "demo", variant["digest"][7:15]).stdout
+    assert "STG.E" in result["assembly"] and "STG.E" in built.run("show", "demo", variant["digest"][7:15]).stdout
     listed = built.run("show", "demo", "scale", "--target", "sm_90", expect=2).stderr
     assert "has 2 code objects" in listed and f"{variant['digest'][7:19]}  sm_90  BLOCK=64" in listed
 
 
 def test_show_gives_amd_assembly_or_says_what_to_install(built, monkeypatch):
     word = variant_on(built, "gfx942")["digest"]
-    found = api.show_variant("demo", word, store=built.store)
+    result = api.show_variant("demo", word, store=built.store)
     has_llvm = shutil.which("llvm-objdump-22")
     monkeypatch.setenv("PATH", str(built.folder))
     monkeypatch.setenv("ROCM_PATH", str(built.folder))
     assert "apt install llvm-22" in api.show_variant("demo", word, store=built.store).no_assembly
     if not has_llvm:
         pytest.skip("needs Debian's llvm-22")
-    assert "buffer_store_dword" in found.assembly and "s_endpgm" in found.assembly
+    assert "buffer_store_dword" in result.assembly and "s_endpgm" in result.assembly
 
 
 def test_show_and_diff_read_prebuilt_objects_too(project):

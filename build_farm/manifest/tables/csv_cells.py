@@ -17,7 +17,7 @@ _NUMBER = re.compile(r"[-+]?(\d{1,18}([.,]\d*)?|[.,]\d+)(e[-+]?\d{1,2})?", re.IG
 _SPACED = re.compile(r"[-+]?\d{1,3}([\s'\u2019]\d{3})+([.,]\d+)?")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*([.,]\d+)?")
 _PADDING = " \t\n\xa0\u200b\u202f\ufeff"
-_MOST_TITLE_ROWS = 50
+_MAX_TITLE_ROWS = 50
 
 
 class Line(NamedTuple):
@@ -37,12 +37,12 @@ def read_sheet(text: str, path: str, fields: Fields) -> Sheet:
     delimiters = ",;\t|"
     if declared := re.match(r'"?sep=(.)"?[,;\t ]*(?=\n)', text, re.IGNORECASE):
         text, delimiters = text[declared.end() :], declared[1]
-    start = "\n".join(text.lstrip().split("\n", _MOST_TITLE_ROWS)[:_MOST_TITLE_ROWS])
+    start = "\n".join(text.lstrip().split("\n", _MAX_TITLE_ROWS)[:_MAX_TITLE_ROWS])
     delimiter = max(
         delimiters, key=lambda one: max(map(_header_score, _lines(start, path, one, strict=False)), default=0)
     )
     lines = _lines(text, path, delimiter, strict=True)
-    header = max(lines[:_MOST_TITLE_ROWS], key=_header_score, default=None)
+    header = max(lines[:_MAX_TITLE_ROWS], key=_header_score, default=None)
     if header is None or not _header_score(header):
         cause = "has no header row" if lines else "is empty"
         raise fatal("syntax", Position(path, 1), cause, "start with a row that names the columns")

@@ -21,10 +21,10 @@ def read_buckets(text: str, file: File, source: Source, fields: Fields) -> list[
     """Read the buckets, in the order of M. Raises ManifestError."""
     path = str(file.path)
     try:
-        table = json.loads(text)
+        table = json.loads(text if text.strip() else "{}")
         places = _places(text, path)
     except (ValueError, RecursionError) as error:
-        cause = f"is not valid JSON: {getattr(error, 'msg', error)}" if text.strip() else "is empty"
+        cause = f"is not valid JSON: {getattr(error, 'msg', error)}"
         remedy = "check commas, quotes and brackets here; JSON has no comments and no trailing commas"
         raise fatal("syntax", Position(path, getattr(error, "lineno", 0)), cause, remedy) from None
     if not isinstance(table, dict) or not any(isinstance(config, dict) for config in table.values()):

@@ -13,7 +13,7 @@ from build_farm.model.arguments import Constant, show_argument
 from build_farm.model.errors import Code, Problem
 from build_farm.model.manifest import OpEntry
 from build_farm.model.matching import Mismatch, match
-from build_farm.model.ops import Op, show_choices, spelled
+from build_farm.model.ops import Op, choice_words, show_choices
 from build_farm.model.shapes import Values
 from build_farm.model.variants import Kernel
 from build_farm.toolchains.base import Binding, Bound
@@ -27,7 +27,7 @@ class Proof(Struct, frozen=True):
     def labelled(self, bounds: Sequence[Bound]) -> list[Bound]:
         """Add to each variant's shapes the dtypes and optional tensors that select it, which its config omits."""
         pairs = (zip(keys, bucket.cases, strict=True) for keys, bucket in zip(self.keys, self.op.buckets, strict=True))
-        choices = {key: spelled(case.choices) for key, case in itertools.chain(*pairs)}
+        choices = {key: choice_words(case.choices) for key, case in itertools.chain(*pairs)}
 
         def label(bound: Bound) -> Bound:
             shown = {name: Values(others=(word,)) for name, word in choices.get(bound.specialization.key, {}).items()}

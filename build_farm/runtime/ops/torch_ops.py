@@ -6,7 +6,7 @@ from build_farm.model.errors import UsageError
 from build_farm.model.ops import Contract
 from build_farm.runtime.ops import Op
 from build_farm.runtime.ops.prepared import outputs_of
-from build_farm.runtime.ops.validation import checked_choices, sizes_told
+from build_farm.runtime.ops.validation import checked_choices, infer_sizes
 
 
 def register_op(op: Op, namespace: str = "build_farm") -> tuple[Any, Any]:
@@ -33,7 +33,7 @@ def register_op(op: Op, namespace: str = "build_farm") -> tuple[Any, Any]:
         named |= zip(names, values, strict=False)
         given = {name: named[name] for name in contract.tensors if named.get(name) is not None}
         choices = checked_choices(contract, given, named.get("dtype"), None)
-        wanted = outputs_of(contract, sizes_told(contract, given), choices, op.target if writes_fp8 else "")
+        wanted = outputs_of(contract, infer_sizes(contract, given), choices, op.target if writes_fp8 else "")
         made = [next(iter(given.values())).new_empty(shape, dtype=dtype) for shape, dtype in wanted]
         return made[0] if len(made) == 1 else tuple(made)
 

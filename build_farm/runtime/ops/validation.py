@@ -1,11 +1,12 @@
-"""Holding the tensors of a call against a contract. Nothing here touches a GPU."""
+"""Checks a call's tensors against an op's contract. Nothing here touches a GPU."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from build_farm.model.errors import ArgumentError, listing
 from build_farm.model.expressions import parse_formula
-from build_farm.model.ops import Choices, Contract, element_on, size_given_by
+from build_farm.model.ops import Choices, Contract, contiguous_strides, element_on, size_given_by
+from build_farm.model.shapes import Shape
 from build_farm.model.values import element_of
 
 # The tensors that a call gives, by name. Each has torch's `shape`, `stride()` and `dtype`.
@@ -16,8 +17,8 @@ def evaluated(texts: Sequence[str], variables: Mapping[str, Any]) -> tuple[Any, 
     return tuple(parse_formula(text)[0](variables) for text in texts)
 
 
-def sizes_told(contract: Contract, given: Given) -> dict[str, Any]:
-    """The sizes that the extents of the inputs tell. It compares no extents, so they may be symbolic."""
+def infer_sizes(contract: Contract, given: Given) -> dict[str, Any]:
+    """Infer sizes from the inputs' extents. No extents are compared, so they may be symbolic."""
     sizes: dict[str, Any] = {}
     for name, tensor in given.items():
         declared = contract.tensors[name]
@@ -26,14 +27,14 @@ def sizes_told(contract: Contract, given: Given) -> dict[str, Any]:
                 f"`{name}` has the shape {list(tensor.shape)}, and must be [{', '.join(declared.shape)}]"
             )
         for text, extent in zip(declared.shape, tensor.shape, strict=True):
-            if (told := size_given_by(text)) and not (declared.written or declared.optional):
-                sizes.setdefault(told[0], extent * told[1])
+            if (size := size_given_by(text)) and not (declared.written or declared.optional):
+                sizes.setdefault(size[0], extent * size[1])
     return sizes
 
 
 def checked_sizes(contract: Contract, given: Given) -> dict[str, int]:
-    """Every size, once it is sure that the contract accepts them, and each tensor's shape and layout."""
-    sizes = sizes_told(contract, given)
+    """Check the sizes, and each tensor's shape and layout, against the contract. Returns every size."""
+    sizes = infer_sizes(contract, given)
     for name, tensor in given.items():
         for text, extent, stride in zip(contract.tensors[name].strides, tensor.shape, tensor.stride(), strict=False):
             if text.isidentifier() and extent > 1 and all(tensor.shape):
@@ -44,7 +45,7 @@ def checked_sizes(contract: Contract, given: Given) -> dict[str, int]:
         if shape != (expected := evaluated(declared.shape, sizes)):
             wanted = f"[{', '.join(declared.shape)}], which is {list(expected)}"
             raise ArgumentError(f"`{name}` has the shape {list(shape)}, and must be {wanted}")
-        strides = evaluated(declared.strides, sizes) or _contiguous(shape)
+        strides = evaluated(declared.strides, sizes) or contiguous_strides(shape)
         # Nothing is ever read through the stride of an extent of 1, or of an empty tensor.
         if all(shape) and any(n > 1 and a != b for n, a, b in zip(shape, tensor.stride(), strides, strict=True)):
             wanted = f"have the strides {list(strides)}" if declared.strides else "be contiguous"
@@ -55,29 +56,26 @@ def checked_sizes(contract: Contract, given: Given) -> dict[str, int]:
 
 
 def _accepted(contract: Contract, sizes: dict[str, int]) -> dict[str, int]:
-    def misfits(product: Mapping[str, Any]) -> list[str]:
-        return [name for name, size in sizes.items() if size not in product[name]]
+    def outside(shape: Shape) -> list[str]:
+        return [name for name, size in sizes.items() if size not in shape[name]]
 
-    nearest = min(contract.covers, key=lambda product: len(misfits(product)))
-    if wrong := misfits(nearest):
+    nearest = min(contract.covers, key=lambda shape: len(outside(shape)))
+    if wrong := outside(nearest):
         raise ArgumentError("; ".join(f"{n} is {sizes[n]}, and must be {nearest[n].shown()}" for n in wrong))
-    # A stride that is never used may be any that is accepted.
+    # A stride that is never used takes any accepted value.
     return {name: values.ranges[0][0] for name, values in nearest.items()} | sizes
 
 
-def _contiguous(shape: Sequence[int]) -> tuple[int, ...]:
-    strides, step = [], 1
-    for extent in reversed(shape):
-        strides.append(step)
-        step *= extent
-    return tuple(reversed(strides))
-
-
 def checked_choices(contract: Contract, given: Given, dtype: object, target: str | None) -> Choices:
-    """`dtype` is that of the first output, if the caller names it. With no `target`, any target's `fp8` will do."""
-    first, choices = contract.outputs[0], Choices()
+    """Check the dtypes, and return the call's choices.
+
+    `dtype` is that of the first output, if the caller names it. With no `target`, any target's `fp8` is accepted.
+    """
+    choices = Choices()
     claims = [(f"`{name}`", name, tensor.dtype) for name, tensor in given.items()]
-    for what, name, claimed in [*claims, *[("`dtype`", first, dtype)] * (dtype is not None)]:
+    if dtype is not None:
+        claims.append(("`dtype`", contract.outputs[0], dtype))
+    for what, name, claimed in claims:
         variable = contract.tensors[name].dtype
         allowed = [str(choices[variable])] if variable in choices else contract.dtypes_of(contract.tensors[name])
         element = element_of(claimed) or ""
