@@ -3,6 +3,7 @@
 The public names are those listed here and in `build_farm.api`. Every other module is private.
 """
 
+# ruff: noqa: F405
 from build_farm._lazy import TYPE_CHECKING, lazy_attributes
 
 __all__ = [
@@ -36,40 +37,17 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from build_farm.api.serve import activate, counts, preload
-    from build_farm.model.errors import (
-        AmbiguousVariantError,
-        ArgumentError,
-        BuildFarmError,
-        CompileRefusedError,
-        DamagedStoreError,
-        DriverError,
-        KnownFailureError,
-        LaunchError,
-        ManifestError,
-        MissError,
-        NewerFormatError,
-        NoDeviceError,
-        NoVariantError,
-        ReleaseNotFoundError,
-        StaleKernelError,
-        StoreError,
-        UnsupportedTargetError,
-        UntrustedError,
-        UsageError,
-        WrongDeviceError,
-    )
+    from build_farm.api.serve import activate, counts, preload, register_op
+    from build_farm.model.errors import *  # noqa: F403
     from build_farm.runtime.loader import Release, open_release
-    from build_farm.runtime.ops import Op
-    from build_farm.runtime.ops.torch_ops import register_op
+    from build_farm.runtime.ops.op import Op
 else:
     __getattr__ = lazy_attributes(
         globals(),
         {
-            "build_farm.api.serve": ("activate", "counts", "preload"),
-            "build_farm.runtime.ops.torch_ops": ("register_op",),
+            "build_farm.api.serve": ("activate", "counts", "preload", "register_op"),
             "build_farm.model.errors": tuple(name for name in __all__ if name.endswith("Error")),
-            "build_farm.runtime.ops": ("Op",),
+            "build_farm.runtime.ops.op": ("Op",),
             "build_farm.runtime.loader": ("Release", "open_release"),
         },
     )

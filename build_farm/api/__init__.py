@@ -8,16 +8,14 @@ from build_farm.api.init import init, schema
 
 if TYPE_CHECKING:
     from build_farm.api.inspect import diff, export, report, show, show_variant, verify
-    from build_farm.api.serve import environment
+    from build_farm.api.serve import environment, preflight, record
     from build_farm.api.store import bundle, fetch, gc, keygen, push, rollback, sign, tag, tags, untag
-    from build_farm.serving.preflight import preflight
-    from build_farm.serving.subprocesses import record
 else:
     __getattr__ = lazy_attributes(
         globals(),
         {
             "build_farm.api.inspect": ("diff", "export", "report", "show", "show_variant", "verify"),
-            "build_farm.api.serve": ("environment",),
+            "build_farm.api.serve": ("environment", "preflight", "record"),
             "build_farm.api.store": (
                 "bundle",
                 "fetch",
@@ -30,8 +28,6 @@ else:
                 "tags",
                 "untag",
             ),
-            "build_farm.serving.preflight": ("preflight",),
-            "build_farm.serving.subprocesses": ("record",),
         },
     )
 

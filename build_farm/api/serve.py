@@ -1,21 +1,23 @@
 """Running unmodified programs on releases."""
 
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from build_farm.model.errors import UsageError
-from build_farm.runtime.catalog import Catalog
-from build_farm.serving.policy import OnMiss, Policy, Source, checked_on_miss, from_environment, to_environment
+from build_farm.serving import activation
+from build_farm.serving.policy import OnMiss, amend, from_environment
 from build_farm.serving.session import SESSION, Counts
 from build_farm.store.store import Location
-from build_farm.store.trust import Keys, key_sources
-from build_farm.toolchains.common.import_hooks import when_imported
-from build_farm.toolchains.flydsl.serve import install as flydsl_activation
+from build_farm.store.trust import Keys
+from build_farm.toolchains.registry import TOOLCHAINS
 
-_STARTUP = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "startup")
+if TYPE_CHECKING:
+    from build_farm.model.results import Finding, Recorded
+    from build_farm.runtime.ops.op import Op
+    from build_farm.serving.server import Servers
 
 
 def activate(
@@ -29,13 +31,13 @@ def activate(
     miss_log: str | os.PathLike[str] | None = None,
     trust: Keys = None,
 ) -> None:
-    """Serve every Triton and FlyDSL launch of this process and its children from a release.
+    """Serve every JIT launch of this process and its children from a release.
 
-    A second call adds a release, which then comes first. The settings are the process's: one that is left out
-    stays as it was, and `allow` adds to the list.
+    A second call adds a release, which then comes first. Settings apply to the whole process: an omitted one
+    keeps its value, and `allow` adds to the list.
     """
-    current = SESSION.policy if SESSION.catalogs else from_environment(os.environ)
-    _apply(_amended(current, [ref], store, on_miss, exact, allow, preload, miss_log, trust))
+    policy = amend(activation.current_policy(), [ref], store, on_miss, exact, allow, preload, miss_log, trust)
+    activation.activate(policy, servers())
     if preload:
         SESSION.preload_once(SESSION.context.device())
 
@@ -51,10 +53,10 @@ def environment(
     miss_log: str | os.PathLike[str] | None = None,
     trust: Keys = None,
 ) -> dict[str, str]:
-    """This process's environment, changed so that a Python program started in it is served from `refs`."""
+    """Return this process's environment, changed so that a Python program started in it is served from `refs`."""
     named = [refs] if isinstance(refs, str) else refs
-    policy = _amended(from_environment(os.environ), named, store, on_miss, exact, allow, preload, miss_log, trust)
-    return dict(os.environ) | variables(_opened(policy)[0], os.environ)
+    policy = amend(from_environment(os.environ), named, store, on_miss, exact, allow, preload, miss_log, trust)
+    return dict(os.environ) | activation.variables(activation.open_releases(policy)[0], os.environ)
 
 
 def preload() -> int:
@@ -67,67 +69,36 @@ def preload() -> int:
 
 
 def counts() -> Counts:
-    """This process's launches so far: `hits`, `inexact_hits`, `misses` and `allowed`."""
+    """Count this process's launches so far: `hits`, `inexact_hits`, `misses` and `allowed`."""
     return msgspec.structs.replace(SESSION.counts)
 
 
+def record(command: Sequence[str], to: str | os.PathLike[str]) -> "Recorded":
+    """Run `command`, and add each variant and autotune winner that it and its children use to the file `to`."""
+    from build_farm.serving.subprocesses import record_command
+
+    return record_command(command, to)
+
+
+def preflight(
+    ref: str, *, store: Location = None, python_path: Sequence[str] = (), sources: bool = True
+) -> "list[Finding]":
+    """Check every GPU, load every code object, and, if `sources`, compare the compilers and the kernels."""
+    from build_farm.serving.preflight import check_machine
+
+    return check_machine(ref, store, python_path, sources)
+
+
+def register_op(op: "Op", namespace: str = "build_farm") -> tuple[Any, Any]:
+    """Define `torch.ops.NAMESPACE.NAME`, which allocates, and `NAME_out`, which writes in place. Return both."""
+    from build_farm.runtime.ops.torch_ops import define_custom_ops
+
+    return define_custom_ops(op, namespace)
+
+
 def activate_from_environment() -> None:
-    policy = SESSION.policy if SESSION.catalogs else from_environment(os.environ)
-    if policy.releases or policy.record:
-        _apply(policy)
+    activation.activate(activation.current_policy(), servers())
 
 
-def variables(policy: Policy, env: Mapping[str, str]) -> dict[str, str]:
-    paths = [path for path in env.get("PYTHONPATH", "").split(os.pathsep) if path and path != _STARTUP]
-    return to_environment(policy) | {"PYTHONPATH": os.pathsep.join([_STARTUP, *paths])}
-
-
-def _amended(
-    policy: Policy,
-    refs: Sequence[str],
-    store: Location,
-    on_miss: str | None,
-    exact: bool | None,
-    allow: Sequence[str],
-    preload: bool | None,
-    miss_log: str | os.PathLike[str] | None,
-    trust: Keys,
-) -> Policy:
-    changes: dict[str, Any] = {
-        "releases": (*policy.releases, *(Source(ref, os.fspath(store) if store else None) for ref in refs)),
-        "on_miss": on_miss and checked_on_miss(on_miss, "on_miss"),
-        "exact": exact,
-        "allow": tuple(dict.fromkeys([*policy.allow, *([allow] if isinstance(allow, str) else allow)])),
-        "preload": preload,
-        "miss_log": miss_log and os.path.abspath(miss_log),
-        "trust": None if trust is None else key_sources(trust),
-    }
-    return msgspec.structs.replace(policy, **{name: value for name, value in changes.items() if value is not None})
-
-
-def _opened(policy: Policy) -> tuple[Policy, tuple[Catalog, ...]]:
-    """Each release is pinned to its digest, so a child gets what its parent got, wherever the ref moves."""
-    active = {Source(catalog.digest, catalog.location): catalog for catalog in SESSION.catalogs}
-    catalogs: dict[Source, Catalog] = {}
-    for source in policy.releases:
-        is_checked = source in active and policy.trust == SESSION.policy.trust
-        catalog = active[source] if is_checked else Catalog(source.ref, source.store, policy.trust or None)
-        pinned = Source(catalog.digest, catalog.location)
-        catalogs.pop(pinned, None)
-        catalogs[pinned] = active.get(pinned, catalog)
-    return msgspec.structs.replace(policy, releases=tuple(catalogs)), tuple(catalogs.values())
-
-
-def _apply(policy: Policy) -> None:
-    policy, SESSION.catalogs = _opened(policy)
-    if policy != SESSION.policy:
-        SESSION.policy = policy
-    os.environ.update(variables(policy, os.environ))
-    when_imported("triton", _install)
-    flydsl_activation.activate()
-
-
-def _install() -> None:
-    from build_farm.toolchains.triton.serve.install import install
-
-    install()
+def servers() -> "Servers":
+    return {name: spec.server() for name, spec in TOOLCHAINS.items()}

@@ -15,11 +15,11 @@ from build_farm.report import json_output, text
 class _CannotRunError(BuildFarmError):
     def __init__(self, command: str, error: OSError) -> None:
         super().__init__(f"cannot run {command}: {error.strerror}")
-        self.exit_code = 127 if isinstance(error, FileNotFoundError) else 126  # As a shell has it.
+        self.exit_code = 127 if isinstance(error, FileNotFoundError) else 126  # The codes that a shell uses.
 
 
 class _WithProgram(click.Command):
-    """All that follows `--` is the user's program, which lands in the context's `obj`."""
+    """A command that stores all that follows `--`, the user's program, in the context's `obj`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         cut = args.index("--") if "--" in args else len(args)
@@ -76,7 +76,7 @@ def run(
 @click.option("--to", required=True, metavar="FILE", help="The recording to write, or to add to.")
 @click.pass_obj
 def record(program: list[str], to: str) -> int:
-    """Note every variant and autotune winner that a program uses."""
+    """Record every variant and autotune winner that a program uses."""
     try:
         recorded = api.record(program, to)
     except OSError as error:
@@ -89,7 +89,7 @@ def record(program: list[str], to: str) -> int:
 @click.argument("ref")
 @store_option
 @click.option("--python-path", metavar="DIR", multiple=True, help="Also look here for kernels' modules. Repeatable.")
-@click.option("--no-sources", is_flag=True, help="Leave out compilers and sources, which the loader does not need.")
+@click.option("--no-sources", is_flag=True, help="Skip compilers and sources, which the loader does not need.")
 @json_option
 def preflight(ref: str, store: str | None, python_path: tuple[str, ...], no_sources: bool, as_json: bool) -> int:
     """Check that this machine's GPUs, compilers and kernels match a release. Exits 1 if not."""

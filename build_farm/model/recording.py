@@ -1,4 +1,4 @@
-"""The lines of a recording. Each stands alone, so that `sort -u` merges recordings. See docs/recording.md."""
+"""The lines of a recording. Each is self-contained, so `sort -u` merges recordings."""
 
 import json
 
@@ -29,7 +29,7 @@ class Line(Struct, frozen=True, omit_defaults=True):
 
 
 def written(argument: Argument) -> Value:
-    """An argument as a manifest's signature spells it."""
+    """Return an argument in the form of a manifest's `signature`."""
     if isinstance(argument, str):
         return argument
     if isinstance(argument, Group):

@@ -1,1 +1,1 @@
-"""Select, verify, load and launch. Nothing here compiles, writes to a store, or imports Triton or torch."""
+"""Select, verify, load and launch. Nothing here compiles, writes to a store, or imports a compiler."""

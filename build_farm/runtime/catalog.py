@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from typing import TypeVar
 
-from build_farm.model.abi import DirectLaunch, TypedLaunch
-from build_farm.model.errors import KnownFailureError, NoDeviceError, WrongDeviceError, listing
+from build_farm.model.abi import DirectLaunch, HostLaunch, Launch, TypedLaunch
+from build_farm.model.errors import DamagedStoreError, KnownFailureError, NoDeviceError, WrongDeviceError, listing
 from build_farm.model.release import Dropped, Shard, ShardRef, Variant
 from build_farm.model.targets import target_name
 from build_farm.model.variants import Built
@@ -14,6 +15,17 @@ from build_farm.runtime.launcher import Launcher
 from build_farm.runtime.locks import ForkSafeLock
 from build_farm.store.store import Location, open_store
 from build_farm.store.trust import Keys
+
+_Kind = TypeVar("_Kind", bound=Launch)
+# Loads a variant that has a host launcher on a device, and returns whether it could.
+HostLoader = Callable[["Catalog", Shard, Variant, int], bool]
+
+
+def launch_of(variant: Variant, kind: type[_Kind]) -> _Kind:
+    """Return a variant's launch, which must be of the same kind as the rest of its kernel's."""
+    if not isinstance(launch := variant.built.launch, kind):
+        raise DamagedStoreError(f"`{launch.symbol}` has the wrong kind of launch. Build the release again.")
+    return launch
 
 
 class Catalog:
@@ -30,9 +42,12 @@ class Catalog:
     def __str__(self) -> str:
         return f"the release `{self.root.name}`"
 
+    @cached_property
+    def entries(self) -> tuple[str, ...]:
+        return tuple(sorted({entry for shard in self.root.shards for entry in shard.entries}))
+
     def holds(self) -> str:
-        entries = sorted({entry for shard in self.root.shards for entry in shard.entries})
-        return f"It holds {listing(entries)} for {listing(target.name for target in self.root.targets)}."
+        return f"It holds {listing(self.entries)} for {listing(target.name for target in self.root.targets)}."
 
     @cached_property
     def context(self) -> Context:
@@ -64,24 +79,20 @@ class Catalog:
         return self._shards[ref.digest]
 
     def launcher(self, variant: Variant, target: str, device: int) -> Launcher:
-        assert isinstance(variant.built.launch, TypedLaunch)
-        function = self.function(variant.built, target, device)
-        return Launcher(self.context.driver, device, function, variant.specialization.arguments, variant.built.launch)
+        launch = launch_of(variant, TypedLaunch)
+        function = self.function(variant.built, launch, target, device)
+        return Launcher(self.context.driver, device, function, variant.specialization.arguments, launch)
 
-    def preload(self, device: int, preload_launcher: "PreloadLauncher | None" = None) -> int:
-        """Load every code object for `device`, which is current, and return how many there are.
-
-        One that has its own launcher is loaded by that, which only its toolchain can start.
-        """
+    def preload(self, device: int, load_host: HostLoader | None = None) -> int:
+        """Load the code objects for `device`, which must be current, and return how many were loaded."""
         loaded = set()
         for shard in map(self.shard, self.shards_for(device)):
             for variant in shard.variants:
-                built = variant.built
-                if isinstance(built.launch, DirectLaunch):
-                    self.function(built, shard.target, device)
-                elif not (preload_launcher and preload_launcher(self, shard, variant, device)):
+                if not isinstance(launch := variant.built.launch, HostLaunch):
+                    self.function(variant.built, launch, shard.target, device)
+                elif not (load_host and load_host(self, shard, variant, device)):
                     continue
-                loaded.add(built.digest)
+                loaded.add(variant.built.digest)
         return len(loaded)
 
     def built_with(self, toolchain: str) -> str | None:
@@ -89,23 +100,15 @@ class Catalog:
 
     def known_failure(self, what: str, dropped: Dropped | None) -> KnownFailureError:
         assert dropped is not None
-        return KnownFailureError(f"{what} {self.why_dropped(dropped)}")
-
-    def why_dropped(self, dropped: Dropped) -> str:
-        said = self._stored.messages().get(dropped.id, "its message is not in this store")
-        return f"failed when {self} was built ({dropped.kind}): {said}"
+        message = self._stored.messages().get(dropped.id, "its message is not in this store")
+        return KnownFailureError(f"{what} failed when {self} was built ({dropped.kind}): {message}")
 
     def code(self, built: Built, target: str) -> bytes:
         return self._stored.blob(built.digest, target)
 
-    def function(self, built: Built, target: str, device: int) -> int:
-        assert isinstance(built.launch, DirectLaunch)
-        key = (device, built.digest, built.launch.symbol)
+    def function(self, built: Built, launch: DirectLaunch, target: str, device: int) -> int:
+        key = (device, built.digest, launch.symbol)
         with self._loading:
             if key not in self._functions:
-                self._functions[key] = self.context.driver.load(self.code(built, target), built.launch, device)
+                self._functions[key] = self.context.driver.load(self.code(built, target), launch, device)
             return self._functions[key]
-
-
-# Takes a variant and a device, and says whether it has loaded the one on the other.
-PreloadLauncher = Callable[[Catalog, Shard, Variant, int], bool]

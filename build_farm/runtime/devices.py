@@ -4,12 +4,13 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from build_farm.model.errors import ArgumentError
+from build_farm._patch import private
+from build_farm.model.errors import ArgumentError, UsageError
 from build_farm.runtime.drivers.base import Driver
 
 
 class Context:
-    """It follows torch once the program has made torch use the GPU, and the driver's defaults until then."""
+    """The current device and stream: torch's once torch has initialized the GPU, and the driver's until then."""
 
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
@@ -27,15 +28,16 @@ class Context:
         cuda = getattr(torch, "cuda", None)
         if cuda is None or not cuda.is_initialized():
             return False
-        # The private forms cost a tenth of the public ones.
-        native = getattr(torch, "_C", None)
-        self.stream = getattr(native, "_cuda_getCurrentRawStream", lambda at: cuda.current_stream(at).cuda_stream)
-        self.device = getattr(native, "_cuda_getDevice", cuda.current_device)
+        try:  # The private functions cost a tenth of the public ones.
+            self.stream = private(torch, "_C._cuda_getCurrentRawStream")
+            self.device = private(torch, "_C._cuda_getDevice")
+        except UsageError:
+            self.stream, self.device = lambda device: cuda.current_stream(device).cuda_stream, cuda.current_device
         return True
 
 
 def stream_handle(stream: Any) -> int:
-    """The raw handle of an integer, a ctypes pointer, or a stream of torch, CuPy or cuda-python."""
+    """Return the raw handle of an integer, a ctypes pointer, or a stream of torch, CuPy or cuda-python."""
     if hasattr(stream, "__cuda_stream__"):
         stream = stream.__cuda_stream__()[1]
     for name in ("cuda_stream", "ptr", "value"):

@@ -1,59 +1,39 @@
-"""What can be known of a caller's arguments, and which variants that admits."""
+"""Inspecting the values that a caller passes to the loader: their types, addresses and sizes."""
 
 import ctypes
+import math
 import numbers
-from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
-from msgspec import Struct
-
-from build_farm.model.arguments import ALIGNMENT, SMALL_BYTES, Argument, Constant, Group, Type, parse_type
+from build_farm.model.arguments import ALIGNMENT, SMALL_BYTES
 from build_farm.model.errors import ArgumentError
-from build_farm.model.values import element_bytes, element_of, from_float, value_key
+from build_farm.model.matching import Observed
+from build_farm.model.values import element_of
 from build_farm.runtime.drivers.base import Driver
 
 _ARRAY_KINDS = {"f": "fp", "i": "i", "u": "u"}
 
 
-class Fact(Struct, frozen=True):
-    kind: Literal["pointer", "integer", "float", "bool", "descriptor", "tuple", "other"]
-    # A scalar's value, a tuple's facts, or a descriptor's block shape.
-    value: Any = None
-    # Empty where only the width is known, or not even that.
-    element: str = ""
-    width: int = 0
-    aligned: bool = False
-    small: bool = False
-
-    def __str__(self) -> str:
-        if self.kind == "pointer":
-            element = self.element or (f"({self.width}-byte)" if self.width else "?")
-            return f"*{element}{':16' * self.aligned}{':small' if self.small else ':large'}"
-        if self.kind == "descriptor":
-            return f"tensordesc<{self.element}{list(self.value)}>"
-        return f"({', '.join(map(str, self.value))})" if self.kind == "tuple" else repr(self.value)
-
-
-def fact_of(value: Any) -> Fact:
+def observe(value: Any) -> Observed:
     if hasattr(value, "data_ptr"):
         element = element_of(value.dtype) or str(value.dtype) if hasattr(value, "dtype") else ""
-        return Fact("pointer", None, element, 0, value.data_ptr() % ALIGNMENT == 0, extent_of(value) <= SMALL_BYTES)
+        return Observed("pointer", None, element, 0, value.data_ptr() % ALIGNMENT == 0, extent_of(value) <= SMALL_BYTES)
     if isinstance(value, bool) or type(value).__name__ in ("bool_", "bool"):
-        return Fact("bool", bool(value))
+        return Observed("bool", bool(value))
     if isinstance(value, int | numbers.Integral):
-        return Fact("integer", int(value), aligned=int(value) % ALIGNMENT == 0)
+        return Observed("integer", int(value), aligned=int(value) % ALIGNMENT == 0)
     if isinstance(value, numbers.Real):
-        return Fact("float", float(value))
+        return Observed("float", float(value))
     if isinstance(value, tuple):
-        return Fact("tuple", tuple(map(fact_of, value)))
+        return Observed("tuple", tuple(map(observe, value)))
     if isinstance(value, ctypes.c_void_p):
-        return Fact("pointer", aligned=(value.value or 0) % ALIGNMENT == 0)
+        return Observed("pointer", aligned=(value.value or 0) % ALIGNMENT == 0)
     if hasattr(value, "__cuda_array_interface__"):
-        return _array_fact(value)
+        return _observe_array(value)
     if hasattr(value, "block_shape") and hasattr(value, "base"):
-        return Fact("descriptor", tuple(value.block_shape), fact_of(value.base).element)
+        return Observed("descriptor", tuple(value.block_shape), observe(value.base).element)
     if value is None:
-        return Fact("other")
+        return Observed("none")
     raise ArgumentError(
         f"a {type(value).__name__} cannot be passed to a kernel. Pass a tensor on the GPU, an object with "
         "__cuda_array_interface__, an address, a number, None, or a tuple of those."
@@ -61,13 +41,13 @@ def fact_of(value: Any) -> Fact:
 
 
 def extent_of(tensor: Any) -> float:
-    """A view may reach all of its storage, so that is what counts, as it does for Triton."""
+    """Return the size in bytes of a tensor's whole storage, since a view may reach all of it."""
     if hasattr(tensor, "ptr_range"):
         return int(tensor.ptr_range())
     return int(tensor.untyped_storage().nbytes()) if hasattr(tensor, "untyped_storage") else float("inf")
 
 
-def _array_fact(array: Any) -> Fact:
+def _observe_array(array: Any) -> Observed:
     interface = array.__cuda_array_interface__
     kind, width = interface["typestr"][1], int(interface["typestr"][2:])
     if kind == "V":  # The interface has no code for bf16 or fp8.
@@ -80,9 +60,8 @@ def _array_fact(array: Any) -> Fact:
             (n - 1) * step if step >= 0 else 2**62 for n, step in zip(interface["shape"], strides, strict=True)
         )
     else:
-        for n in interface["shape"]:
-            extent *= n
-    return Fact("pointer", None, element, width, interface["data"][0] % ALIGNMENT == 0, extent <= SMALL_BYTES)
+        extent *= math.prod(interface["shape"])
+    return Observed("pointer", None, element, width, interface["data"][0] % ALIGNMENT == 0, extent <= SMALL_BYTES)
 
 
 def address_of(value: Any, driver: Driver) -> int:
@@ -98,51 +77,3 @@ def address_of(value: Any, driver: Driver) -> int:
     if reachable := driver.device_address(address):
         return reachable
     raise ArgumentError(f"a tensor on {getattr(value, 'device', 'the host')} cannot be reached from the GPU")
-
-
-def integer_range(element: str) -> range:
-    bits = int(element[1:])
-    return range(-(1 << bits - 1), 1 << bits - 1) if element[0] == "i" else range(1 << bits)
-
-
-def fit(argument: Argument, fact: Fact) -> int | None:
-    """How specialized `argument` is, if `fact` meets all that it assumes."""
-    if isinstance(argument, Group):
-        return fit_all(argument.items, fact.value) if fact.kind == "tuple" else None
-    if isinstance(argument, Constant):
-        value = from_float(fact.value) if fact.kind == "float" else fact.value
-        is_scalar = fact.kind in ("integer", "float", "bool", "other")
-        return 200 if is_scalar and value_key(value) == value_key(argument.value) else None
-    type_ = parse_type(argument)
-    if (type_.aligned and not fact.aligned) or (type_.size == "small" and not fact.small):
-        return None
-    closeness = _closeness(type_, fact)
-    return None if closeness is None else closeness + 20 * type_.aligned + 20 * (type_.size == "small")
-
-
-def fit_all(arguments: Sequence[Argument], facts: Sequence[Fact]) -> int | None:
-    if len(arguments) != len(facts):
-        return None
-    scores = list(map(fit, arguments, facts))
-    return None if None in scores else sum(filter(None, scores))
-
-
-def _closeness(type_: Type, fact: Fact) -> int | None:
-    """Highest for the type that Triton's JIT would give the value."""
-    match type_.kind, fact.kind:
-        case "pointer", "pointer":
-            known = fact.element in ("", type_.element) and fact.width in (0, element_bytes(type_.element))
-            return 100 if known else None
-        case "pointer", "integer":
-            return 100 if fact.value in integer_range("u64") else None
-        case "integer", "integer":
-            return 100 + (type_.element == "i32") if fact.value in integer_range(type_.element) else None
-        case "float", "float":
-            return 100 + (type_.element == "fp32")
-        case "float", "integer":
-            return 1
-        case "bool", "bool":
-            return 100
-        case "descriptor", "descriptor":
-            return 100 if (type_.element, type_.block) == (fact.element, fact.value) else None
-    return None

@@ -22,7 +22,7 @@ Address = Callable[[Any], int]
 
 
 class _Slots:
-    """How arguments of some types are passed. The configs of a kernel share that."""
+    """The packed layout of a list of argument types. A kernel's configs share it."""
 
     def __init__(self, arguments: Sequence[Argument], launch: TypedLaunch) -> None:
         self.passed = abi.passed(arguments, launch.descriptors)
@@ -45,9 +45,9 @@ class Launcher:
         key = repr(([None if isinstance(it, Constant) else it for it in arguments], launch.descriptors, launch.offsets))
         slots = self._slots = _SLOTS.get(key) or _SLOTS.setdefault(key, _Slots(arguments, launch))
         self._layout = slots.layout
-        # The place among the kernel's parameters of each argument that is passed.
+        # For each argument that is passed, its index among the kernel's parameters.
         self.parameters = slots.parameters
-        # Each of those fills one slot as it is, and nothing need be allocated.
+        # Each argument fills one slot with no conversion, and there is no workspace.
         self.is_plain = slots.is_flat and not launch.workspace_bytes
         attributes = driver.attributes(launch)
         self._attributes = ctypes.create_string_buffer(b"".join(attributes))
@@ -57,7 +57,7 @@ class Launcher:
         self._idle: list[tuple[memoryview, Fire, object]] = []
 
     def gatherer(self, positions: Sequence[int], address: Address) -> Callable[[Sequence[Any]], Sequence[Any]]:
-        """A function from a call's arguments, where parameter i stands at `positions[i]`, to the slots' values."""
+        """Return a function from a call's arguments to the slots' values. Parameter i is at `positions[i]`."""
         passed, pointers, driver = self._slots.passed, self._slots.pointers, self._driver
         if len(passed) > 1 and self._slots.is_flat:
             pick = operator.itemgetter(*[positions[at] for at in self.parameters])
@@ -88,7 +88,7 @@ class Launcher:
         return gather
 
     def packing(self) -> tuple[Callable[..., None], bytes, bytes, list[tuple[memoryview, Fire, object]]]:
-        """For a shortcut, which does what `__call__` does: the packer, the config's fixed parts, and the buffers."""
+        """Return what a fast path needs to launch: the packer, the config's fixed parts, and the buffers."""
         return self._layout.pack_into, self._block, self._tail, self._idle
 
     def workspace_bytes(self, grid: Sequence[int]) -> int:
@@ -96,10 +96,10 @@ class Launcher:
         return x * y * z * self.launch.cluster * self.launch.workspace_bytes
 
     def on_grid(self, x: int, y: int, z: int) -> Callable[[int, Sequence[Any]], None]:
-        """For a grid that is launched again and again, a function of the stream and the values."""
-        generally = partial(self.with_own_workspace, (x, y, z))
+        """Return a function of the stream and the values that launches on a fixed grid."""
+        general = partial(self.launch_with_workspace, (x, y, z))
         if not (self.is_plain and x and y and z):
-            return generally
+            return general
         (pack, block, tail, idle), first = self.packing(), x * self.launch.cluster
 
         def launch(stream: int, values: Sequence[Any]) -> None:
@@ -107,14 +107,14 @@ class Launcher:
                 held = idle.pop()
                 pack(held[0], 0, first, y, z, block, stream, tail, *values, 0, 0)
             except (IndexError, OverflowError, struct.error):
-                return generally(stream, values)
+                return general(stream, values)
             if held[1](x, y, z, stream):
-                return generally(stream, values)
+                return general(stream, values)
             idle.append(held)
 
         return launch
 
-    def with_own_workspace(self, grid: Sequence[int], stream: int, values: Sequence[Any]) -> None:
+    def launch_with_workspace(self, grid: Sequence[int], stream: int, values: Sequence[Any]) -> None:
         """Launch, with any global scratch memory allocated and freed on the stream."""
         if not self.launch.workspace_bytes or not (size := self.workspace_bytes(grid)):
             self(grid, stream, values)
@@ -130,7 +130,7 @@ class Launcher:
         try:
             x, y, z = grid if len(grid) == 3 else (*grid, 1) if len(grid) == 2 else (*grid, 1, 1)
         except (TypeError, ValueError):
-            raise ArgumentError(f"a grid is one to three whole numbers, not {grid!r}") from None
+            raise ArgumentError(f"a grid must be one to three integers, not {grid!r}") from None
         try:
             held = self._idle.pop()
         except IndexError:
@@ -154,7 +154,7 @@ class Launcher:
         self._idle.append(held)
 
     def _rounded(self, values: Sequence[Any]) -> list[Any]:
-        """C rounds a float that is too large to infinity, where `struct` raises."""
+        """Round floats that overflow to infinity, as C does; `struct` raises instead."""
         pairs = zip(values, self._slots.codes, strict=False)
         return [ctypes.c_float(value).value if code == "f" else value for value, code in pairs]
 
@@ -178,5 +178,5 @@ def _layout(codes: Sequence[str], offsets: Sequence[int]) -> struct.Struct:
 
 
 def _bf16(number: float) -> int:
-    """Truncated, not rounded, as Triton's launcher does."""
+    """Convert to bf16 by truncation, as the JIT's launcher does."""
     return int.from_bytes(bytes(ctypes.c_float(number))[2:], "little")

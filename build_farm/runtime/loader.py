@@ -1,16 +1,19 @@
-"""The loader's public face."""
+"""The loader's public interface."""
 
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
-from build_farm.model.errors import NoVariantError, did_you_mean
-from build_farm.runtime.argument_classes import EntryOnDevice
+from build_farm.model.abi import HostLaunch, RawLaunch
+from build_farm.model.errors import LaunchError, NoVariantError, did_you_mean
 from build_farm.runtime.catalog import Catalog
+from build_farm.runtime.classification import EntryOnDevice
 from build_farm.runtime.kernel import Kernel
+from build_farm.runtime.selection import launch_kind
 from build_farm.store.store import Location
 from build_farm.store.trust import Keys
 
 if TYPE_CHECKING:
-    from build_farm.runtime.ops import Op
+    from build_farm.runtime.ops.op import Op
     from build_farm.runtime.prebuilt import PrebuiltKernel
 
 
@@ -20,38 +23,47 @@ class Release:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._kernels: dict[object, Kernel | PrebuiltKernel] = {}
-        self._entries: dict[tuple[int, str], EntryOnDevice] = {}
+        self._entry_on = cache(partial(EntryOnDevice, catalog))
         self._ops: dict[str, Op] = {}
         self.name = catalog.root.name
         self.digest = catalog.digest
         self.targets = tuple(target.name for target in catalog.root.targets)
-        self.entries = tuple(sorted({entry for shard in catalog.root.shards for entry in shard.entries}))
+        self.entries = catalog.entries
 
     def __repr__(self) -> str:
         return f"<Release {self.name} {self.digest}>"
 
     def kernel(self, entry: str, /, **config: Any) -> "Kernel | PrebuiltKernel":
-        """The manifest entry's kernel, in the one config that has these constexprs and options.
+        """Return a manifest entry's kernel, in the one config that has these constexprs and options.
 
         For an entry that has several kernels, write `ENTRY:FUNCTION`.
         """
         key = (entry, repr(config))
         if key not in self._kernels:
             self._check_name("entry", entry.partition(":")[0])
-            self._kernels[key] = self._prebuilt(entry, config) or Kernel(self._catalog, entry, config, self._entries)
+            self._kernels[key] = self._new_kernel(entry, config)
         return self._kernels[key]
 
-    def _prebuilt(self, entry: str, config: dict[str, Any]) -> "PrebuiltKernel | None":
-        if all(toolchain.name == "triton" for toolchain in self._catalog.root.toolchains):
-            return None  # Such a release is spared the import.
-        from build_farm.runtime.prebuilt import prebuilt_kernel
+    def _new_kernel(self, name: str, config: dict[str, Any]) -> "Kernel | PrebuiltKernel":
+        """Choose the class of kernel by how the entry's variants are launched."""
+        catalog, (entry, _, function) = self._catalog, name.partition(":")
+        refs = [ref for ref in catalog.shards_for(catalog.context.device()) if entry in ref.entries]
+        kinds = (launch_kind(catalog.shard(ref)) for ref in [ref for ref in refs if ref.name == function] or refs)
+        direct = next((kind for kind in kinds if kind is not HostLaunch), None)
+        if direct is RawLaunch:
+            from build_farm.runtime.prebuilt import PrebuiltKernel
 
-        return prebuilt_kernel(self._catalog, entry, config)
+            return PrebuiltKernel(catalog, name, config)
+        if refs and direct is None:
+            raise LaunchError(
+                f"`{name}` has a host launcher, which only its compiler can run. Use `run` or `activate`."
+            )
+        return Kernel(catalog, name, config, self._entry_on)
 
     def op(self, name: str) -> "Op":
-        """One of the manifest's `ops`, to be called with tensors. Getting it needs no GPU."""
+        """Return one of the manifest's `ops`, to be called with tensors. This needs no GPU."""
         if name not in self._ops:
-            from build_farm.runtime.ops import Op
+            from build_farm.runtime.ops.op import Op
 
             self._check_name("op", name)
             self._ops[name] = Op(self._catalog, name)
@@ -70,6 +82,6 @@ class Release:
 def open_release(ref: str, store: Location = None, *, trust: Keys = None) -> Release:
     """Open `NAME`, `NAME:TAG` or `sha256:…`. It needs no GPU, and reads only the release's root.
 
-    `trust` names public keys, by default those of $BUILD_FARM_TRUSTED_KEYS, of which one must have signed it.
+    `trust` names public keys, by default those of $BUILD_FARM_TRUSTED_KEYS, one of which must have signed it.
     """
     return Release(Catalog(ref, store, trust))

@@ -1,4 +1,4 @@
-"""A lock that a forked child can take: the thread that held it does not exist there."""
+"""A lock that a forked child can take, even if another thread held it at the fork."""
 
 import os
 import threading

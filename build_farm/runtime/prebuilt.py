@@ -1,24 +1,23 @@
-"""`kernel[grid](...)` for a prebuilt code object, of whose arguments we know only what its ELF says."""
+"""`kernel[grid](...)` for a prebuilt code object, whose arguments only its ELF describes."""
 
 import ctypes
 import numbers
 import operator
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from build_farm.model.abi import RawLaunch
 from build_farm.model.errors import (
     AmbiguousVariantError,
     ArgumentError,
-    LaunchError,
     NoVariantError,
     did_you_mean,
     listing,
 )
 from build_farm.model.release import Shard, ShardRef
-from build_farm.runtime.catalog import Catalog
+from build_farm.runtime.catalog import Catalog, launch_of
 from build_farm.runtime.devices import stream_handle
 from build_farm.runtime.facts import address_of
 from build_farm.runtime.selection import by_config, candidates_in
@@ -26,32 +25,14 @@ from build_farm.runtime.selection import by_config, candidates_in
 _FLOATS = {2: "<e", 4: "<f", 8: "<d"}
 
 
-def prebuilt_kernel(catalog: Catalog, name: str, config: Mapping[str, Any]) -> "PrebuiltKernel | None":
-    """None for an entry of Triton's kernels."""
-    entry, _, function = name.partition(":")
-    refs = _refs(catalog, catalog.context.device(), entry)
-    toolchains = (catalog.shard(ref).kernel.toolchain for ref in [r for r in refs if r.name == function] or refs)
-    if refs and next((found for found in toolchains if found != "flydsl"), None) is None:
-        raise LaunchError(f"`{name}` is FlyDSL's, and only FlyDSL can run its launcher. Use `run` or `activate`.")
-    is_prebuilt = refs and catalog.shard(refs[0]).kernel.toolchain == "prebuilt"
-    return PrebuiltKernel(catalog, name, config) if is_prebuilt else None
-
-
 class PrebuiltKernel:
     def __init__(self, catalog: Catalog, name: str, config: Mapping[str, Any]) -> None:
         self._catalog = catalog
-        self._name = name
-        self._config = config
-        self._devices: dict[int, _OnDevice] = {}
+        self._on = cache(lambda device: _OnDevice(catalog, device, name, config))
         self._on(catalog.context.device())
 
     def __getitem__(self, grid: int | Sequence[int]) -> Callable[..., None]:
         return partial(self._launch, grid)
-
-    def _on(self, device: int) -> "_OnDevice":
-        if device not in self._devices:
-            self._devices[device] = _OnDevice(self._catalog, device, self._name, self._config)
-        return self._devices[device]
 
     def _launch(
         self,
@@ -64,19 +45,19 @@ class PrebuiltKernel:
         **named: Any,
     ) -> None:
         context = self._catalog.context
-        here = self._on(device := context.device())
-        if block is None and (block := here.block) is None:
+        on_device = self._on(device := context.device())
+        if block is None and (block := on_device.block) is None:
             raise ArgumentError(
-                f"{here.what} does not say its work-group size. Pass block=, or set `block` in its entry."
+                f"{on_device.what} does not declare its work-group size. Pass block=, or set `block` in its entry."
             )
-        lds = here.launch.dynamic_lds_bytes if dynamic_lds_bytes is None else dynamic_lds_bytes
+        lds = on_device.launch.dynamic_lds_bytes if dynamic_lds_bytes is None else dynamic_lds_bytes
         if not isinstance(lds, int) or not 0 <= lds < 2**31:
             raise ArgumentError(f"dynamic_lds_bytes= takes a number of bytes, not {lds!r}")
         sizes = (*_sizes(grid, "a grid"), *_sizes(block, "a block"))
-        packed = here.pack(values, named)
+        packed = on_device.pack(values, named)
         if all(sizes[:3]):
             handle = context.stream(device) if stream is None else stream_handle(stream)
-            context.driver.launch(here.function, device, sizes, lds, handle, packed)
+            context.driver.launch(on_device.function, device, sizes, lds, handle, packed)
 
 
 class _OnDevice:
@@ -84,32 +65,32 @@ class _OnDevice:
         entry, _, symbol = name.partition(":")
         target = catalog.shards_for(device)[0].target
         self.what = f"`{name}` on {target}"
-        shard = self._choose(catalog, _refs(catalog, device, entry), symbol or config.get("symbol"), config.get("file"))
+        refs = [ref for ref in catalog.shards_for(device) if entry in ref.entries]
+        shard = self._choose(catalog, refs, symbol or config.get("symbol"), config.get("file"))
         chosen = by_config(candidates_in(shard, entry), config, self.what)[0]
         if chosen.variant is None:
             raise catalog.known_failure(self.what, chosen.dropped)
         self.block = chosen.settings["block"]
-        assert isinstance(chosen.variant.built.launch, RawLaunch)
-        self.launch = chosen.variant.built.launch
-        self.function = catalog.function(chosen.variant.built, target, device)
+        self.launch = launch_of(chosen.variant, RawLaunch)
+        self.function = catalog.function(chosen.variant.built, self.launch, target, device)
         self._names = [parameter.name for parameter in shard.kernel.parameters]
         self._address = partial(address_of, driver=catalog.context.driver)
 
     def _choose(self, catalog: Catalog, refs: list[ShardRef], symbol: Any, file: Any) -> Shard:
-        found = [ref for ref in refs if symbol in (None, ref.name) and file in (None, ref.module)]
-        if not found:
+        matching = [ref for ref in refs if symbol in (None, ref.name) and file in (None, ref.module)]
+        if not matching:
             symbols = sorted({ref.name for ref in refs})
             by_file = file is not None and (symbol is None or symbol in symbols)
             given, names = (file, sorted(ref.module for ref in refs)) if by_file else (symbol, symbols)
             raise NoVariantError(
                 f"{self.what} has no `{given}`; {did_you_mean(str(given), names, f'it has {listing(names)}.')}"
             )
-        if len({(ref.name, ref.source) for ref in found}) > 1:
-            symbols = sorted({ref.name for ref in found})
+        if len({(ref.name, ref.source) for ref in matching}) > 1:
+            symbols = sorted({ref.name for ref in matching})
             how = f"ENTRY:SYMBOL, with one of {listing(symbols)}"
-            how = how if len(symbols) > 1 else f"file=, with one of {listing(sorted(ref.module for ref in found))}"
+            how = how if len(symbols) > 1 else f"file=, with one of {listing(sorted(ref.module for ref in matching))}"
             raise AmbiguousVariantError(f"{self.what} has several kernels. Write {how}.")
-        return catalog.shard(found[0])
+        return catalog.shard(matching[0])
 
     def pack(self, values: Sequence[Any], named: Mapping[str, Any]) -> list[bytes]:
         rest = self._names[len(values) :]
@@ -125,7 +106,7 @@ class _OnDevice:
         ]
 
     def _packed(self, code: str, name: str, value: Any) -> bytes:
-        """Metadata that is written by hand calls most things `i32`, so a value goes as what it is."""
+        """Pack a value by its Python type, since hand-written metadata declares most arguments as `i32`."""
         size = struct.calcsize(code)
         is_pointer = value is None or isinstance(value, ctypes.c_void_p)
         is_pointer = is_pointer or hasattr(value, "data_ptr") or hasattr(value, "__cuda_array_interface__")
@@ -146,15 +127,11 @@ class _OnDevice:
         raise ArgumentError(f"{self.what} takes {wanted} for `{name}`, not {repr(value)[:80]}")
 
 
-def _refs(catalog: Catalog, device: int, entry: str) -> list[ShardRef]:
-    return [ref for ref in catalog.shards_for(device) if entry in ref.entries]
-
-
 def _sizes(value: Any, what: str) -> list[int]:
     try:
         sizes = list(map(operator.index, value if isinstance(value, Sequence) else [value]))
     except TypeError:
         sizes = []
     if not 1 <= len(sizes) <= 3 or not all(0 <= size < 2**31 for size in sizes):
-        raise ArgumentError(f"{what} is one to three whole numbers, not {value!r}")
+        raise ArgumentError(f"{what} must be one to three integers, not {value!r}")
     return [*sizes, 1, 1][:3]

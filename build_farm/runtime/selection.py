@@ -5,17 +5,18 @@ from typing import Any
 
 from msgspec import Struct
 
+from build_farm.model.abi import HostLaunch, Launch, RawLaunch, TypedLaunch
 from build_farm.model.arguments import Argument, leaves, parse_type, show_argument
 from build_farm.model.errors import AmbiguousVariantError, LaunchError, NoVariantError, did_you_mean, listing
+from build_farm.model.matching import Mismatch, Observed, match
 from build_farm.model.release import Dropped, Shard, Variant
 from build_farm.model.values import Config, Value, element_of, from_float, show_config, show_value, value_key
 from build_farm.model.variants import Kernel, Origin, Specialization
-from build_farm.runtime.facts import Fact, fit, fit_all
 
 
 class Candidate(Struct, frozen=True):
     kernel: Kernel
-    # What the manifest asked for, and what serves it: the same, its fallback, or nothing.
+    # What the manifest asked for. `variant` is that, its fallback, or None if it failed to build.
     asked: Specialization
     origin: Origin
     variant: Variant | None
@@ -33,34 +34,43 @@ class Candidate(Struct, frozen=True):
         return {parameter.name: argument for parameter, argument in pairs if not parameter.constexpr}
 
 
+def launch_kind(shard: Shard) -> type[Launch]:
+    """Return how a shard's variants are launched. If none was built, infer it from one that failed."""
+    if shard.variants:
+        return type(shard.variants[0].built.launch)
+    if any(item.origin.kind == "objects" for item in shard.dropped):
+        return RawLaunch
+    return HostLaunch if any(item.specialization.program for item in shard.dropped) else TypedLaunch
+
+
 def candidates_in(shard: Shard, entry: str) -> list[Candidate]:
-    """Those that the loader can launch. A FlyDSL variant is launched by host code that only FlyDSL can run."""
-    if shard.kernel.toolchain == "flydsl":
-        return []
-    found = [
+    """Return an entry's variants in one shard, both built and dropped."""
+    candidates = [
         Candidate(shard.kernel, variant.specialization, origin, variant)
         for variant in shard.variants
         for origin in variant.origins
         if origin.entry == entry
     ]
     dropped = [item for item in shard.dropped if item.origin.entry == entry]
-    built = {c.asked.key: c.variant for c in found} if dropped else {}
-    return found + [
+    built = {c.asked.key: c.variant for c in candidates} if dropped else {}
+    return candidates + [
         Candidate(shard.kernel, d.specialization, d.origin, built.get(d.substitute.key) if d.substitute else None, d)
         for d in dropped
     ]
 
 
-def names_value(given: Any, stored: Value) -> bool:
-    """Whether a caller's Python object stands for a stored value. No Triton is at hand to ask."""
+def equals_stored(given: Any, stored: Value) -> bool:
+    """Compare a caller's Python object with a stored constant, without importing a compiler."""
     given = given.value if type(given).__name__ == "constexpr" else given
     match stored:
         case list(items) | {"list": list(items)}:
-            return isinstance(given, list | tuple) and len(given) == len(items) and all(map(names_value, given, items))
+            return (
+                isinstance(given, list | tuple) and len(given) == len(items) and all(map(equals_stored, given, items))
+            )
         case {"dtype": element} | {"torch": element}:
             return element_of(given) == element_of(element)
         case {"fields": dict(fields)} if not isinstance(given, str):
-            return all(hasattr(given, name) and names_value(getattr(given, name), v) for name, v in fields.items())
+            return all(hasattr(given, name) and equals_stored(getattr(given, name), v) for name, v in fields.items())
         case {"member": member}:
             return bool(getattr(given, "name", given) == member)
         case {"ref": str(place)}:
@@ -70,37 +80,37 @@ def names_value(given: Any, stored: Value) -> bool:
 
 
 def by_config(candidates: Sequence[Candidate], config: Mapping[str, Any], what: str) -> list[Candidate]:
-    """The variants of the one config that `config` singles out. They differ only in their arguments."""
+    """Return the variants of the one config that `config` selects. They differ only in their arguments."""
     kernel = candidates[0].kernel
     known = {*candidates[0].settings, *kernel.foreign_options, *(n for c in candidates for n in c.origin.config)}
     for name in config.keys() - known:
         remedy = did_you_mean(name, known, "name constexprs and compiler options only.")
-        raise NoVariantError(f"{what} has no constexpr or option `{name}`; {remedy}\n{_holds(candidates)}")
+        raise NoVariantError(f"{what} has no constexpr or option `{name}`; {remedy}\n{_configs(candidates)}")
     if unnamed := [name for name in candidates[0].origin.heuristics if name not in config]:
         raise AmbiguousVariantError(
             f"{what}: name {listing(unnamed)}. @heuristics would set that, and the loader runs no host code.\n"
-            f"{_holds(candidates)}"
+            f"{_configs(candidates)}"
         )
 
     def matches(candidate: Candidate) -> bool:
         sources = (candidate.settings, candidate.origin.config)
         return all(
-            any(name in source and names_value(given, source[name]) for source in sources)
+            any(name in source and equals_stored(given, source[name]) for source in sources)
             for name, given in config.items()
             if name not in kernel.foreign_options or name in sources[0]
         )
 
     chosen = list(filter(matches, candidates))
-    # A fallback counts as a config of its own only where the caller's words fit no other.
+    # A fallback is selected directly only if no other config matches.
     chosen = [candidate for candidate in chosen if not candidate.origin.fallback] or chosen
     if not chosen:
         asked = " ".join(f"{name}={given!r}" for name, given in config.items())
-        raise NoVariantError(f"{what} has no variant with {asked}.\n{_holds(candidates)}")
+        raise NoVariantError(f"{what} has no variant with {asked}.\n{_configs(candidates)}")
     settings = [candidate.settings for candidate in chosen]
     if len({value_key(item) for item in settings}) > 1:
         values = {name: list(dict.fromkeys(show_value(item[name]) for item in settings)) for name in settings[0]}
         varying = [f"{name} ({listing(shown)})" for name, shown in values.items() if len(shown) > 1]
-        raise AmbiguousVariantError(f"{what} is ambiguous: also name {' and '.join(varying)}.\n{_holds(chosen)}")
+        raise AmbiguousVariantError(f"{what} is ambiguous: also name {' and '.join(varying)}.\n{_configs(chosen)}")
     if any(candidate.origin.pre_hook for candidate in chosen):
         raise LaunchError(
             f"{what}: this @autotune config has a pre_hook, which is host code that the loader cannot run. "
@@ -109,38 +119,33 @@ def by_config(candidates: Sequence[Candidate], config: Mapping[str, Any], what: 
     return chosen
 
 
-def by_arguments(candidates: Sequence[Candidate], facts: Sequence[Fact], what: str) -> Candidate:
-    """The most specialized variant whose every assumption the arguments meet."""
-    scored = [(fit_all(list(candidate.runtime_arguments.values()), facts), candidate) for candidate in candidates]
-    fitting = [(score, candidate) for score, candidate in scored if score is not None]
-    if not fitting:
-        raise _no_fit(candidates, facts, what)
-    if len({_pointees(candidate) for _, candidate in fitting}) > 1:
-        raise AmbiguousVariantError(
-            f"{what}: a raw pointer does not say what it points to, and several variants would take it. Pass "
-            f"an object with data_ptr() and dtype.\n{_signatures([candidate for _, candidate in fitting])}"
+def by_arguments(candidates: Sequence[Candidate], call: Sequence[Observed], what: str) -> int:
+    """Return the index of the most specialized variant whose assumptions all hold for the call."""
+    ranks, reasons = {}, []
+    for at, candidate in enumerate(candidates):
+        arguments = candidate.runtime_arguments
+        rank = match(built := list(arguments.values()), call)
+        if isinstance(rank, Mismatch):
+            reasons.append(rank.reasons(list(arguments), built, call))
+        else:
+            ranks[at] = (candidate.variant is None, rank)
+    if not ranks:
+        nearest = min(reasons, key=len)
+        raise NoVariantError(
+            f"{what} has no variant for these arguments. For the nearest, {'; '.join(nearest)}.\n"
+            f"{_signatures(candidates)}"
         )
-    return max(fitting, key=lambda pair: (pair[1].variant is not None, pair[0]))[1]
+    if len({_pointees(candidates[at]) for at in ranks}) > 1:
+        raise AmbiguousVariantError(
+            f"{what}: a raw pointer has no element type, and several variants match it. Pass an object with "
+            f"data_ptr() and dtype.\n{_signatures([candidates[at] for at in ranks])}"
+        )
+    return min(ranks, key=ranks.__getitem__)
 
 
 def _pointees(candidate: Candidate) -> tuple[object, ...]:
-    found = leaves(candidate.asked.arguments)
-    return tuple((path, parse_type(leaf).element) for path, leaf in found if isinstance(leaf, str) and leaf[0] == "*")
-
-
-def _no_fit(candidates: Sequence[Candidate], facts: Sequence[Fact], what: str) -> NoVariantError:
-    def misfits(candidate: Candidate) -> list[str]:
-        return [
-            f"`{name}` is {fact}, and must be {show_argument(argument)}"
-            for (name, argument), fact in zip(candidate.runtime_arguments.items(), facts, strict=True)
-            if fit(argument, fact) is None
-        ]
-
-    fewest = min(map(misfits, candidates), key=len)
-    nearest = "; ".join(fewest)
-    return NoVariantError(
-        f"{what} has no variant for these arguments. For the nearest, {nearest}.\n{_signatures(candidates)}"
-    )
+    items = leaves(candidate.asked.arguments)
+    return tuple((path, parse_type(leaf).element) for path, leaf in items if isinstance(leaf, str) and leaf[0] == "*")
 
 
 def _signatures(candidates: Sequence[Candidate]) -> str:
@@ -149,7 +154,7 @@ def _signatures(candidates: Sequence[Candidate]) -> str:
     )
 
 
-def _holds(candidates: Sequence[Candidate]) -> str:
+def _configs(candidates: Sequence[Candidate]) -> str:
     return _indented([show_config(candidate.origin.config) or "(no config)" for candidate in candidates])
 
 

@@ -1,108 +1,105 @@
-"""Which built variant may serve a launch that a JIT has specialized, and if none, why not."""
+"""Where a miss is decided (`decide_miss`), and the errors that explain one. Every toolchain uses these."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 
-from build_farm.model.arguments import Argument, Constant, Group, parse_type, show_argument
 from build_farm.model.encoding import fingerprint, hex_of
+from build_farm.model.errors import KnownFailureError, LaunchError, MissError, StaleKernelError, WrongDeviceError
+from build_farm.model.matching import Mismatch, match
 from build_farm.model.recording import Line
-from build_farm.model.release import Dropped, Shard, Variant
-from build_farm.model.values import show_config, show_value, value_key
+from build_farm.model.release import Shard
+from build_farm.model.values import Config, show_config, show_value, value_key
 from build_farm.model.variants import Kernel, Specialization
+from build_farm.runtime.catalog import Catalog
+from build_farm.serving.session import SESSION
 
 
-class Index:
-    """A shard's variants, by config."""
+class Miss:
+    """A launch or a compile that no active release serves. `modules` are the names of its kernel's module.
 
-    def __init__(self, shard: Shard) -> None:
-        self.shard = shard
-        self._constexprs = [at for at, parameter in enumerate(shard.kernel.parameters) if parameter.constexpr]
-        self._by_config: dict[str, list[Variant]] = {}
-        for variant in shard.variants:
-            self._by_config.setdefault(self._config_key(variant.specialization), []).append(variant)
+    The recording's line and the explanation can be slow to make, so they are made only if needed.
+    """
 
-    def _config_key(self, specialization: Specialization) -> str:
-        return value_key(([specialization.arguments[at] for at in self._constexprs], specialization.options))
+    def __init__(
+        self,
+        modules: Sequence[str],
+        line: Callable[[], Line | None],
+        explain: Callable[[], LaunchError],
+        known_failure: KnownFailureError | None = None,
+    ) -> None:
+        self.line, self.explain, self.known_failure = cache(line), cache(explain), known_failure
+        self.allowed = any(map(SESSION.policy.allows, modules))
+        # Compiling a known failure could crash the process, so no policy permits it.
+        self.refused = known_failure is not None or (SESSION.policy.strict and not self.allowed)
+        # The field of `Counts` that it adds to.
+        self.counter = "allowed" if self.allowed and not self.refused else "misses"
 
-    def serving(self, wanted: Specialization) -> Iterator[tuple[int, Variant]]:
-        """Each variant that may serve, with how much less it assumes than it could: 0 is exact."""
-        for variant in self._by_config.get(self._config_key(wanted), ()):
-            if (slack := _slack_of_all(variant.specialization.arguments, wanted.arguments)) is not None:
-                yield slack, variant
-
-
-def dropped_for(shard: Shard, wanted: Specialization) -> Dropped | None:
-    """The failed variant that would have served."""
-    for item in shard.dropped:
-        built = item.specialization
-        if _slack_of_all(built.arguments, wanted.arguments) is not None and value_key(built.options) == value_key(
-            wanted.options
-        ):
-            return item
-    return None
+    def report_compiled(self) -> None:
+        """Record and log the miss. Call it once the compile has succeeded, so that no manifest gets a bad config."""
+        if SESSION.policy.record:
+            SESSION.record(self.line())
+        if SESSION.catalogs and not self.allowed:
+            SESSION.log_miss(self.line(), str(self.explain()))
 
 
-def _slack_of_all(built: Sequence[Argument], wanted: Sequence[Argument]) -> int | None:
-    slacks = list(map(_slack, built, wanted))
-    return None if len(built) != len(wanted) or None in slacks else sum(filter(None, slacks))
+def decide_miss(miss: Miss, *, count_compile: bool = True) -> None:
+    """Count a miss, and then either log it and raise, or return to permit the compile.
+
+    A caller that counts the compiled kernel's launches itself turns `count_compile` off.
+    """
+    if miss.refused or count_compile:
+        SESSION.counts.add(miss.counter)
+    if miss.refused:
+        if not miss.known_failure:
+            SESSION.log_miss(miss.line())
+        error = miss.known_failure or miss.explain()
+        raise type(error)(*error.args) from None  # A copy, since an error's traceback grows with each raise.
 
 
-def _slack(built: Argument, wanted: Argument) -> int | None:
-    if isinstance(built, Group):
-        alike = isinstance(wanted, Group) and built.fields == wanted.fields
-        return _slack_of_all(built.items, wanted.items) if alike and isinstance(wanted, Group) else None
-    if isinstance(built, Constant):
-        return 0 if value_key(built) == value_key(wanted) else None
-    if not isinstance(wanted, str):
-        # The JIT compiles in an integer that equals 1; any i32 variant can be passed it.
-        return 1 if built == "i32" and value_key(wanted) == value_key(Constant(1)) else None
-    ours, theirs = parse_type(built), parse_type(wanted)
-    hints = [(ours.aligned, theirs.aligned), (ours.size == "small", theirs.size == "small")]
-    if ours.base != theirs.base or any(assumed and not true for assumed, true in hints):
-        return None
-    return sum(true and not assumed for assumed, true in hints)
+def wrong_device(what: str, why: object) -> WrongDeviceError:
+    return WrongDeviceError(f"{what} cannot be served: {why}")
 
 
-def nearest(shards: Sequence[Shard], wanted: Specialization, *, exact: bool) -> str:
-    """Lines that name the built variant that differs least, and how it differs."""
-
-    def differences(kernel: Kernel, built: Specialization) -> list[str]:
-        triples = zip(kernel.parameters, built.arguments, wanted.arguments, strict=True)
-        found = [
-            f"`{parameter.name}` is {show_argument(theirs)}, and was built as {show_argument(ours)}"
-            for parameter, ours, theirs in triples
-            if ours is not theirs and _differs(parameter.constexpr, ours, theirs, exact)
-        ]
-        ours_set, theirs_set = kernel.options | built.options, kernel.options | wanted.options
-        return found + [
-            f"`{name}` is {show_value(theirs_set.get(name))}, and was built as {show_value(ours_set.get(name))}"
-            for name in sorted(built.options.keys() | wanted.options.keys())
-            if value_key(ours_set.get(name)) != value_key(theirs_set.get(name))
-        ]
-
-    scored = [(differences(s.kernel, v.specialization), v) for s in shards for v in s.variants]
-    if not scored:
-        return ""
-    found, variant = min(scored, key=lambda pair: len(pair[0]))
-    origin = variant.origins[0]
-    lines = [f"  nearest  {origin.entry}  {show_config(origin.config)}".rstrip()]
-    return "\n".join(lines + [f"  differs  {difference}" for difference in found]) + "\n"
+def stale_compiler(what: str, catalog: Catalog, title: str, built: str | None, installed: str) -> StaleKernelError:
+    why = f"{catalog} was built with {title} {built}, and this is {installed}"
+    return StaleKernelError(f"{what} is stale: {why}. Build with this {title}, or install that one.")
 
 
-def _differs(constexpr: bool, built: Argument, wanted: Argument, exact: bool) -> bool:
-    if built == wanted and (isinstance(built, str) or repr(built) == repr(wanted)):
-        return False
-    slack = _slack(built, wanted)
-    return slack is None or (slack > 0 and (exact or constexpr))
+def stale_source(what: str, catalog: Catalog) -> StaleKernelError:
+    why = f"its source, a helper or a value that it reads has changed since {catalog} was built"
+    return StaleKernelError(f"{what} is stale: {why}. Build again.")
 
 
-def covering_entry(line: Line) -> str:
-    """The manifest lines that would build this variant."""
+def no_variant(what: str, shards: Sequence[Shard], wanted: Specialization, line: Line, *, exact: bool) -> MissError:
+    """Name the built variant that differs least, how it differs, and the manifest entry that would cover the miss."""
+    names = " or ".join(f"`{catalog.root.name}`" for catalog in SESSION.catalogs)
+    lines = [f"{what} has no variant for this launch in {names}." if shards else f"{what} is not in {names}."]
+    if scored := [(_differences(s.kernel, v.specialization, wanted, exact), v) for s in shards for v in s.variants]:
+        differences, nearest = min(scored, key=lambda pair: len(pair[0]))
+        lines.append(f"  nearest  {nearest.origins[0].entry}  {show_config(nearest.origins[0].config)}".rstrip())
+        lines += [f"  differs  {difference}" for difference in differences]
+    remedy = "To cover it, trace its host function with a `call` entry." if line.unservable else _covering_entry(line)
+    return MissError("\n".join([*lines, remedy]))
 
-    def flow(settings: dict[str, object] | None) -> str:
+
+def _differences(kernel: Kernel, built: Specialization, wanted: Specialization, exact: bool) -> list[str]:
+    rank, names = match(built.arguments, wanted.arguments, exact=exact), [p.name for p in kernel.parameters]
+    reasons = rank.reasons(names, built.arguments, wanted.arguments) if isinstance(rank, Mismatch) else []
+    old, new = kernel.options | built.options, kernel.options | wanted.options
+    return reasons + [
+        f"`{name}` is {show_value(new.get(name))}, and was built as {show_value(old.get(name))}"
+        for name in sorted(built.options.keys() | wanted.options.keys())
+        if value_key(old.get(name)) != value_key(new.get(name))
+    ]
+
+
+def _covering_entry(line: Line) -> str:
+    def flow(settings: Config | None) -> str:
         return "{" + ", ".join(f"{name}: {json.dumps(value)}" for name, value in (settings or {}).items()) + "}"
 
     return (
+        "To cover it, add this to the manifest's kernels:\n"
         f"  - name: {line.kernel.rpartition(':')[2].strip('_')}-{hex_of(fingerprint(line))[:6]}\n"
         f"    kernel: {line.kernel}\n"
         f"    targets: [{line.target}]\n"

@@ -1,14 +1,16 @@
 """How a process serves, and the environment variables that carry that to its children."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from build_farm.model.errors import UsageError
-from build_farm.store.trust import VARIABLE, key_sources
+from build_farm.store.store import Location
+from build_farm.store.trust import VARIABLE, Keys, key_sources
 
 OnMiss: TypeAlias = Literal["error", "compile"]
 
@@ -36,12 +38,36 @@ class Policy(Struct, frozen=True):
         return bool(self.releases) and self.on_miss == "error"
 
 
+def amend(
+    policy: Policy,
+    refs: Sequence[str],
+    store: Location,
+    on_miss: str | None,
+    exact: bool | None,
+    allow: Sequence[str],
+    preload: bool | None,
+    miss_log: str | os.PathLike[str] | None,
+    trust: Keys,
+) -> Policy:
+    """Add releases to a policy, and override each setting that is not None."""
+    changes: dict[str, Any] = {
+        "releases": (*policy.releases, *(Source(ref, os.fspath(store) if store else None) for ref in refs)),
+        "on_miss": on_miss and _parse_on_miss(on_miss, "on_miss"),
+        "exact": exact,
+        "allow": tuple(dict.fromkeys([*policy.allow, *([allow] if isinstance(allow, str) else allow)])),
+        "preload": preload,
+        "miss_log": miss_log and os.path.abspath(miss_log),
+        "trust": None if trust is None else key_sources(trust),
+    }
+    return replace(policy, **{name: value for name, value in changes.items() if value is not None})
+
+
 def to_environment(policy: Policy) -> dict[str, str]:
-    def spelled(source: Source) -> str:
+    def encode(source: Source) -> str:
         return f"{source.ref}@{source.store.replace('%', '%25').replace(',', '%2C')}" if source.store else source.ref
 
     return {
-        "BUILD_FARM_RELEASE": ",".join(map(spelled, policy.releases)),
+        "BUILD_FARM_RELEASE": ",".join(map(encode, policy.releases)),
         "BUILD_FARM_ON_MISS": policy.on_miss,
         "BUILD_FARM_EXACT": str(int(policy.exact)),
         "BUILD_FARM_ALLOW": ",".join(policy.allow),
@@ -58,7 +84,7 @@ def from_environment(env: Mapping[str, str]) -> Policy:
     def flag(name: str) -> bool:
         text = env.get(name, "").strip().lower()
         if text not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
-            raise UsageError(f"{name} cannot be {env[name]!r}: set it to 1 or 0.")
+            raise UsageError(f"invalid {name} {env[name]!r}: set it to 1 or 0.")
         return text in ("1", "true", "yes", "on")
 
     def path(name: str) -> str:
@@ -67,7 +93,7 @@ def from_environment(env: Mapping[str, str]) -> Policy:
     pairs = (item.partition("@")[::2] for item in items("BUILD_FARM_RELEASE"))
     return Policy(
         tuple(Source(ref, store.replace("%2C", ",").replace("%25", "%") or None) for ref, store in pairs),
-        checked_on_miss(env.get("BUILD_FARM_ON_MISS") or "error", "BUILD_FARM_ON_MISS"),
+        _parse_on_miss(env.get("BUILD_FARM_ON_MISS") or "error", "BUILD_FARM_ON_MISS"),
         flag("BUILD_FARM_EXACT"),
         items("BUILD_FARM_ALLOW"),
         flag("BUILD_FARM_PRELOAD"),
@@ -77,7 +103,7 @@ def from_environment(env: Mapping[str, str]) -> Policy:
     )
 
 
-def checked_on_miss(text: str, what: str) -> OnMiss:
+def _parse_on_miss(text: str, what: str) -> OnMiss:
     if text not in ("error", "compile"):
-        raise UsageError(f"{what} cannot be {text!r}: it is `error` or `compile`.")
+        raise UsageError(f"invalid {what} {text!r}: use `error` or `compile`.")
     return "error" if text == "error" else "compile"

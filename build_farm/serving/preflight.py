@@ -1,6 +1,5 @@
-"""Whether this machine can serve a release. Users' modules are imported in a child, which runs this module."""
+"""Whether this machine can serve a release. Users' modules are imported in a child process."""
 
-import importlib
 import os
 import subprocess
 import sys
@@ -8,23 +7,23 @@ from collections.abc import Sequence
 
 import msgspec
 
-from build_farm.api.serve import variables
 from build_farm.model.errors import LaunchError
 from build_farm.model.results import Finding
 from build_farm.model.variants import Toolchain
 from build_farm.runtime.catalog import Catalog
+from build_farm.serving.activation import variables
 from build_farm.serving.policy import Policy, Source, from_environment
+from build_farm.serving.server import Servers
 from build_farm.serving.session import SESSION
 from build_farm.store.store import Location
-from build_farm.toolchains.common.packages import toolchain_of
 
 _IMPORT_SECONDS = 600
+# Details of a kernel's finding, for every toolchain.
+STALE = "stale: its source, a helper or a value that it reads has changed since the build"
+UNCHECKED = "it is made at run time, and is checked at its first launch"
 
 
-def preflight(
-    ref: str, *, store: Location = None, python_path: Sequence[str] = (), sources: bool = True
-) -> list[Finding]:
-    """Check every GPU, load every code object, and, if `sources`, compare the compilers and the kernels."""
+def check_machine(ref: str, store: Location, python_path: Sequence[str], sources: bool) -> list[Finding]:
     catalog = Catalog(ref, store)
     try:
         devices = range(catalog.context.driver.device_count())
@@ -43,7 +42,7 @@ def preflight(
 
 
 def _in_child(catalog: Catalog, device: int, python_path: Sequence[str], sources: bool) -> list[Finding]:
-    for ref in catalog.shards_for(device):  # Damage is an error of its own, so find it here.
+    for ref in catalog.shards_for(device):  # Verify here, so that damage raises an error instead of a finding.
         for variant in catalog.shard(ref).variants:
             catalog.code(variant.built, ref.target)
     env = dict(os.environ, PYTHONPATH=os.pathsep.join([*python_path, os.environ.get("PYTHONPATH", "")]))
@@ -51,7 +50,7 @@ def _in_child(catalog: Catalog, device: int, python_path: Sequence[str], sources
     # In memory, since a deploy job may have no folder that it can write.
     with open(os.memfd_create("findings"), "rb") as answer:
         arguments = [device, int(sources), answer.fileno()]
-        command = [sys.executable, "-m", __name__, *map(str, arguments)]
+        command = [sys.executable, "-m", "build_farm.startup.preflight_child", *map(str, arguments)]
         try:
             done = subprocess.run(
                 command, env=env, pass_fds=[answer.fileno()], capture_output=True, timeout=_IMPORT_SECONDS
@@ -61,49 +60,43 @@ def _in_child(catalog: Catalog, device: int, python_path: Sequence[str], sources
         answer.seek(0)
         if data := answer.read():
             return msgspec.json.decode(data, type=list[Finding])
-    said = done.stderr.decode(errors="replace").strip().splitlines()[-1:]
-    return [Finding("compilers and kernel sources", "mismatch", said[0] if said else f"exit code {done.returncode}")]
+    last_line = done.stderr.decode(errors="replace").strip().splitlines()[-1:]
+    return [
+        Finding(
+            "compilers and kernel sources", "mismatch", last_line[0] if last_line else f"exit code {done.returncode}"
+        )
+    ]
 
 
-def _examine(catalog: Catalog, device: int, sources: bool) -> list[Finding]:
-    refs = catalog.shards_for(device)
-    built = {toolchain.name: toolchain for toolchain in catalog.root.toolchains} if sources else {}
-    by_toolchain = {name: [ref for ref in refs if catalog.shard(ref).kernel.toolchain == name] for name in built}
-    subject = f"code objects for {refs[0].target}"
-    # First on their own: the import of each starts serving, which imports the same modules as we do below.
-    for name, module in (("triton", "triton"), ("flydsl", "flydsl.compiler")):
-        if by_toolchain.get(name):
-            importlib.import_module(module)
-    try:
-        catalog.context.driver.set_device(device)
-        findings = [
-            Finding(subject, "ok", f"{catalog.preload(device, SESSION.preload_launcher):,} verified and loaded")
-        ]
-    except LaunchError as error:
-        findings = [Finding(subject, "mismatch", str(error))]
-    if by_toolchain.get("triton"):
-        from build_farm.toolchains.triton.serve import preflight as triton_preflight
-
-        findings.append(_compared("Triton", toolchain_of("triton"), built["triton"]))
-        findings += triton_preflight.findings(by_toolchain["triton"])
-    if by_toolchain.get("flydsl"):
-        from build_farm.toolchains.flydsl.serve import preflight as flydsl_preflight
-
-        findings.append(_compared("FlyDSL", toolchain_of("flydsl", ignored="_native_digest.py"), built["flydsl"]))
-        findings += flydsl_preflight.findings(list(map(catalog.shard, by_toolchain["flydsl"])))
-    return findings
-
-
-def _compared(subject: str, ours: Toolchain, built: Toolchain) -> Finding:
-    if built == ours:
-        return Finding(subject, "ok", ours.version)
-    if built.version == ours.version:
-        return Finding(subject, "mismatch", f"both are {ours.version}, but their Python sources differ")
-    return Finding(subject, "mismatch", f"this is {ours.version}; the release was built with {built.version}")
-
-
-if __name__ == "__main__":
+def run_child(servers: Servers) -> None:
+    """Load the code objects for one device, run each toolchain's checks, and write the findings for the parent."""
     device, sources, descriptor = map(int, sys.argv[1:])
     # From the environment, since a store's URL may hold a password, and anyone can read a command line.
     (source,) = from_environment(os.environ).releases
-    os.write(descriptor, msgspec.json.encode(_examine(Catalog(source.ref, source.store), device, bool(sources))))
+    catalog = Catalog(source.ref, source.store)
+    shards = list(map(catalog.shard, catalog.shards_for(device)))
+    subject, SESSION.servers = f"code objects for {shards[0].target}", servers
+    try:
+        catalog.context.driver.set_device(device)
+        loaded = catalog.preload(device, SESSION.load_host if sources else None)
+        findings = [Finding(subject, "ok", f"{loaded:,} verified and loaded")]
+    except LaunchError as error:
+        findings = [Finding(subject, "mismatch", str(error))]
+    used = {shard.kernel.toolchain for shard in shards} if sources else set()
+    findings += [
+        Finding(name, "mismatch", "unknown toolchain; upgrade build-farm") for name in sorted(used - {*servers})
+    ]
+    for name, server in servers.items():
+        if server and name in used:
+            findings += server.preflight(catalog, [shard for shard in shards if shard.kernel.toolchain == name])
+    os.write(descriptor, msgspec.json.encode(findings))
+
+
+def compare_compiler(title: str, installed: Toolchain, version: str, catalog: Catalog) -> Finding:
+    """`version` is what the imported compiler reports, which is what a launch compares."""
+    built = next(toolchain for toolchain in catalog.root.toolchains if toolchain.name == installed.name)
+    if built.version != version:
+        return Finding(title, "mismatch", f"this is {version}; the release was built with {built.version}")
+    if built.sources != installed.sources:
+        return Finding(title, "mismatch", f"both are {version}, but their Python sources differ")
+    return Finding(title, "ok", version)

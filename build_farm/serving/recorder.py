@@ -1,6 +1,5 @@
-"""Adding to a recording, from many processes. The file is whole and sorted at every instant."""
+"""Adding to a recording, from many processes. The file is always complete and sorted."""
 
-import codecs
 import contextlib
 import fcntl
 import os
@@ -9,47 +8,50 @@ from typing import BinaryIO
 
 import msgspec
 
+from build_farm.model.atomic import write_atomically
 from build_farm.model.recording import Line
 
 
 def add_line(path: str, line: Line) -> None:
-    text = str(line).encode()
-    # A stream such as /dev/stderr, or somebody's log, must not be sorted and replaced.
+    text = str(line)
+    # A stream such as /dev/stderr, or an unrelated log, must not be sorted and replaced.
     if path.startswith(("/dev/std", "/dev/fd/", "/proc/")) or not is_recording(path):
-        with open(path, "ab") as stream:
-            stream.write(text + b"\n")
+        with open(path, "a") as stream:
+            stream.write(f"{text}\n")
         return
     path = os.path.realpath(path)
     with _locked(path) as file:
-        lines = set(filter(None, map(bytes.strip, file.read().splitlines())))
+        lines = set(_lines(file))
         if text in lines:
             return
         if line.winner is not None:
-            start = text[: text.index(b'"winner"')]
+            start = text[: text.index('"winner"')]
             lines = {old for old in lines if not old.startswith(start)}
-        # The lock makes this name ours, and a kill leaves at most this one file behind.
-        with open(f"{path}.new", "wb") as new:
-            new.writelines(item + b"\n" for item in sorted({*lines, text}))
-        os.chmod(f"{path}.new", os.fstat(file.fileno()).st_mode)
-        os.replace(f"{path}.new", path)
+        data = "".join(f"{item}\n" for item in sorted({*lines, text})).encode(errors="surrogateescape")
+        # The lock protects the temporary name, so a kill leaves at most one file behind.
+        write_atomically(path, data, mode=os.fstat(file.fileno()).st_mode, temporary=f"{path}.new")
 
 
 def is_recording(path: str) -> bool:
-    """True also for a file that is empty or absent."""
+    """Return whether a file is a recording, is empty, or does not exist."""
     if not os.path.isfile(path):
         return not os.path.exists(path)
     with open(path, "rb") as file:
-        lines = [line for raw in file if (line := raw.strip().removeprefix(codecs.BOM_UTF8))]
-    ours = [line.startswith(b'{"format"') for line in lines if not line.startswith(b"#")]
-    return all(ours) and (bool(ours) or not lines)
+        lines = _lines(file)
+    valid = [line.startswith('{"format"') for line in lines if not line.startswith("#")]
+    return all(valid) and (bool(valid) or not lines)
 
 
 def read_lines(path: str) -> Iterator[Line]:
-    """Those that can be read. A build reports the others."""
+    """Yield the valid lines. A build reports the others."""
     with open(path, "rb") as file:
-        for raw in file:
+        for text in _lines(file):
             with contextlib.suppress(msgspec.DecodeError, UnicodeError):
-                yield msgspec.json.decode(raw, type=Line)
+                yield msgspec.json.decode(text, type=Line)
+
+
+def _lines(file: BinaryIO) -> list[str]:
+    return [line for raw in file if (line := raw.decode("utf-8-sig", "surrogateescape").strip())]
 
 
 @contextlib.contextmanager
@@ -58,7 +60,7 @@ def _locked(path: str) -> Iterator[BinaryIO]:
         with open(path, "a+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             try:
-                # The writer before us has replaced the file that we waited on.
+                # The previous writer may have replaced the file while we waited for the lock.
                 if os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
                     file.seek(0)
                     yield file

@@ -8,21 +8,20 @@ from collections.abc import Sequence
 
 import msgspec
 
-from build_farm.api.serve import variables
 from build_farm.model.errors import UsageError
 from build_farm.model.results import Recorded
+from build_farm.serving.activation import variables
 from build_farm.serving.policy import from_environment
 from build_farm.serving.recorder import is_recording, read_lines
 
 
-def record(command: Sequence[str], to: str | os.PathLike[str]) -> Recorded:
-    """Run `command`, and add each variant and autotune winner that it and its children use to the file `to`."""
+def record_command(command: Sequence[str], to: str | os.PathLike[str]) -> Recorded:
     path = os.path.abspath(to)
     try:
         open(path, "ab").close()
     except OSError as error:
         raise UsageError(f"cannot write {to}: {error.strerror}. Name a file in a folder that exists.") from None
-    # A mistyped --to must not sort somebody's source file.
+    # A mistyped --to must not overwrite an unrelated file.
     if not is_recording(path):
         raise UsageError(f"{to} is not a recording. Name a new file, or a recording to add to.")
     policy = msgspec.structs.replace(from_environment(os.environ), record=path)
@@ -37,16 +36,16 @@ def record(command: Sequence[str], to: str | os.PathLike[str]) -> Recorded:
 
 
 def _wait(process: "subprocess.Popen[bytes]") -> int:
-    """A server is stopped by a signal. Pass it on, and let the server end in its own way."""
+    """Wait for the process, and forward stop signals to it so that it can shut down cleanly."""
     if threading.current_thread() is not threading.main_thread():
         return process.wait()
 
-    def pass_on(number: int, _: object) -> None:
+    def forward(number: int, _: object) -> None:
         # A terminal sends Ctrl-C to the whole foreground group, so the server has that one already.
         if number != signal.SIGINT or not _in_foreground():
             process.send_signal(number)
 
-    before = {number: signal.signal(number, pass_on) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+    before = {number: signal.signal(number, forward) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
     try:
         return process.wait()
     finally:

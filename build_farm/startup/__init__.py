@@ -1,10 +1,11 @@
 """Imported at Python's start where the environment names a release or a recording.
 
 build_farm.pth does that for an installed build-farm; `sitecustomize`, which `activate` and `run` put on
-PYTHONPATH, does it for every other. Nothing happens until the program imports Triton or FlyDSL.
+PYTHONPATH, does it for every other. Nothing happens until the program imports a compiler.
 """
 
 from build_farm.toolchains.common.import_hooks import when_imported
+from build_farm.toolchains.registry import TOOLCHAINS
 
 
 def _activate() -> None:
@@ -13,5 +14,6 @@ def _activate() -> None:
     activate_from_environment()
 
 
-when_imported("triton", _activate)
-when_imported("flydsl", _activate)
+for _spec in TOOLCHAINS.values():
+    if _spec.packages:
+        when_imported(_spec.packages[0], _activate)

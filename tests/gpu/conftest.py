@@ -16,7 +16,8 @@ MANIFESTS = [REPOSITORY / "manifests", REPOSITORY / "tests/support", REPOSITORY 
 
 @pytest.fixture(scope="session", autouse=True)
 def torch():
-    torch = pytest.importorskip("torch")
+    import torch
+
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs an sm_90 GPU")
     return torch

@@ -1,6 +1,7 @@
 """The loader's results are bit for bit those of Triton's JIT."""
 
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 
 import pytest
 
@@ -112,8 +113,8 @@ def test_host_memory_is_refused_unless_it_is_pinned(torch, launches):
     assert out.sum() == 1024
 
 
+@pytest.mark.skipif(not find_spec("cupy"), reason="needs a GPU and CuPy")
 def test_cupy_arrays_and_raw_pointers_need_neither_torch_nor_triton(project, gpu_store):
-    pytest.importorskip("cupy")
     script = """
         import sys, cupy, numpy, build_farm
         copy = build_farm.open_release("launches:gpu", sys.argv[1]).kernel("copy", launch_cooperative_grid=False)

@@ -3,9 +3,9 @@
 import pytest
 
 import build_farm
+from tests.support import example_op_calls as examples
 
 pytestmark = pytest.mark.gpu
-examples = pytest.importorskip("tests.support.example_op_calls")
 
 FORMS = [form for form in examples.FORMS if form != "a4w4"]
 GUARD = 4096
@@ -111,7 +111,7 @@ def test_both_forms_are_captured_and_replayed(torch, release, registered):
     assert torch.equal(out, made)
 
 
-def test_the_loaders_shortcut_launches_an_ops_variant_as_the_op_does(torch, release):
+def test_the_loaders_fast_path_launches_an_ops_variant_as_the_op_does(torch, release):
     name, inputs, dtype, expected = examples.example("a16w16-bf16", 37, "cuda")
     (M, N), K = expected.shape, inputs["x"].shape[1]
     kernel = release.kernel(name, BLOCK_M=16)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 import build_farm
 from build_farm.runtime.launcher import Launcher
@@ -112,7 +113,6 @@ def test_the_most_specialized_variant_that_the_arguments_meet_is_launched(librar
 
 
 def test_torch_tensors_are_judged_by_their_address_and_their_whole_storage(library, release, hip):
-    torch = pytest.importorskip("torch")
     small, huge = torch.zeros(64), torch.empty(2**29 + 4)
     for x, expected in [(small, "*fp32:16:small"), (small[1:], "*fp32:large"), (huge[:8], "*fp32:16:large")]:
         release.kernel("scale")[(1,)](x, 17)
@@ -122,8 +122,7 @@ def test_torch_tensors_are_judged_by_their_address_and_their_whole_storage(libra
 
 @pytest.fixture
 def on_gpu(monkeypatch):
-    """torch, with tensors that say they are on the GPU, as those must that a shortcut takes."""
-    torch = pytest.importorskip("torch")
+    """torch, with tensors that claim to be on the GPU, which a fast path requires."""
     monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda tensor: not hasattr(tensor, "on_host")), raising=False)
     monkeypatch.setenv("STAND_IN_NO_HOST_MEMORY", "1")
     return torch
@@ -139,7 +138,7 @@ def outcome(kernel, hip, grid, *arguments, **named):
     return hip.launches()[before:]
 
 
-def test_a_call_that_has_come_often_changes_nothing_for_any_other(library, hip, on_gpu, monkeypatch):
+def test_a_fast_path_changes_nothing_for_any_other_call(library, hip, on_gpu, monkeypatch):
     x, huge, host = on_gpu.zeros(64), on_gpu.empty(2**29 + 4)[:8], on_gpu.zeros(64)
     host.on_host = True
     tensors = [x, x[4:], x[1:], huge, x.half(), host, on_gpu.nn.Parameter(x), 0x7F0000000000, None]
@@ -158,13 +157,13 @@ def test_a_call_that_has_come_often_changes_nothing_for_any_other(library, hip, 
         kernel = fresh()
         first = [outcome(kernel, hip, grid, *arguments) for _ in range(2)]
         with monkeypatch.context() as patched:
-            patched.setattr(Launcher, "__call__", None)  # The general way now fails, so this must go round it.
+            patched.setattr(Launcher, "__call__", None)  # The general path now fails, so this must bypass it.
             assert first == [outcome(kernel, hip, grid, *arguments)] * 2
         (hip.folder / "calls").unlink()
         assert [outcome(kernel, hip, grid, *arguments, **named) for grid, arguments, named in calls] == expected
 
 
-def test_floats_bools_and_none_that_have_come_often_change_nothing_either(library, hip, on_gpu):
+def test_fast_paths_for_floats_bools_and_none_change_nothing_either(library, hip, on_gpu):
     x = on_gpu.zeros(4)
     calls = [(x, value, True, None) for value in (0.5, 2.0, 2, -0.0, 1e300, float("nan"), None)]
     calls += [(x[1:], 0.5, False, None), (x, 0.5, 1, None), (x, 0.5, True, x)]
@@ -176,7 +175,7 @@ def test_floats_bools_and_none_that_have_come_often_change_nothing_either(librar
     assert expected[0][0]["digest"] != expected[1][0]["digest"]
 
 
-def test_a_call_that_has_come_often_follows_the_current_device(release, hip, hip_library, on_gpu, monkeypatch):
+def test_a_fast_path_follows_the_current_device(release, hip, hip_library, on_gpu, monkeypatch):
     monkeypatch.setenv("STAND_IN_ARCH", "gfx942,gfx942")
     launch, x = release.kernel("small")[(1,)], on_gpu.zeros(4)
     for device in (1, 1, 1, 0, 0, 0, 1, 0):
@@ -186,7 +185,6 @@ def test_a_call_that_has_come_often_follows_the_current_device(release, hip, hip
 
 
 def test_a_tensor_that_the_gpu_cannot_reach_is_refused(release, hip, monkeypatch):
-    torch = pytest.importorskip("torch")
     monkeypatch.setenv("STAND_IN_NO_HOST_MEMORY", "1")
     with pytest.raises(build_farm.ArgumentError, match="on cpu cannot be reached"):
         release.kernel("scale")[(1,)](torch.zeros(4), 4)
@@ -196,12 +194,12 @@ def test_a_tensor_that_the_gpu_cannot_reach_is_refused(release, hip, monkeypatch
 @pytest.mark.parametrize(
     ("x", "n", "said"),
     [
-        (Tensor(size=2**31), 5, "`x` is *fp32:16:large, and must be *fp32:16:small"),
-        (0x10000, 5, "must be *fp32:16:small"),
+        (Tensor(size=2**31), 5, "`x` is *fp32:16:large, and was built as *fp32:16:small"),
+        (0x10000, 5, "was built as *fp32:16:small"),
         (Tensor(address=4), 5, "`x` is *fp32:small"),
         (Tensor("float16"), 5, "`x` is *fp16"),
         (None, 5, "`x` is None"),
-        (Tensor(), 2**31, "`n` is 2147483648, and must be i32"),
+        (Tensor(), 2**31, "`n` is 2147483648, and was built as i32"),
         (Tensor(), 5.0, "`n` is 5.0"),
     ],
 )
@@ -276,7 +274,7 @@ def test_grids_keywords_and_streams(release, hip):
         ((1,), (Tensor(), 5), {"stream": "main"}),
     ],
 )
-def test_a_senseless_launch_is_refused(release, hip, grid, arguments, named):
+def test_an_invalid_launch_is_refused(release, hip, grid, arguments, named):
     with pytest.raises(build_farm.ArgumentError):
         release.kernel("small")[grid](*arguments, **named)
     assert not hip.launches()
@@ -288,7 +286,6 @@ def test_a_launch_that_the_driver_refuses_raises(release, hip):
 
 
 def test_torchs_current_stream_is_used_once_torch_uses_the_gpu(release, hip, monkeypatch):
-    torch = pytest.importorskip("torch")
     release.kernel("small")[(1,)](Tensor(), 5)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)

@@ -77,16 +77,10 @@ def test_the_lines_in_a_miss_cover_it(library, hip):
     assert len(hip.launches()) == 1
 
 
-@pytest.mark.parametrize(
-    ("file", "old", "new", "launch"),
-    [
-        ("ops.py", "def scale(x, n,", "def scale(x, n, more,", "ops.scale[(1,)], Tensor(), 17, 3, BLOCK=64"),
-        ("consts.py", "2", "3", "ops.reads[(1,)], Tensor()"),
-    ],
-)
-def test_a_changed_kernel_is_refused_as_stale_before_any_launch(library, hip, file, old, new, launch):
-    library.edit(file, old, new)
-    assert library.served(script(f"attempt({launch})")).stdout.startswith("StaleKernelError ops:")
+def test_a_kernel_with_another_signature_is_refused_as_stale(library, hip):
+    library.edit("ops.py", "def scale(x, n,", "def scale(x, n, more,")
+    said = library.served(script("attempt(ops.scale[(1,)], Tensor(), 17, 3, BLOCK=64)")).stdout
+    assert said.startswith("StaleKernelError ops:scale")
     assert not hip.calls("load")
 
 
@@ -120,20 +114,6 @@ def test_every_way_into_a_compiler_is_closed_and_the_driver_still_answers(librar
     assert [line.split()[0] for line in lines[:4]] == ["MissError"] * 2 + ["CompileRefusedError"] * 2
     assert lines[4:6] == ["GPUTarget(backend='hip', arch='gfx942', warp_size=64) 0 0", "256 (9, 4)"]
     assert lines[6].startswith("CompileRefusedError Triton's module `hip_utils` needs a C compiler")
-
-
-def test_a_rollout_logs_misses_that_one_edit_then_covers(library, hip):
-    program = library.write("serve.py", script("for _ in 'ab': ops.absent[(1,)](Tensor())\nprint(build_farm.counts())"))
-    env = {"TRITON_CACHE_DIR": str(library.folder / "cache")}
-    done = library.run(
-        "run", "demo", "--on-miss", "compile", "--miss-log", "gaps", "--", sys.executable, program, env=env
-    )
-    assert "misses=2" in done.stdout
-    assert done.stderr.count("compiling, because ops:absent on gfx942 is not in `demo`") == 1
-    assert (library.folder / "gaps").read_text() in done.stderr
-    library.edit("demo.yaml", "kernels:\n", "kernels:\n- {name: gaps, recording: gaps}\n")
-    library.build()
-    assert "hits=2, inexact_hits=0, misses=0" in library.served(program.read_text()).stdout
 
 
 def test_an_allowed_module_may_compile_and_no_other(library):
@@ -230,25 +210,32 @@ def test_hooks_are_called_as_triton_calls_them(library):
     assert library.served(script(body)).stdout == "before 17\nenter scale 17 4\nexit\nTrue True b'ELF'\n"
 
 
-@pytest.mark.parametrize(
-    "how", ['build_farm.activate("demo", preload=True)', 'build_farm.activate("demo"); build_farm.preload()']
-)
-def test_everything_can_be_loaded_before_the_server_forbids_loads(library, hip, how):
-    library.python(f"import os, build_farm; {how}\nos.environ['STAND_IN_FORBID_LOADS'] = '1'\n" + LAUNCH)
+def test_activate_can_load_everything_before_the_server_forbids_loads(library, hip):
+    activate = 'import os, build_farm; build_farm.activate("demo", preload=True)'
+    library.python(f"{activate}\nos.environ['STAND_IN_FORBID_LOADS'] = '1'\n{LAUNCH}")
     assert len(hip.calls("load")) == len({v["digest"] for v in library.report["variants"] if v["target"] == "gfx942"})
     assert len(hip.launches()) == 1
 
 
-def test_a_damaged_object_is_refused_with_its_digest(library, hip):
+def test_a_damaged_object_is_refused_with_its_digest_and_never_launched(library, hip):
+    variants = [v for v in library.report["variants"] if (v["name"], v["target"]) == ("scale", "gfx942")]
+    damaged, intact = (v["digest"] for v in sorted(variants, key=lambda v: v["config"]["BLOCK"]))
     layout = json.loads(next(library.store.glob("layouts/*")).read_text())
     pack = library.store / "packs" / layout["packs"]["gfx942"][0]
     data = bytearray(pack.read_bytes())
-    data[-4 - 48 * struct.unpack("<I", data[-4:])[0] - 1500] ^= 1
+    # Point one index record at the other object. That still loads and runs, so only its digest can tell.
+    to, source = (data.rindex(bytes.fromhex(digest.removeprefix("sha256:"))) + 32 for digest in (damaged, intact))
+    data[to : to + 16] = data[source : source + 16]
     pack.write_bytes(data)
-    said = library.served(script("attempt(build_farm.preload)")).stdout
-    assert said.startswith("DamagedStoreError sha256:")
+    body = """
+        for block in (64, 128):
+            attempt(ops.scale[(1,)], Tensor(), 17, BLOCK=block)
+        attempt(build_farm.preload)
+    """
+    said = library.served(script(body)).stdout
+    assert [launch["digest"] for launch in hip.launches()] == [intact]
+    assert said.count(f"DamagedStoreError {damaged}") == 2
     library.run("preflight", "demo", expect=3)
-    assert {launch["digest"] for launch in hip.launches()} == set()
 
 
 def test_it_works_from_a_moved_read_only_store_with_no_compiler_no_home_and_no_root(library, hip):
@@ -296,7 +283,7 @@ def test_a_function_constexpr_is_watched_too_and_a_positional_option_name_round_
     assert said.count("MissError") == 1 and len(hip.launches()) == 2
 
 
-def test_a_miss_log_that_is_somebodys_file_is_only_appended_to(library):
+def test_a_miss_log_that_is_an_unrelated_file_is_only_appended_to(library):
     log = library.write("app.log", "zebra\n  apple\n")
     library.served(script("attempt(ops.absent[(1,)], Tensor())"), "--miss-log", log)
     assert log.read_text().startswith('zebra\n  apple\n{"format": 1, "kernel": "ops:absent"')

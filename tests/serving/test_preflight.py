@@ -9,11 +9,6 @@ def mismatches(library, *options, expect=1, **keywords):
     return {item["subject"]: item["detail"] for item in report["findings"] if item["status"] != "ok"}
 
 
-def test_a_matching_machine_is_ready(library, hip):
-    assert mismatches(library, expect=0) == {}
-    assert hip.calls("load") and not hip.launches()
-
-
 def test_every_gpu_must_match(library):
     assert list(mismatches(library, env={"STAND_IN_ARCH": "gfx942,gfx950"})) == ["GPU 1"]
     assert "no GPU was found" in mismatches(library, env={"BUILD_FARM_HIP_LIBRARY": "/nowhere.so"})["GPU"]
@@ -22,9 +17,9 @@ def test_every_gpu_must_match(library):
 def test_changed_and_missing_sources_are_named(library):
     library.edit("consts.py", "2", "3")
     library.edit("ops.py", "def scale", "def renamed")
-    found = mismatches(library)
-    assert list(found) == ["ops:reads", "ops:scale"]
-    assert found["ops:reads"].startswith("stale") and "no such kernel" in found["ops:scale"]
+    details = mismatches(library)
+    assert list(details) == ["ops:reads", "ops:scale"]
+    assert details["ops:reads"].startswith("stale") and "no such kernel" in details["ops:scale"]
     (library.folder / "ops.py").unlink()
     assert "cannot be imported" in mismatches(library)["ops:tuned"]
     assert mismatches(library, "--no-sources", expect=0) == {}

@@ -1,4 +1,4 @@
-"""From a checked call to its variant, grid and numbers. Both forms of an op come through here."""
+"""Selecting the variant for an op's validated call."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +12,7 @@ from build_farm.model.values import value_key
 def dispatch(
     op: Op, target: str, sizes: Mapping[str, int], choices: Choices, large: bool
 ) -> tuple[Case, dict[str, Any]]:
-    """The case, and all that the op's expressions may read."""
+    """Return the case that serves a call, and the variables for the op's expressions."""
     for bucket in op.buckets:
         if not all(
             first <= sizes[n] and (last is None or sizes[n] <= last) for n, (first, last) in bucket.bounds.items()

@@ -1,4 +1,4 @@
-"""An op as its caller sees it."""
+"""The callable that `release.op(name)` returns."""
 
 from functools import cached_property
 from typing import Any
@@ -10,8 +10,8 @@ from build_farm.model.targets import target_name
 from build_farm.runtime.catalog import Catalog
 from build_farm.runtime.ops.prepared import OpOnDevice, Prepared
 
-# A server meets few shapes again and again. One that meets more starts afresh.
-_MOST_PREPARED = 16_384
+# The cache of prepared calls is cleared when it reaches this size.
+_MAX_PREPARED = 16_384
 
 
 class Op:
@@ -32,17 +32,17 @@ class Op:
 
     @property
     def contract(self) -> ops.Contract:
-        """In a store that holds none of the op's targets, asking for it says why the GPU cannot run the op."""
+        """The op's contract. If the store holds none of its targets, raises why this GPU cannot run it."""
         return self._contract or self._on(self._catalog.context.device()).op.contract
 
     @property
     def target(self) -> str:
-        """That of the current device. Raises UnsupportedTargetError if the op does not list it."""
+        """The current device's target. Raises UnsupportedTargetError if the op does not list it."""
         return self._on(self._catalog.context.device()).shard.target
 
     @cached_property
     def _signature(self) -> tuple[list[str], int, list[int]]:
-        """The arguments' names, how many of them may go by position, and which are tensors."""
+        """The arguments' names, how many may be positional, and which are tensors."""
         contract = self.contract
         names = [*contract.inputs, *contract.outputs]
         return names, len(contract.inputs), [at for at, name in enumerate(names) if name in contract.tensors]
@@ -55,7 +55,7 @@ class Op:
         device = self._catalog.context.device()
         try:
             if named or len(arguments) > positional:
-                raise self._misnamed(len(arguments), named)
+                raise self._binding_error(len(arguments), named)
             try:
                 described = [
                     None if (it := values[at]) is None else (it.shape, it.stride(), it.dtype, it.device)
@@ -68,7 +68,7 @@ class Op:
         except ArgumentError as error:
             raise ArgumentError(f"{self.name}: {error}") from None
 
-    def _misnamed(self, count: int, named: dict[str, Any]) -> ArgumentError:
+    def _binding_error(self, count: int, named: dict[str, Any]) -> ArgumentError:
         contract = self.contract
         usage = f"it takes ({', '.join([*contract.inputs, '*', *contract.outputs, 'dtype'])})"
         if count > len(contract.inputs):
@@ -78,17 +78,17 @@ class Op:
         return ArgumentError(f"`{name}` cannot be passed; {why}")
 
     def _prepare(self, key: object, device: int, values: list[Any], dtype: Any) -> Prepared:
-        here = self._on(device)
-        contract = here.op.contract
+        on_device = self._on(device)
+        contract = on_device.op.contract
         given = {name: value for name, value in zip(self._signature[0], values, strict=True) if value is not None}
         required = [name for name in contract.inputs if not getattr(contract.tensors.get(name), "optional", False)]
         required += contract.outputs if given.keys() & contract.outputs else []
         if missing := [f"`{name}`" for name in required if name not in given]:
             raise ArgumentError(f"{listing(missing)} must be given")
         tensors = {name: value for name, value in given.items() if name in contract.tensors}
-        if len(self._prepared) >= _MOST_PREPARED:
+        if len(self._prepared) >= _MAX_PREPARED:
             self._prepared = {}
-        return self._prepared.setdefault(key, Prepared(here, tensors, dtype))
+        return self._prepared.setdefault(key, Prepared(on_device, tensors, dtype))
 
     def _on(self, device: int) -> OpOnDevice:
         if device not in self._devices:
@@ -107,7 +107,7 @@ class Op:
         shard = self._catalog.shard(ref)
         if self.name not in shard.ops:
             raise NoVariantError(
-                f"`{self.name}` is no op of {self._catalog}: it is an entry of `kernels`, or the build was narrowed to "
-                "some of its variants. Launch it with release.kernel()."
+                f"`{self.name}` is not an op of {self._catalog}: it is an entry of `kernels`, or the build was "
+                "narrowed to some of its variants. Launch it with release.kernel()."
             )
         return shard, shard.ops[self.name]

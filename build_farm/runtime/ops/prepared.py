@@ -1,4 +1,4 @@
-"""All of a call that follows from its tensors' shapes, strides, dtypes and devices, worked out once."""
+"""The part of an op's call that depends only on shapes, strides, dtypes and devices, and so can be cached."""
 
 import sys
 from collections.abc import Sequence
@@ -28,12 +28,12 @@ class OpOnDevice:
 
 
 class Prepared:
-    """`values` are a call's inputs and then its outputs, with None for each that is not given."""
+    """A validated call, with its variant and grid. `values` are the inputs, then the outputs; None if absent."""
 
-    def __init__(self, here: OpOnDevice, given: Given, dtype: object) -> None:
-        op, contract, target = here.op, here.op.contract, here.shard.target
-        self._context, self._device, self._names = here.context, here.device, here.names
-        self._is_on_host = _is_on_host(given, here.device)
+    def __init__(self, on_device: OpOnDevice, given: Given, dtype: object) -> None:
+        op, contract, target = on_device.op, on_device.op.contract, on_device.shard.target
+        self._context, self._device, self._names = on_device.context, on_device.device, on_device.names
+        self._is_on_host = _is_on_host(given, on_device.device)
         choices = checked_choices(contract, given, dtype, target)
         sizes = checked_sizes(contract, given)
 
@@ -42,14 +42,14 @@ class Prepared:
             if choices.get(name, True):
                 count = elements_spanned(evaluated(tensor.shape, sizes), evaluated(tensor.strides, sizes))
                 spans[name] = count * element_bytes(_element(contract, name, choices, target))
-        # What counts is a tensor's own span, and not its storage's, so a buffer from a pool takes the same variant.
+        # Use each tensor's span, not its storage's, so that a buffer from a pool takes the same variant.
         large = backend_of(target) == "hip" and max(spans.values()) > SMALL_BYTES
         case, variables = dispatch(op, target, sizes, choices, large)
 
         place = self._names.index
         self._masks = [(place(n), 0 if contract.tensors[n].unaligned else ALIGNMENT - 1, spans[n]) for n in spans]
         self._scalars = [place(name) for name in contract.inputs if name not in contract.tensors]
-        self._apart = [
+        self._disjoint = [
             (place(a), spans[a], place(b), spans[b])
             for a, b in combinations(sorted((name for name in given if spans[name]), key=place, reverse=True), 2)
             if contract.tensors[a].written
@@ -61,13 +61,13 @@ class Prepared:
         self._numbers = evaluated(list(numbers.values()), variables)
         positions = {name: place(text) for name, text in op.passed.items() if name not in numbers}
         positions |= {name: len(self._names) + at for at, name in enumerate(numbers)}
-        launcher = here.launcher(case.variant)
+        launcher = on_device.launcher(case.variant)
         self._launch = launcher.on_grid(*(*evaluated(op.grid, variables), 1, 1)[:3])
         # An op passes two tensors at least, so this gives a tuple.
-        self._slots = itemgetter(*(positions[here.shard.kernel.parameters[at].name] for at in launcher.parameters))
+        self._slots = itemgetter(*(positions[on_device.shard.kernel.parameters[at].name] for at in launcher.parameters))
 
     def call(self, values: list[Any]) -> Any:
-        """Check what differs from call to call, and launch. It returns what it has allocated."""
+        """Check what differs from call to call, and launch. Return the outputs that it allocated."""
         made = len(self._to_allocate)
         for at, (shape, dtype) in enumerate(self._to_allocate, -made):
             values[at] = values[self._like].new_empty(size=shape, dtype=dtype)
@@ -77,7 +77,7 @@ class Prepared:
             if span and (address & mask or not address):
                 raise ArgumentError(f"`{self._names[at]}` starts at {address:#x}, and must be aligned to 16 bytes")
             passed[at] = address
-        for out, out_span, other, other_span in self._apart:
+        for out, out_span, other, other_span in self._disjoint:
             if -out_span < passed[out] - passed[other] < other_span:
                 raise ArgumentError(f"`{self._names[out]}` overlaps `{self._names[other]}`; give it memory of its own")
         for at in self._scalars:
@@ -90,7 +90,7 @@ class Prepared:
 def outputs_of(
     contract: Contract, sizes: dict[str, Any], choices: Choices, target: str
 ) -> list[tuple[Sequence[Any], Any]]:
-    """The shape and the torch dtype of each output. Whoever has passed a tensor has imported torch."""
+    """Return the shape and the torch dtype of each output."""
     torch = sys.modules.get("torch")
     if torch is None:
         raise ArgumentError(f"only torch can allocate the result; pass `{contract.outputs[0]}=`")
@@ -109,7 +109,7 @@ def _element(contract: Contract, name: str, choices: Choices, target: str) -> st
 
 
 def _is_on_host(given: Given, device: int) -> bool:
-    """Host memory will do if the driver can reach it, which it is asked at each call."""
+    """Check that the tensors share a device, and return whether it is the host, whose memory may be pinned."""
     first, where = next((name, tensor.device) for name, tensor in given.items())
     for name, tensor in given.items():
         if tensor.device != where:

@@ -2,19 +2,18 @@
 
 from typing import Any
 
+import torch
+
 from build_farm.model.errors import UsageError
 from build_farm.model.ops import Contract
-from build_farm.runtime.ops import Op
+from build_farm.runtime.ops.op import Op
 from build_farm.runtime.ops.prepared import outputs_of
 from build_farm.runtime.ops.validation import checked_choices, infer_sizes
 
 
-def register_op(op: Op, namespace: str = "build_farm") -> tuple[Any, Any]:
-    """Define `torch.ops.NAMESPACE.NAME`, which allocates, and `NAME_out`, which writes in place. Return both."""
-    import torch
-
+def define_custom_ops(op: Op, namespace: str) -> tuple[Any, Any]:
     if not (namespace.isidentifier() and namespace.isascii()):
-        raise UsageError(f"{namespace!r} cannot be a namespace of torch.ops: use letters, digits and `_`.")
+        raise UsageError(f"invalid torch.ops namespace {namespace!r}: use letters, digits and `_`.")
     contract = op.contract
     optional = [name for name in contract.inputs if name in contract.tensors and contract.tensors[name].optional]
     required = [name for name in contract.inputs if name not in optional]
@@ -29,7 +28,7 @@ def register_op(op: Op, namespace: str = "build_farm") -> tuple[Any, Any]:
         op(**dict(zip(out_names, values, strict=False)), **named)
 
     def fake(*values: Any, **named: Any) -> Any:
-        """It only tells the result's shape. Comparing sizes is left to the real call, so it adds no guards."""
+        """Compute the result's shape. Only the real call compares sizes, so that this adds no guards."""
         named |= zip(names, values, strict=False)
         given = {name: named[name] for name in contract.tensors if named.get(name) is not None}
         choices = checked_choices(contract, given, named.get("dtype"), None)

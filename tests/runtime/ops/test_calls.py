@@ -3,12 +3,11 @@
 import struct
 
 import pytest
+import torch
 
 import build_farm
 from tests.support.project import REPOSITORY, Project
 from tests.support.sample_op import write_sample
-
-torch = pytest.importorskip("torch")
 
 # It takes x transposed, writes two tensors, has no table, and on AMD may span over 2 GiB.
 SPLIT = """\
@@ -166,10 +165,10 @@ def test_a_target_that_the_op_does_not_list_is_not_implemented(release, monkeypa
         release.op("affine")(**inputs())
 
 
-def test_what_is_no_whole_op_is_not_offered_as_one(library, release):
+def test_a_kernel_entry_or_a_partial_op_is_not_offered_as_an_op(library, release):
     with pytest.raises(build_farm.NoVariantError, match="did you mean `affine`"):
         release.op("afine")
-    with pytest.raises(build_farm.NoVariantError, match="`plain` is no op"):
+    with pytest.raises(build_farm.NoVariantError, match="`plain` is not an op"):
         release.op("plain")
     one = next(variant["id"] for variant in library.variants.values() if variant["name"] == "affine")
     library.build("--only", one, "--tag", "part")

@@ -3,10 +3,10 @@ from triton.runtime.interpreter import InterpreterBuilder
 
 from tests.support.project import REPOSITORY
 
-pytest.importorskip("torch")
 
-
-@pytest.mark.skipif(not hasattr(InterpreterBuilder, "create_dot_scaled"), reason="this interpreter has no scaled dot")
+@pytest.mark.xfail(
+    not hasattr(InterpreterBuilder, "create_dot_scaled"), reason="this interpreter has no scaled dot", strict=True
+)
 def test_each_example_computes_what_torch_does_when_its_launch_is_interpreted(project, hip, monkeypatch):
     monkeypatch.setenv("STAND_IN_ARCH", "gfx950")
     project.run("build", REPOSITORY / "manifests/ops.yaml", "--target", "gfx950", "--tag", "t")

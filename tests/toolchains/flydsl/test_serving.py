@@ -56,7 +56,7 @@ def test_the_driver_gets_what_flydsls_own_jit_gives_it_with_no_linker_and_no_pic
     assert (ours[3]["block"], ours[3]["lds"], ours[3]["stream"]) == ([128, 1, 1], 512, 77)
 
 
-def test_a_miss_and_a_stale_kernel_raise_before_any_launch(farm, rocm):
+def test_tensors_factories_and_methods_in_misses_and_in_preflight(farm, rocm):
     farm.edit("elsewhere/helpers.py", "3.0", "4.0")
     script = """
         import build_farm, torch, fly
@@ -78,7 +78,7 @@ def test_a_miss_and_a_stale_kernel_raise_before_any_launch(farm, rocm):
         "fly:Stepper.run": "unchecked",
     }
     assert {"FlyDSL", "Triton", "fly:add", "ops:scale"} < {item["subject"] for item in findings}
-    with pytest.raises(LaunchError, match="only FlyDSL can run its launcher"):
+    with pytest.raises(LaunchError, match="has a host launcher, which only its compiler can run"):
         build_farm.open_release("demo", farm.store).kernel("add", STEP=1)
 
 

@@ -1,1 +1,53 @@
-"""Replaces FlyDSL's compiler with a lookup in the active releases."""
+"""FlyDSL's `Server`: it replaces the JIT's compiler with a lookup in the active releases."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from build_farm._patch import patch
+from build_farm.model.errors import NoDeviceError
+from build_farm.model.release import Shard, Variant
+from build_farm.model.targets import target_name
+from build_farm.runtime.catalog import Catalog
+from build_farm.serving.session import SESSION
+from build_farm.toolchains.common.import_hooks import when_imported
+
+if TYPE_CHECKING:
+    from build_farm.model.results import Finding
+
+
+@cache
+def install() -> None:
+    when_imported("flydsl.runtime.device", _patch_architecture)
+    when_imported("flydsl.compiler", lambda: _import("launch").install())
+
+
+def preload(catalog: Catalog, shard: Shard, variant: Variant, device: int) -> bool:
+    return bool(importlib.util.find_spec("flydsl") and _import("launch").preload(catalog, shard, variant, device))
+
+
+def preflight(catalog: Catalog, shards: Sequence[Shard]) -> Iterable[Finding]:
+    return list(_import("checks").findings(catalog, shards))
+
+
+def _import(name: str) -> Any:
+    """Import a module of this package. FlyDSL comes first: importing it starts serving, which imports these too."""
+    importlib.import_module("flydsl.compiler")
+    return importlib.import_module(f"{__name__}.{name}")
+
+
+def _patch_architecture() -> None:
+    """Ask the driver which GPU this is. FlyDSL runs a ROCm program, and assumes a gfx942 if that is missing."""
+
+    @cache
+    def architecture() -> str:
+        try:
+            name = target_name(SESSION.context.driver.architecture(SESSION.context.device()))
+        except NoDeviceError:
+            name = ""
+        return name if name.startswith("gfx") else str(original())
+
+    original = patch(importlib.import_module("flydsl.runtime.device"), "_arch_from_hardware", architecture)

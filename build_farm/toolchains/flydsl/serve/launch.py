@@ -1,34 +1,36 @@
-"""FlyDSL's compiler, replaced by a look-up in the active releases. Its front end and its launch path stay."""
+"""FlyDSL's compiler, replaced by a lookup in the active releases. Its front end and its launch path stay."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 from flydsl.compiler.jit_executor import CompiledArtifact
 
+from build_farm._patch import patch, private
 from build_farm.model.abi import HostLaunch
-from build_farm.model.errors import CompileRefusedError, LaunchError, UsageError, WrongDeviceError
-from build_farm.model.recording import Line
+from build_farm.model.errors import CompileRefusedError, KnownFailureError, UsageError, WrongDeviceError
 from build_farm.model.release import Shard, Variant
-from build_farm.runtime.catalog import Catalog
+from build_farm.runtime.catalog import Catalog, launch_of
+from build_farm.serving.misses import Miss, decide_miss
 from build_farm.serving.session import SESSION
 from build_farm.toolchains.flydsl import compat, host_launcher, programs
 from build_farm.toolchains.flydsl.launches import Request, request_of
 from build_farm.toolchains.flydsl.programs import Program
-from build_farm.toolchains.flydsl.serve import misses
+from build_farm.toolchains.flydsl.serve.explanations import explain, line_for, shards_of
 
+_get_func_exe = private(CompiledArtifact, "_get_func_exe")
 _COUNTS = SESSION.counts
 # By device, code object and launcher.
 _artifacts: dict[tuple[int, str, str], "_Artifact"] = {}
 
 
 class _Artifact(CompiledArtifact):  # type: ignore[misc]
-    """It counts its launches, under the name that `counted` gives."""
+    """An artifact that adds each of its launches to a field of `Counts`."""
 
-    counted = "hits"
+    counter = "hits"
 
     def _get_func_exe(self) -> Callable[[Any], None]:
-        launch, name = super()._get_func_exe(), self.counted
+        launch, name = _get_func_exe(self), self.counter
 
         def counting(arguments: Any) -> None:
             setattr(_COUNTS, name, getattr(_COUNTS, name) + 1)
@@ -37,17 +39,17 @@ class _Artifact(CompiledArtifact):  # type: ignore[misc]
         return counting
 
 
-class _MissedError(BaseException):
-    """It carries a miss out of FlyDSL's MLIR context, inside which no other function can be traced."""
+class _UnwindError(BaseException):
+    """Carries a refused miss out of FlyDSL's MLIR context: explaining it traces again, which cannot nest."""
 
 
 @cache
 def install() -> None:
     if not compat.SUPPORTED:
         raise UsageError(f"{compat.UNSUPPORTED}.")
-    programs.install(_uncalled)
+    programs.install(_compile_directly)
     compat.wrap_calls(_call)
-    compat.jit_function.CompiledArtifact = _artifact_for
+    patch(compat.jit_function, "CompiledArtifact", _artifact_for)
 
 
 def preload(catalog: Catalog, shard: Shard, variant: Variant, device: int) -> bool:
@@ -59,8 +61,7 @@ def preload(catalog: Catalog, shard: Shard, variant: Variant, device: int) -> bo
 
 
 def _stored(catalog: Catalog, shard: Shard, variant: Variant, device: int) -> _Artifact:
-    launch = variant.built.launch
-    assert isinstance(launch, HostLaunch)
+    launch = launch_of(variant, HostLaunch)
     key = (device, variant.built.digest, launch.launcher)
     if key not in _artifacts:
         text = host_launcher.join(launch.launcher, catalog.code(variant.built, shard.target))
@@ -69,90 +70,69 @@ def _stored(catalog: Catalog, shard: Shard, variant: Variant, device: int) -> _A
     return _artifacts[key]
 
 
-def _artifact_for(taken: tuple[Any, str], *args: Any, **kwargs: Any) -> _Artifact:
-    """FlyDSL passes on what stood for the compiled module: an artifact or a module, and how to count it."""
-    module, counted = taken
+def _artifact_for(compiled: tuple[Any, str], *args: Any, **kwargs: Any) -> _Artifact:
+    """Replace FlyDSL's CompiledArtifact. `compiled` is what `lookup` returned: a module or artifact, and a counter."""
+    module, counter = compiled
     if isinstance(module, _Artifact) and not kwargs.get("post_load_processors"):
         return module
     artifact = _Artifact(module.ir if isinstance(module, _Artifact) else module, *args, **kwargs)
-    artifact.counted = counted
+    artifact.counter = counter
     return artifact
 
 
 def _call(jit: Any, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Callable[[], Any]) -> Any:
-    # FlyDSL asks for a program only if this process has not launched it yet.
-    taken: list[tuple[Request, Program, str]] = []
+    reports: list[Callable[[], None]] = []
 
-    def take(program: Program) -> tuple[Any, str]:
+    def lookup(program: Program) -> tuple[Any, str]:
+        """Replace the compiler. FlyDSL calls this only for a program that this process has not launched yet."""
         request = request_of(jit, args, kwargs)
-        if artifact := _find(request, program):
-            taken.append((request, program, "hits"))
-            return artifact, "hits"
-        counted = "allowed" if SESSION.policy.allows(request.kernel.module) else "misses"
-        taken.append((request, program, counted))
-        if counted == "misses" and SESSION.policy.strict:
-            raise _MissedError
-        return program.lower(), counted
+        line = cache(lambda: line_for(request, program))
+        result = _find(request, program)
+        if isinstance(result, _Artifact):
+            if SESSION.policy.record:
+                reports.append(lambda: SESSION.record(line()))
+            return result, "hits"
+        miss = Miss([request.kernel.module], line, lambda: explain(request, program, line()), result)
+        if miss.refused and not miss.known_failure:
+            raise _UnwindError(miss)
+        decide_miss(miss, count_compile=False)
+        reports.append(miss.report_compiled)
+        return program.lower(), miss.counter
 
-    token = programs.TAKER.set(take)
+    token = programs.TAKER.set(lookup)
     try:
         result = proceed()
-    except _MissedError:
-        _COUNTS.misses += 1
-        line, error = _miss(*taken[-1][:2])
-        SESSION.log_miss(line, None)
-        raise error from None
+    except _UnwindError as unwound:
+        return decide_miss(*unwound.args)
     finally:
         programs.TAKER.reset(token)
-    for request, program, counted in taken:
-        if counted == "misses" and SESSION.catalogs:
-            line, error = _miss(request, program)
-            SESSION.log_miss(line, str(error))
-        if SESSION.policy.record:
-            SESSION.record(misses.line_for(request, program))
+    for report in reports:
+        report()
     return result
 
 
-def _shards(request: Request) -> Iterator[tuple[Catalog, Shard]]:
-    """Raises WrongDeviceError."""
-    for catalog, ref in SESSION.shards_for(SESSION.context.device()) if SESSION.catalogs else ():
-        if ref.source == request.kernel.source:
-            yield catalog, catalog.shard(ref)
-
-
-def _find(request: Request, program: Program) -> _Artifact | None:
+def _find(request: Request, program: Program) -> _Artifact | KnownFailureError | None:
     try:
-        shards = list(_shards(request))
+        shards = shards_of(request)
     except WrongDeviceError:
         return None
     if SESSION.catalogs and SESSION.policy.preload:
         SESSION.preload_once(SESSION.context.device())
-    wanted, dropped = program.digest, None
+    wanted, failure = program.digest, None
     for catalog, shard in shards:
-        own = next((item for item in shard.dropped if item.specialization.program == wanted), None)
-        # A launcher works out its own grid, so a fallback can serve in the place of what failed.
-        served = own.substitute.program if own and own.substitute else wanted
+        dropped = next((item for item in shard.dropped if item.specialization.program == wanted), None)
+        # A launcher computes its own grid, so a fallback can replace the variant that failed.
+        served = dropped.substitute.program if dropped and dropped.substitute else wanted
         if variant := next((item for item in shard.variants if item.specialization.program == served), None):
             return _stored(catalog, shard, variant, SESSION.context.device())
-        dropped = dropped or (own and catalog.known_failure(f"{request.kernel} on {shard.target}", own))
-    if dropped:  # Whatever the policy: compiling this one could take the process down.
-        _COUNTS.misses += 1
-        raise dropped
-    return None
+        if dropped and not failure:
+            failure = catalog.known_failure(f"{request.kernel} on {shard.target}", dropped)
+    return failure
 
 
-def _miss(request: Request, program: Program) -> tuple[Line, LaunchError]:
-    line = misses.line_for(request, program)
-    try:
-        return line, misses.explain(request, program, line, list(_shards(request)))
-    except WrongDeviceError as error:
-        return line, WrongDeviceError(f"{request.kernel} cannot be served: {error}")
-
-
-def _uncalled(program: Program) -> Any:
-    if SESSION.policy.strict:
-        _COUNTS.misses += 1
-        raise CompileRefusedError(
-            "FlyDSL's compiler was called directly, and a release is active. Set on_miss to `compile`."
-        )
+def _compile_directly(program: Program) -> Any:
+    error = CompileRefusedError(
+        "FlyDSL's compiler was called directly, and a release is active. Set on_miss to `compile`."
+    )
+    decide_miss(Miss((), lambda: None, lambda: error), count_compile=False)
     return program.lower()

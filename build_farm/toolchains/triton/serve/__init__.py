@@ -1,1 +1,52 @@
-"""Replaces Triton's compiler with a lookup in the active releases."""
+"""Triton's `Server`: it replaces the JIT's compiler with a lookup in the active releases."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import TYPE_CHECKING
+
+from build_farm._patch import patch
+from build_farm.model.errors import UsageError
+from build_farm.model.release import Shard, Variant
+from build_farm.runtime.catalog import Catalog
+from build_farm.toolchains.common.import_hooks import when_imported
+
+if TYPE_CHECKING:
+    from build_farm.model.results import Finding
+
+
+def install() -> None:
+    when_imported("triton", _patch_triton)
+
+
+def preload(catalog: Catalog, shard: Shard, variant: Variant, device: int) -> bool:
+    """Return False: no Triton variant has a host launcher, so the runtime loads them all."""
+    return False
+
+
+def preflight(catalog: Catalog, shards: Sequence[Shard]) -> Iterable[Finding]:
+    importlib.import_module("triton")  # First, because this starts serving, which imports the same modules as below.
+    from build_farm.toolchains.triton.serve.checks import findings
+
+    return findings(catalog, shards)
+
+
+@cache
+def _patch_triton() -> None:
+    """Patch Triton's classes, so that kernels that already exist are served too."""
+    import triton
+
+    from build_farm.toolchains.triton import compat
+
+    if not compat.SUPPORTED:
+        raise UsageError(f"build-farm serves Triton 3.6 to 3.9, and this is {triton.__version__}.")
+    from build_farm.toolchains.triton.serve import autotuner, driver, guards, launch
+
+    guards.install()
+    # A driver that is already active has compiled its shim, and stays.
+    patch(importlib.import_module("triton.runtime.driver"), "_create_driver", driver.make_driver)
+    patch(triton.JITFunction, "run", launch.run)
+    patch(triton.runtime.Autotuner, "run", autotuner.run)
+    patch(triton.runtime.Autotuner, "warmup", autotuner.warmup)

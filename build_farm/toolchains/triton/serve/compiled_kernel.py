@@ -1,4 +1,4 @@
-"""A variant from a release, in the shape of the CompiledKernel that Triton's callers expect back."""
+"""A variant from a release, as the CompiledKernel that Triton's callers expect."""
 
 from collections import namedtuple
 from collections.abc import Sequence
@@ -9,8 +9,8 @@ from typing import Any
 import triton
 from triton import knobs
 from triton.compiler.compiler import CompiledKernel, LazyDict
-from triton.runtime import _allocation
 
+from build_farm._patch import private
 from build_farm.model.encoding import hex_of
 from build_farm.model.release import Shard, Variant
 from build_farm.runtime.catalog import Catalog
@@ -18,6 +18,7 @@ from build_farm.runtime.facts import address_of
 from build_farm.toolchains.triton.kernels import gpu_target
 
 _RUNTIME = knobs.runtime
+_ALLOCATOR = private(triton.runtime, "_allocation._allocator")
 
 
 class ServedKernel(CompiledKernel):  # type: ignore[misc]
@@ -45,10 +46,10 @@ class ServedKernel(CompiledKernel):  # type: ignore[misc]
         self.packed_metadata = (waves, self._launcher.launch.cluster, built.launch.dynamic_lds_bytes)
 
     def __del__(self) -> None:
-        """The release keeps its code loaded."""
+        """Do nothing: the release keeps its code loaded."""
 
     def _init_handles(self) -> None:
-        """It is loaded already."""
+        """Do nothing: the code is already loaded."""
 
     @cached_property
     def metadata(self) -> Any:
@@ -72,23 +73,25 @@ class ServedKernel(CompiledKernel):  # type: ignore[misc]
 
     @cached_property
     def asm(self) -> dict[str, bytes]:
-        """A release keeps no IR."""
+        """Only the binary, since a release stores no IR."""
         return {"hsaco" if self._shard.target.startswith("gfx") else "cubin": self.kernel}
 
     def launch(self, grid: Sequence[int], stream: int, arguments: Sequence[Any]) -> None:
         enter, leave = _RUNTIME.launch_enter_hook, _RUNTIME.launch_exit_hook
         # A hook is None, a function, or a chain that is most often empty.
         if getattr(enter, "calls", enter) or getattr(leave, "calls", leave) or self._launcher.launch.workspace_bytes:
-            self._launch_fully(grid, stream, self.launch_metadata(grid, stream, *arguments), enter, leave, arguments)
+            self._launch_with_hooks(
+                grid, stream, self.launch_metadata(grid, stream, *arguments), enter, leave, arguments
+            )
         else:
             self._launcher(grid, stream, self._gather(arguments))
 
-    def _launch_fully(
+    def _launch_with_hooks(
         self, grid: Sequence[int], stream: int, metadata: Any, enter: Any, leave: Any, arguments: Sequence[Any]
     ) -> None:
         workspace = None
         if size := self._launcher.workspace_bytes(grid):
-            workspace = _allocation._allocator.get()(size, self._launcher.launch.workspace_alignment, stream)
+            workspace = _ALLOCATOR.get()(size, self._launcher.launch.workspace_alignment, stream)
         values = self._gather(arguments)
         if enter:
             enter(metadata)
@@ -97,15 +100,15 @@ class ServedKernel(CompiledKernel):  # type: ignore[misc]
             leave(metadata)
 
     def launch_metadata(self, grid: Sequence[int], stream: int, *arguments: Any) -> Any:
-        jit, found = self.src.fn, LazyDict({"name": self.name, "function": self.function, "stream": stream})
+        jit, lazy = self.src.fn, LazyDict({"name": self.name, "function": self.function, "stream": stream})
         if jit.launch_metadata:
-            found.add(jit.launch_metadata, (grid, self.metadata, dict(zip(jit.arg_names, arguments, strict=False))))
-        return found
+            lazy.add(jit.launch_metadata, (grid, self.metadata, dict(zip(jit.arg_names, arguments, strict=False))))
+        return lazy
 
     def run(self, x: int, y: int, z: int, stream: int, function: int, packed: Any, *rest: Any) -> None:
-        """Triton's own way to call a launcher, which some libraries use directly."""
+        """Launch through Triton's launcher interface, which some libraries call directly."""
         metadata, enter, leave, *arguments = rest
-        self._launch_fully((x, y, z), stream, metadata, enter, leave, arguments)
+        self._launch_with_hooks((x, y, z), stream, metadata, enter, leave, arguments)
 
     def __getitem__(self, grid: Sequence[int]) -> Any:
         return partial(self._call, grid)

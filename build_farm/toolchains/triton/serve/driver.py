@@ -1,4 +1,4 @@
-"""A Triton driver that answers from the GPU's own library. Triton's compiles a C shim as soon as it is made."""
+"""A Triton driver that calls the GPU's library directly. Triton's own driver compiles a C shim when it is created."""
 
 import importlib
 import sys
@@ -18,23 +18,23 @@ _TIMED_RUNS = 10
 
 
 def torch_cuda() -> Any:
-    """`torch.cuda`, if the program has a torch that sees a GPU."""
+    """Return `torch.cuda`, if the program has a torch that sees a GPU."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     return cuda if cuda and cuda.is_available() else None
 
 
 class _Utilities:
-    def __init__(self, driver: "_Answers") -> None:
+    def __init__(self, driver: "_DriverOverrides") -> None:
         self._driver = driver
         self.get_device_properties = SESSION.context.driver.properties
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        return lambda *args, **kwargs: getattr(self._driver.tritons_own(f"utils.{name}").utils, name)(*args, **kwargs)
+        return lambda *args, **kwargs: getattr(self._driver.original(f"utils.{name}").utils, name)(*args, **kwargs)
 
 
-class _Answers:
+class _DriverOverrides:
     """Mixed into the vendor's driver class, which Triton's launchers test for."""
 
     def __init__(self) -> None:
@@ -42,16 +42,16 @@ class _Answers:
         self._targets: dict[int, Any] = {}
         self.utils = _Utilities(self)
 
-    def tritons_own(self, need: str) -> Any:
+    def original(self, need: str) -> Any:
         guards.check_shim(f"driver.active.{need}")
-        return self._own
+        return self._original
 
     @cached_property
-    def _own(self) -> Any:
+    def _original(self) -> Any:
         return type(self).__bases__[1]()
 
     def launcher_cls(self, *args: Any, **kwargs: Any) -> Any:
-        return self.tritons_own("launcher_cls").launcher_cls(*args, **kwargs)
+        return self.original("launcher_cls").launcher_cls(*args, **kwargs)
 
     def get_current_device(self) -> int:
         return self._context.device()
@@ -76,10 +76,10 @@ class _Answers:
         return self._targets[device]
 
     def get_benchmarker(self) -> Any:
-        return importlib.import_module("triton.testing").do_bench if torch_cuda() else self._time_by_the_clock
+        return importlib.import_module("triton.testing").do_bench if torch_cuda() else self._wall_clock_benchmark
 
-    def _time_by_the_clock(self, call: Callable[[], object], *, quantiles: Sequence[float], **_: Any) -> list[float]:
-        """Triton's benchmarker needs torch's events."""
+    def _wall_clock_benchmark(self, call: Callable[[], object], *, quantiles: Sequence[float], **_: Any) -> list[float]:
+        """Time a call without torch, whose events Triton's benchmarker needs."""
         times = []
         for _run in range(_TIMED_RUNS):
             started = time.perf_counter()
@@ -90,5 +90,5 @@ class _Answers:
 
 
 def make_driver() -> Any:
-    vendors = backends["amd" if SESSION.context.driver.backend == "hip" else "nvidia"].driver
-    return type(vendors.__name__, (_Answers, vendors), {})()
+    vendor_driver = backends["amd" if SESSION.context.driver.backend == "hip" else "nvidia"].driver
+    return type(vendor_driver.__name__, (_DriverOverrides, vendor_driver), {})()

@@ -1,47 +1,48 @@
-"""A manifest entry's variants for one device, and what its configs share: it is worked out once for them all."""
+"""An entry's variants for one device, and the cache that maps each class of calls to a variant."""
 
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from build_farm.model.abi import TypedLaunch
 from build_farm.model.arguments import ALIGNMENT, SMALL_BYTES, Constant, leaves, parse_type
 from build_farm.model.errors import AmbiguousVariantError, LaunchError, NoVariantError, WrongDeviceError, listing
+from build_farm.model.matching import integer_range
 from build_farm.runtime.catalog import Catalog
-from build_farm.runtime.facts import fact_of, integer_range
-from build_farm.runtime.selection import Candidate, by_arguments, by_config, candidates_in
+from build_farm.runtime.facts import observe
+from build_farm.runtime.selection import Candidate, by_arguments, by_config, candidates_in, launch_kind
 
 
-class Classes:
-    """The classes into which the variants of one config sort calls."""
+class CallClassifier:
+    """Groups calls that select the same variant. Configs with the same signatures share one classifier."""
 
     def __init__(self, candidates: Sequence[Candidate], target: str) -> None:
         self._candidates = candidates
         self._chosen: dict[object, int] = {}
         self.names = list(candidates[0].runtime_arguments)
-        # Where each of the kernel's parameters stands among a call's arguments.
+        # For each of the kernel's parameters, its index among a call's arguments.
         self.positions = [-1 if p.constexpr else self.names.index(p.name) for p in candidates[0].kernel.parameters]
-        found = [leaf for c in candidates for _, leaf in leaves(list(c.runtime_arguments.values()))]
+        built = [leaf for c in candidates for _, leaf in leaves(list(c.runtime_arguments.values()))]
         self.literals = {
-            leaf.value for leaf in found if isinstance(leaf, Constant) and type(leaf.value) in (int, float)
+            leaf.value for leaf in built if isinstance(leaf, Constant) and type(leaf.value) in (int, float)
         }
-        types = (parse_type(leaf) for leaf in found if isinstance(leaf, str))
+        types = (parse_type(leaf) for leaf in built if isinstance(leaf, str))
         ranges = [integer_range("u64"), *(integer_range(t.element) for t in types if t.kind == "integer")]
-        self.fits_all = min(item.stop for item in ranges)
+        self.integer_limit = min(item.stop for item in ranges)
         self.has_sizes = target.startswith("gfx")
 
-    def alignment_counts(self, position: int) -> bool:
+    def alignment_matters(self, position: int) -> bool:
         built = (candidate.runtime_arguments[self.names[position]] for candidate in self._candidates)
         return any(isinstance(argument, str) and parse_type(argument).aligned for argument in built)
 
     def choose(self, key: object, arguments: Sequence[Any], what: str) -> int:
-        """The place among the candidates of the one for these arguments, whose class is `key`."""
+        """Return the index of the candidate for these arguments, whose class is `key`."""
         if key not in self._chosen:
-            chosen = by_arguments(self._candidates, list(map(fact_of, arguments)), what)
-            self._chosen[key] = next(at for at, candidate in enumerate(self._candidates) if candidate is chosen)
+            self._chosen[key] = by_arguments(self._candidates, list(map(observe, arguments)), what)
         return self._chosen[key]
 
     def classify(self, arguments: Sequence[Any]) -> tuple[object, ...]:
-        """Equal for calls that `by_arguments` cannot tell apart, and far cheaper than it."""
+        """Return a cheap key that is equal only for calls that select the same variant."""
         tensor = getattr(sys.modules.get("torch"), "Tensor", None)
         key: list[object] = []
         for value in arguments:
@@ -49,23 +50,23 @@ class Classes:
             if kind is tensor:
                 small = self.has_sizes and value.untyped_storage().nbytes() <= SMALL_BYTES
                 key.append((value.dtype, not value.data_ptr() % ALIGNMENT, small))
-            elif kind is int and 0 <= value < self.fits_all and value not in self.literals:
+            elif kind is int and 0 <= value < self.integer_limit and value not in self.literals:
                 key.append(not value % ALIGNMENT)
             elif kind is float and value not in self.literals and value - value == 0:
                 key.append(float)
             else:
-                key.append(self._rare_class(value))
+                key.append(self._classify_other(value))
         return tuple(key)
 
-    def _rare_class(self, value: Any) -> object:
+    def _classify_other(self, value: Any) -> object:
         if isinstance(value, tuple):
             return "tuple", self.classify(value)
-        fact = fact_of(value)
-        if fact.kind == "integer" and fact.value not in self.literals:
-            return "integer", fact.aligned, fact.value < 0, max(fact.value, ~fact.value).bit_length()
-        if fact.kind == "float":
-            return repr(fact.value) if fact.value in self.literals or fact.value - fact.value else float
-        return fact
+        observed = observe(value)
+        if observed.kind == "integer" and observed.value not in self.literals:
+            return "integer", observed.aligned, observed.value < 0, max(observed.value, ~observed.value).bit_length()
+        if observed.kind == "float":
+            return repr(observed.value) if observed.value in self.literals or observed.value - observed.value else float
+        return observed
 
 
 class EntryOnDevice:
@@ -76,7 +77,7 @@ class EntryOnDevice:
         self.what = f"`{name}` on {self.target}"
         name, _, function = name.partition(":")
         shards = (catalog.shard(ref) for ref in refs if name in ref.entries)
-        everything = [candidate for shard in shards for candidate in candidates_in(shard, name)]
+        everything = [c for shard in shards if launch_kind(shard) is TypedLaunch for c in candidates_in(shard, name)]
         if not everything:
             elsewhere = listing(ref.target for ref in catalog.root.shards if name in ref.entries)
             raise WrongDeviceError(
@@ -86,13 +87,13 @@ class EntryOnDevice:
         if len({candidate.kernel.source for candidate in self._candidates}) != 1:
             functions = listing(sorted(f"{name}:{candidate.kernel.name}" for candidate in everything))
             if not self._candidates:
-                raise NoVariantError(f"there is no {self.what}. The release holds {functions}.")
+                raise NoVariantError(f"{self.what} was not found. The release holds {functions}.")
             raise AmbiguousVariantError(f"{self.what} has several kernels. Name one of {functions}.")
-        self._classes: dict[str, Classes] = {}
+        self._classifiers: dict[str, CallClassifier] = {}
         self._constexprs = {p.name: at for at, p in enumerate(self._candidates[0].kernel.parameters) if p.constexpr}
 
     def with_config(self, config: Mapping[str, Any]) -> list[Candidate]:
-        """What `by_config` chooses among all. It is slow, so those whose integer constexprs differ are set aside."""
+        """Select as `by_config` does. That is slow, so first filter by the integer constexprs."""
         near, named = self._candidates, 0
         for name, given in config.items():
             if type(given) is int and (at := self._constexprs.get(name)) is not None:
@@ -104,10 +105,10 @@ class EntryOnDevice:
         try:
             return by_config(near or self._candidates, config, self.what)
         except LaunchError:
-            # Asked of all, the message lists all that the release holds.
+            # Retry unfiltered, so that the error lists all that the release holds.
             near = self._candidates
         return by_config(near, config, self.what)
 
-    def classes(self, candidates: Sequence[Candidate]) -> Classes:
+    def classifier(self, candidates: Sequence[Candidate]) -> CallClassifier:
         key = repr([(candidate.runtime_arguments, candidate.dropped) for candidate in candidates])
-        return self._classes.get(key) or self._classes.setdefault(key, Classes(candidates, self.target))
+        return self._classifiers.get(key) or self._classifiers.setdefault(key, CallClassifier(candidates, self.target))

@@ -2,18 +2,17 @@
 
 import os
 import sys
-from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from build_farm.model.arguments import Constant
-from build_farm.model.errors import LaunchError, MissError, StaleKernelError, WrongDeviceError
+from build_farm.model.errors import LaunchError, WrongDeviceError
 from build_farm.model.recording import RECORDING_FORMAT, Line, written
 from build_farm.model.release import Shard
 from build_farm.runtime.catalog import Catalog
-from build_farm.serving.misses import covering_entry, nearest
+from build_farm.serving import misses
 from build_farm.serving.session import SESSION
-from build_farm.toolchains.flydsl import compat, programs
+from build_farm.toolchains.flydsl import SPEC, compat, programs
 from build_farm.toolchains.flydsl.launches import Request, request_from
 from build_farm.toolchains.flydsl.programs import Program
 
@@ -29,7 +28,7 @@ def line_for(request: Request, program: Program) -> Line:
 
 
 def _is_repeatable(request: Request, program: Program) -> bool:
-    """Do what a build would do with the line, and see whether the same IR comes of it."""
+    """Return whether a build would get the same IR from the line."""
     module = request.jit.func.__module__
     if not os.path.isfile(getattr(sys.modules.get(module), "__file__", None) or ""):
         return False
@@ -40,23 +39,25 @@ def _is_repeatable(request: Request, program: Program) -> bool:
         return False
 
 
-def explain(request: Request, program: Program, line: Line, shards: Sequence[tuple[Catalog, Shard]]) -> LaunchError:
+def shards_of(request: Request) -> list[tuple[Catalog, Shard]]:
+    """Return the active releases' shards of this function. Raises WrongDeviceError."""
+    refs = SESSION.shards_for(SESSION.context.device()) if SESSION.catalogs else []
+    return [(catalog, catalog.shard(ref)) for catalog, ref in refs if ref.source == request.kernel.source]
+
+
+def explain(request: Request, program: Program, line: Line) -> LaunchError:
     what, wanted = f"{request.kernel} on {program.target}", request.specialization("")
+    try:
+        shards = shards_of(request)
+    except WrongDeviceError as error:
+        return misses.wrong_device(what, error)
     for catalog, shard in shards:
         if shard.target != program.target:
-            return WrongDeviceError(
-                f"{what} cannot be served: the GPU is a {shard.target}. Unset ARCH and FLYDSL_GPU_ARCH."
-            )
-        if (version := catalog.built_with("flydsl")) != compat.VERSION:
-            why = f"{catalog} was built with FlyDSL {version}, and this is {compat.VERSION}"
-            return StaleKernelError(f"{what} is stale: {why}. Build with this FlyDSL, or install that one.")
+            return misses.wrong_device(what, f"the GPU is a {shard.target}. Unset ARCH and FLYDSL_GPU_ARCH.")
+        if (version := catalog.built_with(SPEC.name)) != compat.VERSION:
+            return misses.stale_compiler(what, catalog, SPEC.title, version, compat.VERSION)
     for catalog, shard in shards:
         built = [item.specialization for item in shard.variants] + [item.specialization for item in shard.dropped]
         if any(replace(item, program="").key == wanted.key for item in built):
-            why = f"its source, a helper or a value that it reads has changed since {catalog} was built"
-            return StaleKernelError(f"{what} is stale: {why}. Build again.")
-    names = " or ".join(f"`{catalog.root.name}`" for catalog in SESSION.catalogs)
-    head = f"{what} has no variant for this launch in {names}" if shards else f"{what} is not in {names}"
-    cover = f"To cover it, add this to the manifest's kernels:\n{covering_entry(line)}"
-    cover = "To cover it, trace its host function with a `call` entry." if line.unservable else cover
-    return MissError(f"{head}.\n{nearest([shard for _, shard in shards], wanted, exact=True)}{cover}")
+            return misses.stale_source(what, catalog)
+    return misses.no_variant(what, [shard for _, shard in shards], wanted, line, exact=True)

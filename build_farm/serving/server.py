@@ -1,0 +1,25 @@
+"""The contract between serving and a toolchain."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Protocol, TypeAlias
+
+from build_farm.model.release import Shard, Variant
+from build_farm.model.results import Finding
+from build_farm.runtime.catalog import Catalog
+
+
+class Server(Protocol):
+    """What each `toolchains/*/serve` package implements. Importing one must not import its compiler."""
+
+    def install(self) -> None:
+        """Hook the JIT, now or when the program imports it. A second call does nothing."""
+
+    def preload(self, catalog: Catalog, shard: Shard, variant: Variant, device: int) -> bool:
+        """Load a variant that has a host launcher. Return False if this process could never launch it."""
+
+    def preflight(self, catalog: Catalog, shards: Sequence[Shard]) -> Iterable[Finding]:
+        """Compare the installed compiler and the kernels' sources with the release's. This imports users' modules."""
+
+
+# By toolchain. One that has no JIT has no server.
+Servers: TypeAlias = Mapping[str, Server | None]
