@@ -1,6 +1,7 @@
 """Selects one code object of a release."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from build_farm.analysis.pairing import Member, members_of
 from build_farm.model.encoding import hex_of
@@ -49,7 +50,8 @@ def select(contents: Contents, word: str, target: str | None) -> list[Member]:
 
 
 def _ids(release: str, member: Member) -> list[str]:
-    """A release does not say of which kind the entry was, so this is the id under each."""
-    kernel = member.kernel
-    kinds: list[list[str]] = [[], [str(kernel), ""], [str(kernel), member.specialization.program or kernel.source]]
-    return [variant_id(release, member.origin.entry, member.target.name, own, member.specialization) for own in kinds]
+    """Format 1 did not store the entry's kind, so a variant of such a release has the id of either."""
+    origins = (
+        [member.origin] if member.origin.kind else [replace(member.origin, kind=kind) for kind in ("kernel", "call")]
+    )
+    return [variant_id(release, member.target.name, member.kernel, member.specialization, origin) for origin in origins]

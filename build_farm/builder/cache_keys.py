@@ -3,25 +3,24 @@
 from build_farm.model.encoding import digest_of, fingerprint, hex_of
 from build_farm.model.variants import Specialization
 from build_farm.planner.plan import KernelPlan
-from build_farm.toolchains.base import Installation
+from build_farm.workers.pool import Pool
 
 # Raise this when the same inputs would yield another `Built`, so that no cache serves the old one.
 RECIPE = 2
 
 
-def group_key(kernel_plan: KernelPlan, installation: Installation) -> str:
-    site = kernel_plan.site
-    return fingerprint(
-        RECIPE, installation, kernel_plan.kernel.source, kernel_plan.binding.symbols, site.target.name, site.env
-    )
+def group_key(plan: KernelPlan, pool: Pool) -> str:
+    return fingerprint(_context(plan, pool), plan.kernel.source)
 
 
-def lineage_key(kernel_plan: KernelPlan, installation: Installation) -> str:
-    """A group's key, less the kernel's source: it stays the same across edits."""
-    site = kernel_plan.site
-    return fingerprint(
-        RECIPE, installation, str(kernel_plan.kernel), kernel_plan.binding.symbols, site.target.name, site.env
-    )
+def lineage_key(plan: KernelPlan, pool: Pool) -> str:
+    """Like a group's key, but by the kernel's name: it stays the same across edits."""
+    return fingerprint(_context(plan, pool), str(plan.kernel))
+
+
+def _context(plan: KernelPlan, pool: Pool) -> object:
+    installation = pool.installation(plan.site.env, plan.kernel.toolchain)
+    return RECIPE, installation, plan.binding.symbols, plan.site.target.name, plan.site.env
 
 
 def job_key(specialization: Specialization) -> str:

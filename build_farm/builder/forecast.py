@@ -30,10 +30,8 @@ def run_plan(
     timeout: float,
     warnings_as_errors: bool,
 ) -> Plan:
-    with Pool(usable_cores()) as pool:
-        planned = plan(
-            manifests, pool, targets=targets, only=None, timeout=timeout, warnings_as_errors=warnings_as_errors
-        )
+    with Pool(usable_cores(), timeout) as pool:
+        planned = plan(manifests, pool, targets=targets, only=None, warnings_as_errors=warnings_as_errors)
         forecast = _forecast_for(planned.kernel_plans, pool, store, against)
     variants = tuple(variant for kernel_plan in planned.kernel_plans for variant in kernel_plan.variants)
     shares = explain(variants, pool.local_cache.seconds())
@@ -75,7 +73,7 @@ def _forecast(
     cached: dict[Member, object] = {}
     for kernel_plan in kernel_plans:
         installation = pool.installation(kernel_plan.site.env, kernel_plan.kernel.toolchain)
-        results = cache.read(cache_keys.group_key(kernel_plan, installation)) if storage.listable else {}
+        results = cache.read(cache_keys.group_key(kernel_plan, pool)) if storage.listable else {}
         inputs = (
             kernel_plan.site.target,
             kernel_plan.kernel,

@@ -7,7 +7,7 @@ import msgspec
 
 from build_farm.builder.advice import with_advice
 from build_farm.builder.fallbacks import compile_all
-from build_farm.builder.jobs import Outcomes
+from build_farm.builder.jobs import Jobs
 from build_farm.builder.options import BuildOptions
 from build_farm.builder.runner import open_runner
 from build_farm.builder.shards import shards_of
@@ -33,19 +33,18 @@ def run_build(options: BuildOptions, progress: Progress | None) -> BuildResult:
     cache = open_storage(options.cache) if options.cache else None
     # The workplace is opened only for a sound manifest, and closed only after the workers have ended.
     with ExitStack() as outer:
-        with Pool(jobs) as pool, open_runner(pool, options.limits, options.scheduler) as runner:
+        with Pool(jobs, options.timeout) as pool, open_runner(pool, options.limits, options.scheduler) as runner:
             planned = plan(
                 options.manifests,
                 pool,
                 targets=options.targets,
                 only=options.only,
-                timeout=options.limits.seconds,
                 warnings_as_errors=options.warnings_as_errors,
             )
             kernel_plans = _share_of(planned.kernel_plans, *options.part) if options.part else planned.kernel_plans
             workdir = outer.enter_context(open_workdir(store, cache, read_only=options.cache_read_only, threads=jobs))
-            outcomes = Outcomes(pool, workdir, runner, stopwatch)
-            by_plan = compile_all(kernel_plans, outcomes, afresh=options.only is not None, whole=not options.shard)
+            compiles = Jobs(pool, workdir, runner, stopwatch)
+            by_plan = compile_all(kernel_plans, compiles, afresh=options.only is not None, whole=not options.shard)
             toolchains = {id(f): pool.installation(f.site.env, f.kernel.toolchain).toolchain for f in kernel_plans}
         results = [result for own in by_plan for result in own]
         releases: dict[str, str] = {}
@@ -63,7 +62,7 @@ def run_build(options: BuildOptions, progress: Progress | None) -> BuildResult:
         moved = tuple(str(Ref(name, tag)) for name in releases for tag in tags)
         warnings = (*workdir.warnings(), *planned.warnings)
     flags = [*(["--store", store.location] if options.store else []), *options.flags]
-    return BuildResult(releases, moved, outcomes.compiled, with_advice(results, flags), warnings, stopwatch.phases())
+    return BuildResult(releases, moved, compiles.compiled, with_advice(results, flags), warnings, stopwatch.phases())
 
 
 def _share_of(kernel_plans: Sequence[KernelPlan], part: int, parts: int) -> list[KernelPlan]:

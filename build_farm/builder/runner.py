@@ -1,4 +1,4 @@
-"""Running jobs on workers, so that no way for one to fail touches another."""
+"""Runs jobs on this machine's workers, so that no failure of one job affects another."""
 
 import queue
 import time
@@ -8,14 +8,20 @@ from contextlib import contextmanager
 from functools import partial
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from build_farm.model.errors import UsageError
-from build_farm.model.variants import Built, Failed
-from build_farm.planner.plan import MIN_IMPORT_SECONDS
-from build_farm.toolchains.base import Job
+from build_farm.model.errors import NotImportableError, UsageError
+from build_farm.model.variants import Failed
+from build_farm.toolchains.base import Job, JobResult
 from build_farm.workers import diagnosis, protocol
 from build_farm.workers.pool import Pool, retried
 from build_farm.workers.processes import EndedError, Process
+
+Task = tuple[protocol.Site, Job]
+# Stores the result of the task with this index, and returns it without its code and log. Any thread may call it.
+Store = Callable[[int, JobResult], JobResult]
+# Starts the tasks in the order given, and yields each index and stored result as it ends.
+Runner = Callable[[Sequence[Task], Store], Iterator[tuple[int, JobResult]]]
 
 
 class JobLimits(Struct, frozen=True):
@@ -23,17 +29,8 @@ class JobLimits(Struct, frozen=True):
     memory_bytes: int
 
 
-class Attempt(Struct, frozen=True):
-    outcome: Built | Failed
-    code: bytes = b""
-    # All that a failed job printed.
-    log: str = ""
-    ir: str = ""
-    ran_back_end: bool = True
-
-
 class Slot:
-    """One worker at a time, kept for as long as its jobs succeed and need the same site."""
+    """One worker at a time, kept for as long as its jobs succeed and have the same scope."""
 
     def __init__(self, pool: Pool, limits: JobLimits, *, watching: bool = False) -> None:
         # If `watching`, the inputs of the last job's process.
@@ -42,53 +39,45 @@ class Slot:
         self._pool = pool
         self._limits = limits
         self._worker: Process | None = None
-        self._site: protocol.Site | None = None
+        self._scope = ""
 
-    def run(self, site: protocol.Site, job: Job) -> Attempt:
-        self.used = []
+    def run(self, site: protocol.Site, job: Job) -> JobResult:
+        self.used, started = [], time.monotonic()
         try:
-            return retried(lambda: self._attempt(site, job))
+            result = retried(lambda: self._attempt(site, job))
+        except NotImportableError as error:
+            result = JobResult(Failed("source", str(error), str(error), error.remedy, cacheable=False))
         except EndedError as ended:
             if ended.code is None:
                 failure = diagnosis.timed_out(self._limits.seconds)
             else:
                 failure = diagnosis.died(ended.code, ended.native, ended.python, self._limits.memory_bytes)
-            return Attempt(failure, log=ended.native + ended.python)
+            result = JobResult(failure, log=ended.native + ended.python, ran_back_end=True)
+        return replace(result, seconds=time.monotonic() - started)
 
     def retire(self) -> None:
-        if self._worker and self._worker.alive:
+        if self._worker:
             self._worker.end()
-        self._worker = None
 
-    def _attempt(self, site: protocol.Site, job: Job) -> Attempt:
-        if self._worker is None or not self._worker.alive or site != self._site:
+    def _attempt(self, site: protocol.Site, job: Job) -> JobResult:
+        if self._worker is None or not self._worker.alive or job.scope != self._scope:
             self.retire()
-            self._worker, self._site = self._pool.worker(site), site
-        request = protocol.Compile(job, self._limits.memory_bytes)
-        done = self._worker.ask(request, protocol.Done, self._limits.seconds)
-        failed = isinstance(done.outcome, Failed)
-        log = "".join(self._worker.logs()) if failed else ""
+            self._worker, self._scope = self._pool.worker(site), job.scope
+        result = self._worker.ask(protocol.Compile(job, self._limits.memory_bytes), JobResult, self._limits.seconds)
+        if failed := isinstance(result.outcome, Failed):
+            result = replace(result, log="".join(self._worker.logs()))
         if self._watching:
-            self.used = self._worker.ask(protocol.Used(), list[str], MIN_IMPORT_SECONDS)
+            self.used = self._worker.ask(protocol.Used(), list[str], self._pool.timeout)
         # MLIR recovers from a failed assertion by a long jump, so trust no process that has seen a failure.
-        if failed or done.needs_restart:
+        if failed or result.needs_restart:
             self.retire()
-        return Attempt(done.outcome, done.code, log, done.ir, done.ran_back_end)
-
-
-Jobs = Sequence[tuple[protocol.Site, Job]]
-# Stores the attempt of the job with this index. It may be called from any thread.
-Keep = Callable[[int, Attempt], Built | Failed]
-# A job's index, outcome and seconds.
-Finished = tuple[int, Built | Failed, float]
-# Starts the jobs in the order given, and yields each as it ends.
-Runner = Callable[[Jobs, Keep], Iterator[Finished]]
+        return result
 
 
 @contextmanager
 def open_runner(pool: Pool, limits: JobLimits, scheduler: str | None) -> Iterator[Runner]:
     if scheduler is None:
-        yield partial(run_jobs, pool, limits)
+        yield partial(run_locally, pool, limits)
         return
     if not scheduler.strip():
         raise UsageError("--scheduler is empty: give the address that `dask scheduler` prints, or leave the flag out.")
@@ -102,10 +91,10 @@ def open_runner(pool: Pool, limits: JobLimits, scheduler: str | None) -> Iterato
         yield runner
 
 
-def run_jobs(pool: Pool, limits: JobLimits, jobs: Jobs, keep: Keep) -> Iterator[Finished]:
-    """The runner for this machine."""
-    pending = deque(range(len(jobs)))
-    finished: queue.SimpleQueue[Finished | BaseException] = queue.SimpleQueue()
+def run_locally(pool: Pool, limits: JobLimits, tasks: Sequence[Task], store: Store) -> Iterator[tuple[int, JobResult]]:
+    pool.expect(site for site, _ in tasks)
+    pending = deque(range(len(tasks)))
+    finished: queue.SimpleQueue[tuple[int, JobResult] | BaseException] = queue.SimpleQueue()
 
     def work() -> None:
         slot = Slot(pool, limits)
@@ -115,17 +104,15 @@ def run_jobs(pool: Pool, limits: JobLimits, jobs: Jobs, keep: Keep) -> Iterator[
                     index = pending.popleft()
                 except IndexError:
                     return
-                started = time.monotonic()
-                outcome = keep(index, slot.run(*jobs[index]))
-                finished.put((index, outcome, time.monotonic() - started))
+                finished.put((index, store(index, slot.run(*tasks[index]))))
         except BaseException as error:
             finished.put(error)
         finally:
             slot.retire()
 
-    for _ in range(min(pool.jobs, len(jobs))):
+    for _ in range(min(pool.jobs, len(tasks))):
         pool.threads.submit(work)
-    for _ in jobs:
+    for _ in tasks:
         result = finished.get()
         if isinstance(result, BaseException):
             raise result

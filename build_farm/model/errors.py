@@ -169,6 +169,10 @@ def listing(items: Iterable[str], most: int = 12, separator: str = ", ") -> str:
 
 
 class NotImportableError(Exception):
-    def __init__(self, cause: str, remedy: str) -> None:
+    """A module or object that a manifest names cannot be imported."""
+
+    def __init__(self, cause: str, remedy: str, code: Code = "import-failed", module: str = "") -> None:
         super().__init__(cause)
         self.remedy = remedy
+        self.code = code
+        self.module = module

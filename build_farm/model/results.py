@@ -15,11 +15,14 @@ from build_farm.model.variants import Built, DropRule, Failed, Kernel, Origin, S
 Status = Literal["built", "cached", "failed", "dropped"]
 
 
-def variant_id(release: str, entry: str, target: str, which: list[str], specialization: Specialization) -> str:
-    """`which` tells an entry's kernels apart, where it has several."""
-    # Shown values name a function by where it is, so the id outlives an edit to it.
+def variant_id(release: str, target: str, kernel: Kernel, specialization: Specialization, origin: Origin) -> str:
+    """The id that `--only` and `show` take. It does not depend on any source, so it outlives an edit."""
+    which = [str(kernel), str(origin.ordinal or "")] if origin.kind in ("call", "recording") else []
+    # A function among the arguments is shown by its name.
     arguments = [show_argument(argument) for argument in specialization.arguments]
-    return hex_of(fingerprint(release, entry, target, which, arguments, show_config(specialization.options)))[:12]
+    return hex_of(fingerprint(release, origin.entry, target, which, arguments, show_config(specialization.options)))[
+        :12
+    ]
 
 
 class PlannedVariant(Struct, frozen=True):

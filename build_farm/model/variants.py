@@ -1,4 +1,4 @@
-"""A unit of work, and what compiling it yields."""
+"""Kernels, their variants, and the outcome of compiling one."""
 
 from typing import Literal, TypeAlias
 
@@ -117,11 +117,13 @@ class Resources(Struct, frozen=True):
     tensor_memory_columns: int = 0
 
 
-class Built(Struct, frozen=True, tag_field="is", tag="built"):
+class Built(Struct, frozen=True, omit_defaults=True, tag_field="is", tag="built"):
     digest: str
     size: int
     launch: Launch
     resources: Resources
+    # The digest of the IR that it was compiled from. Format 1 has none.
+    ir_digest: str = ""
 
 
 FailureKind: TypeAlias = Literal["source", "compile", "crash", "timeout", "memory", "resources"]
@@ -139,12 +141,14 @@ class Failed(Struct, frozen=True, omit_defaults=True, tag_field="is", tag="faile
     log: str = ""
     # Triton's autotuner would pass over such a config.
     skippable: bool = False
-    # It follows from the job's key alone, so it may be cached.
+    # It follows from the job alone, and not from the machine, so it may be cached or dropped.
     cacheable: bool = True
     # The files that hold the compiler's input, for a bug report.
     ir: tuple[str, ...] = ()
     # The intrinsics or instructions that the target lacks.
     lacks: tuple[str, ...] = ()
+    # The digest of the IR on which the back end failed.
+    ir_digest: str = ""
 
     @property
     def lasting(self) -> bool:

@@ -1,102 +1,62 @@
-"""Asking the templates and workers what each entry comes to on each target."""
+"""Expands each entry on each target to its bindings: from the local cache, or else in a worker."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
 
-from build_farm.model.errors import Problem
+from msgspec.structs import replace
+
+from build_farm.model.errors import NotImportableError, Problem
 from build_farm.model.manifest import CallEntry, Entry
 from build_farm.model.shapes import size
 from build_farm.planner import traces
 from build_farm.toolchains.base import Binding
 from build_farm.trace.results import Trace
-from build_farm.workers import protocol
-from build_farm.workers.diagnosis import ending
-from build_farm.workers.pool import Pool, retried
+from build_farm.workers.pool import MOST_IDLE_TEMPLATES, Pool
 from build_farm.workers.processes import EndedError
+from build_farm.workers.protocol import Expand, Expansion, Site
 
-Work = Sequence[tuple[protocol.Site, Entry]]
+
+def expand(pool: Pool, work: Sequence[tuple[Site, Entry]]) -> tuple[list[Sequence[Binding]], int]:
+    """For each item, a binding for each of its kernels; and the number of points at which host code was called."""
+    cached = [pool.local_cache.expansion(site, entry) for site, entry in work]
+    missing = {at: item for at, item in enumerate(work) if not cached[at]}
+    sites = list(dict.fromkeys(site for site, _ in missing.values()))
+    pool.expect(sites)
+    # Imports come first. Else every thread would take a share of one trace, and wait for the same template.
+    for site in sites[:MOST_IDLE_TEMPLATES]:
+        pool.threads.submit(pool.template, site)
+    futures = {at: _start(pool, site, entry) for at, (site, entry) in missing.items()}
+    bindings = []
+    for at, (site, entry) in enumerate(work):
+        expansion = cached[at] or _finish(pool, site, entry, futures.pop(at))
+        bindings.append(traces.bindings_of(expansion, entry, site) if isinstance(expansion, Trace) else expansion)
+    calls = (entry.call for _, entry in missing.values() if isinstance(entry, CallEntry))
+    return bindings, sum(size(shape) for call in calls for shape in call.shapes)
 
 
-class Expander:
-    def __init__(self, pool: Pool, seconds: float) -> None:
-        # The points at which host code was called.
-        self.traced = 0
-        self._pool = pool
-        self._seconds = seconds
-        self._local_cache = pool.local_cache
+def _start(pool: Pool, site: Site, entry: Entry) -> Sequence[Future[Any]]:
+    if isinstance(entry, CallEntry):
+        return traces.start_trace(pool, site, entry)
+    return [pool.threads.submit(pool.ask, site, Expand(entry), Expansion)]
 
-    def bind(self, work: Work) -> list[Sequence[Binding]]:
-        """For each item, a binding for each of its kernels."""
-        pool = self._pool
-        by_site: dict[protocol.Site, list[Entry]] = {}
-        for site, entry in work:
-            by_site.setdefault(site, []).append(entry)
-        futures = {site: pool.threads.submit(self._prepare, site, entries) for site, entries in by_site.items()}
-        prepared = {site: iter(future.result()) for site, future in futures.items()}
-        known = [next(prepared[site]) for site, _ in work]
-        shares = {
-            at: traces.start_trace(pool, site, entry, self._seconds)
-            for at, (site, entry) in enumerate(work)
-            if known[at] is None and isinstance(entry, CallEntry)
-        }
-        bindings: list[Sequence[Binding]] = []
-        for at, (site, entry) in enumerate(work):
-            found = known[at]
-            if not isinstance(entry, CallEntry):
-                assert isinstance(found, list)
-                bindings.append(found)
-                continue
-            if found is None:
-                found = traces.merge(share.result() for share in shares.pop(at))
-                self._local_cache.keep_trace(site, entry, by_site[site], found)
-                self.traced += sum(map(size, entry.call.shapes))
-            bindings.append(traces.bindings_of(found, entry, site.target.name) if isinstance(found, Trace) else found)
-        return bindings
 
-    def _prepare(self, site: protocol.Site, entries: Sequence[Entry]) -> list[list[Binding] | Trace | None]:
-        """Each entry's bindings, or its remembered trace, or None where it has yet to be traced."""
-        cached = [
-            self._local_cache.trace(site, entry, entries)
-            if isinstance(entry, CallEntry)
-            else self._local_cache.bindings(site, entry, entries)
-            for entry in entries
-        ]
-        if all(cached):  # Nothing needs importing unless something needs compiling.
-            self._pool.loaded[site] = list(entries)
-            return cached
-        self._pool.installation(site.env)  # First, so that the compiler is hashed while it is imported.
-        failures = [self._load(site, entry) for entry in entries]
-        prepared: list[list[Binding] | Trace | None] = []
-        for entry, failure, known in zip(entries, failures, cached, strict=True):
-            if failure:
-                prepared.append([Binding(problems=(failure,))])
-            elif known or isinstance(entry, CallEntry):
-                prepared.append(known)
-            else:
-                prepared.append(self._bind(site, entry, entries))
-        return prepared
-
-    def _load(self, site: protocol.Site, entry: Entry) -> Problem | None:
-        pool, request = self._pool, protocol.Load(entry)
-        try:
-            problem = retried(lambda: pool.template(site).ask(request, protocol.Loaded, self._seconds)).problem
-        except EndedError as ended:
-            return self._ended(entry, "importing", ended)
-        if problem is None:
-            pool.loaded[site].append(entry)
-        return problem
-
-    def _bind(self, site: protocol.Site, entry: Entry, beside: Sequence[Entry]) -> list[Binding]:
-        try:
-            bound = retried(lambda: self._pool.template(site).ask(protocol.Bind(entry), protocol.Bound, self._seconds))
-        except EndedError as ended:
-            return [Binding(problems=(self._ended(entry, "reading", ended),))]
-        self._local_cache.keep_bindings(site, entry, beside, bound)
-        return list(bound.bindings)
-
-    def _ended(self, entry: Entry, doing: str, ended: EndedError) -> Problem:
-        if ended.code is None:
-            cause = f"{doing} `{entry.kernel}` did not finish within {self._seconds:g} s"
-            return Problem(entry.kernel_at, cause, "raise --timeout, or mend the module")
-        said = (ended.native or (ended.python if ended.code > 0 else "")).strip().splitlines()[-1:]
-        cause = ": ".join([f"{doing} `{entry.kernel}` failed: the process {ending(ended.code)}", *said])
-        return Problem(entry.kernel_at, cause, "check that the module can be imported with no GPU")
+def _finish(pool: Pool, site: Site, entry: Entry, futures: Sequence[Future[Any]]) -> Sequence[Binding] | Trace:
+    try:
+        results = [future.result() for future in futures]
+    except NotImportableError as error:
+        at = next((setting.at for setting in entry.setup if setting.value == error.module), entry.kernel_at)
+        return [Binding(problems=(Problem(at, str(error), error.remedy, error.code),))]
+    except EndedError as ended:
+        cause = f"importing `{entry.kernel}` {ended.describe(pool.timeout)}"
+        remedy = "check that it can be imported with no GPU" if ended.code else "raise --timeout, or fix the module"
+        return [Binding(problems=(Problem(entry.kernel_at, cause, remedy, "import-failed"),))]
+    if isinstance(entry, CallEntry):
+        trace = traces.merge(results)
+        if not trace.failures:
+            pool.local_cache.keep_expansion(site, entry, replace(trace, inputs=None), trace.inputs)
+        return trace
+    expansion: Expansion = results[0]
+    if not any(binding.problems for binding in expansion.bindings):
+        pool.local_cache.keep_expansion(site, entry, expansion.bindings, expansion.inputs)
+    return expansion.bindings

@@ -2,27 +2,27 @@
 
 import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cached_property
 
+import msgspec
 from msgspec import Struct
 
 from build_farm.manifest.reader import read_manifests
+from build_farm.model.encoding import digest_of
 from build_farm.model.errors import ManifestError, Position, Problem, UsageError, did_you_mean, listing
-from build_farm.model.manifest import Entry, Manifest, OpEntry
+from build_farm.model.manifest import CallEntry, Entry, Manifest, OpEntry
 from build_farm.model.results import PlannedVariant, variant_id
 from build_farm.model.targets import TARGETS, Target, target_name
 from build_farm.model.variants import Kernel
-from build_farm.planner.expansion import Expander
 from build_farm.planner.ops.op_entries import expand_ops
 from build_farm.planner.ops.proof import Proof, prove, with_op_remedies
+from build_farm.planner.expansion import expand
 from build_farm.toolchains.base import Binding, Bound
 from build_farm.workers import protocol
 from build_farm.workers.pool import Pool
 
-# Importing torch can take a while on a cold disk, however short the timeout for one compile is.
-MIN_IMPORT_SECONDS = 60
 
-
-class KernelPlan(Struct, frozen=True):
+class KernelPlan(Struct, frozen=True, dict=True):
     """The variants of one entry on one target."""
 
     manifest: Manifest
@@ -33,8 +33,14 @@ class KernelPlan(Struct, frozen=True):
     # These two are in step, and may be fewer than the binding's.
     bounds: tuple[Bound, ...]
     variants: tuple[PlannedVariant, ...]
-    # Set where the entry follows from an op, and the same for all of that op's families on the target.
+    # Set where the entry follows from an op, and the same for all of that op's kernel plans on the target.
     proof: Proof | None = None
+
+    @cached_property
+    def scope(self) -> str:
+        """Equal for plans whose jobs run the same imports and host code. No other may affect them."""
+        call = (self.entry.call, self.entry.fallbacks) if isinstance(self.entry, CallEntry) else None
+        return digest_of(msgspec.json.encode((self.site, self.entry.kernel, call)))
 
 
 class Planned(Struct, frozen=True):
@@ -49,7 +55,6 @@ def plan(
     *,
     targets: Collection[str],
     only: str | None,
-    timeout: float,
     warnings_as_errors: bool = False,
 ) -> Planned:
     """Raises ManifestError with every problem of every manifest."""
@@ -64,8 +69,7 @@ def plan(
         for target in entry.targets or [TARGETS["gfx942"]]
         if not wanted or target.name in wanted
     ]
-    expander = Expander(pool, max(timeout, MIN_IMPORT_SECONDS))
-    bindings = expander.bind([(site, entry) for _, entry, site in work])
+    bindings, traced = expand(pool, [(site, entry) for _, entry, site in work])
 
     kernel_plans: list[KernelPlan] = []
     settled = set()
@@ -82,7 +86,7 @@ def plan(
             )
     for entry in (entry for _, entry, _ in work if id(entry) not in settled and entry.targets):
         cause = f"the entry `{entry.name}` yields nothing: `exclude` removes every variant"
-        problems.append(Problem(entry.at, cause, "loosen `exclude`, or remove the entry"))
+        problems.append(Problem(entry.at, cause, "loosen `exclude`, or remove the entry", "empty"))
     if not (problems or wanted or only):
         problems += _unknown_names(kernel_plans)
     if warnings_as_errors:
@@ -91,7 +95,7 @@ def plan(
         raise ManifestError(problems)
     if not kernel_plans:
         raise _nothing_selected(only, manifests)
-    return Planned(kernel_plans, tuple(sorted(warnings)), expander.traced)
+    return Planned(kernel_plans, tuple(sorted(warnings)), traced)
 
 
 def _proofs(
@@ -136,7 +140,8 @@ def _unknown_names(kernel_plans: Sequence[KernelPlan]) -> Iterator[Problem]:
         known |= {parameter.name for kernel in own for parameter in kernel.parameters if parameter.constexpr}
         for name, setting in (item for rule in entry.known_failures for item in rule.settings.items()):
             if name not in known:
-                yield Problem(setting.at, f"unknown key `{name}` in `known_failures`", did_you_mean(name, known))
+                cause = f"unknown key `{name}` in `known_failures`"
+                yield Problem.of("unknown-key", setting.at, cause, did_you_mean(name, known), name=name)
 
 
 def _kernel_plan(
@@ -146,17 +151,14 @@ def _kernel_plan(
     if kernel is None:
         return None
     found = proof.labelled(binding.variants) if proof else binding.variants
-    pairs = [(bound, planned(manifest, entry, site.target, kernel, bound)) for bound in found]
+    pairs = [(bound, planned(manifest, site.target, kernel, bound)) for bound in found]
     pairs = [(bound, variant) for bound, variant in pairs if only in (None, variant.id, entry.name)]
     bounds, variants = tuple(bound for bound, _ in pairs), tuple(variant for _, variant in pairs)
     return KernelPlan(manifest, entry, site, kernel, binding, bounds, variants, proof) if pairs else None
 
 
-def planned(manifest: Manifest, entry: Entry, target: Target, kernel: Kernel, bound: Bound) -> PlannedVariant:
-    # A traced entry may launch several closures of one function, which only their source or IR tells apart.
-    source = bound.specialization.program or kernel.source
-    which = [str(kernel), source if entry.kind == "call" else ""] if entry.kind in ("call", "recording") else []
-    id_ = variant_id(manifest.name, entry.name, target.name, which, bound.specialization)
+def planned(manifest: Manifest, target: Target, kernel: Kernel, bound: Bound) -> PlannedVariant:
+    id_ = variant_id(manifest.name, target.name, kernel, bound.specialization, bound.origin)
     return PlannedVariant(
         id_, manifest.name, bound.at, target, kernel, bound.specialization, bound.origin, manifest.at.file
     )

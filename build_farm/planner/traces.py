@@ -1,18 +1,22 @@
-"""Tracing `call:` entries on every core, and turning what was caught into bindings."""
+"""Traces `call` entries on every core, and turns their launches into bindings."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 
+from msgspec.structs import replace
+
 from build_farm.model.encoding import canonical
-from build_farm.model.errors import Problem, did_you_mean
-from build_farm.model.manifest import MAX_VARIANTS, CallEntry
+from build_farm.model.errors import Problem, did_you_mean, listing
+from build_farm.model.manifest import MAX_VARIANTS, CallEntry, Entry
+from build_farm.model.results import variant_id
 from build_farm.model.shapes import Box, Shape, show_shapes, shown_shapes, size
 from build_farm.model.variants import Origin
 from build_farm.toolchains.base import Binding, Bound
+from build_farm.toolchains.registry import TOOLCHAINS, toolchain_named
 from build_farm.trace.results import Trace, TracedVariant, TraceFailure
 from build_farm.workers import protocol
-from build_farm.workers.diagnosis import ending
 from build_farm.workers.pool import Pool, retried
 from build_farm.workers.processes import EndedError, Process
 
@@ -20,14 +24,15 @@ from build_farm.workers.processes import EndedError, Process
 _LEAST_SHARE = 32
 
 
-def start_trace(pool: Pool, site: protocol.Site, entry: CallEntry, seconds: float) -> list[Future[Trace]]:
+def start_trace(pool: Pool, site: protocol.Site, entry: CallEntry) -> list[Future[Trace]]:
     total = sum(map(size, entry.call.shapes))
     share = max(math.ceil(total / pool.jobs), _LEAST_SHARE)
     shares = [range(start, min(start + share, total)) for start in range(0, total, share)]
-    return [pool.threads.submit(_trace_share, pool, site, entry, numbers, seconds) for numbers in shares]
+    return [pool.threads.submit(_trace_share, pool, site, entry, numbers) for numbers in shares]
 
 
-def _trace_share(pool: Pool, site: protocol.Site, entry: CallEntry, numbers: range, seconds: float) -> Trace:
+def _trace_share(pool: Pool, site: protocol.Site, entry: CallEntry, numbers: range) -> Trace:
+    pool.template(site)  # If the imports fail, the host function is not to blame.
     merged = _Merger()
     stop = numbers.start
     worker: Process | None = None
@@ -35,45 +40,46 @@ def _trace_share(pool: Pool, site: protocol.Site, entry: CallEntry, numbers: ran
     def step() -> Trace:
         nonlocal worker
         worker = worker if worker and worker.alive else pool.worker(site)
-        return worker.ask(protocol.TraceCalls(entry, stop, numbers.stop), Trace, seconds)
+        return worker.ask(protocol.TraceCalls(entry, stop, numbers.stop), Trace, pool.timeout)
 
     try:
-        while stop < numbers.stop and len(merged.caught) <= MAX_VARIANTS:
+        while stop < numbers.stop and len(merged.variants) <= MAX_VARIANTS:
             merged.add(trace := retried(step))
             stop = trace.stop
     except EndedError as ended:
-        how = f"did not return within {seconds:g} s" if ended.code is None else ending(ended.code)
-        said = "".join((ended.native or ended.python).strip().splitlines()[-1:])
-        merged.add(
-            Trace(stop, failures=[TraceFailure(f"the host function {how}", said, "mend it, or raise --timeout", {})])
+        failure = TraceFailure(
+            f"the host function {ended.describe(pool.timeout)}", "", "fix it, or raise --timeout", {}
         )
+        merged.add(Trace(stop, failures=[failure]))
     finally:
-        if worker and worker.alive:
+        if worker:
             worker.end()
     return merged.result()
 
 
 class _Merger:
     def __init__(self) -> None:
-        self.caught: dict[str, TracedVariant] = {}
+        self.variants: dict[str, TracedVariant] = {}
         self._groups: set[tuple[str, ...]] = set()
         self._failures: dict[str, TraceFailure] = {}
         self._inputs: dict[str, str] | None = {}
 
     def add(self, trace: Trace) -> None:
-        keys = [canonical((item.kernel.module, item.kernel.source)) + item.specialization.key for item in trace.caught]
-        for key, item in zip(keys, trace.caught, strict=True):
-            _merge_boxes(self.caught.setdefault(key, item).boxes, item.boxes)
+        keys = [
+            canonical((item.kernel.module, item.kernel.source)) + item.specialization.key for item in trace.variants
+        ]
+        for key, item in zip(keys, trace.variants, strict=True):
+            _merge_boxes(self.variants.setdefault(key, item).boxes, item.boxes)
         for failure in trace.failures:
             _merge_boxes(self._failures.setdefault(failure.cause, failure).boxes, failure.boxes)
         self._groups.update(tuple(sorted(keys[at] for at in group)) for group in trace.groups)
         self._inputs = None if self._inputs is None or trace.inputs is None else trace.inputs | self._inputs
 
     def result(self) -> Trace:
-        keys = sorted(self.caught, key=lambda key: (self.caught[key].point, key))
+        keys = sorted(self.variants, key=lambda key: (self.variants[key].point, key))
         place = {key: at for at, key in enumerate(keys)}
         groups = sorted(tuple(place[key] for key in group) for group in self._groups)
-        return Trace(0, [self.caught[key] for key in keys], groups, list(self._failures.values()), self._inputs)
+        return Trace(0, [self.variants[key] for key in keys], groups, list(self._failures.values()), self._inputs)
 
 
 def merge(traces: Iterable[Trace]) -> Trace:
@@ -93,12 +99,16 @@ def _shapes(boxes: dict[int, Box], entry: CallEntry) -> tuple[Shape, ...]:
     return tuple(shape for row in sorted(boxes) for shape in boxes[row].shapes(entry.call.shapes[row]))
 
 
-def bindings_of(trace: Trace, entry: CallEntry, target: str) -> Sequence[Binding]:
-    """One for each kernel that the entry launches."""
+def bindings_of(trace: Trace, entry: Entry, site: protocol.Site) -> Sequence[Binding]:
+    """One binding for each kernel that the entry launches."""
+    assert isinstance(entry, CallEntry)
+    target = site.target.name
     problems = [_problem(failure, entry, target) for failure in trace.failures]
-    if len(trace.caught) > MAX_VARIANTS:
-        problems.append(Problem(entry.at, f"the entry yields over {MAX_VARIANTS:,} variants", "narrow `shapes`"))
-    problems += _idle_fallbacks(trace, entry, target)
+    if len(trace.variants) > MAX_VARIANTS:
+        problems.append(
+            Problem(entry.at, f"the entry yields over {MAX_VARIANTS:,} variants", "narrow `shapes`", "over-limit")
+        )
+    problems += _unused_fallbacks(trace, entry, target)
     if problems:
         return [Binding(problems=tuple(problems))]
     member_of: dict[int, list[int]] = {}
@@ -106,22 +116,22 @@ def bindings_of(trace: Trace, entry: CallEntry, target: str) -> Sequence[Binding
         for at in group:
             member_of.setdefault(at, []).append(number)
     by_kernel: dict[tuple[str, str], list[tuple[TracedVariant, Bound]]] = {}
-    for at, item in enumerate(trace.caught):
+    namesakes: Counter[str] = Counter()
+    for at, item in enumerate(trace.variants):
         kernel, groups = item.kernel, member_of[at]
         shapes = _shapes(item.boxes, entry)
+        # Closures of one function may differ only in their source. Their order tells them apart, and outlives an edit.
+        name = variant_id("", target, kernel, item.specialization, Origin("", {}, entry.kind))
         origin = Origin(
-            entry.name, item.specialization.chosen(kernel), kind="call", pre_hook=item.pre_hook, covers=shapes
+            entry.name, item.specialization.chosen(kernel), entry.kind, covers=shapes, ordinal=namesakes[name]
+        )
+        namesakes[name] += 1
+        fallbacks = tuple(
+            Bound(other, replace(origin, config=other.chosen(kernel), fallback=True), entry.at, point=item.point)
+            for other in item.fallbacks
         )
         optional = all(len(trace.groups[number]) > 1 for number in groups)
-        fallbacks = tuple(
-            Bound(
-                own,
-                Origin(entry.name, own.chosen(kernel), kind="call", covers=shapes, fallback=True),
-                entry.at,
-                point=item.point,
-            )
-            for own in item.fallbacks
-        )
+        origin = replace(origin, pre_hook=item.pre_hook)
         bound = Bound(item.specialization, origin, entry.at, tuple(groups), optional, fallbacks, item.point)
         by_kernel.setdefault((kernel.module, kernel.source), []).append((item, bound))
     return [
@@ -130,22 +140,26 @@ def bindings_of(trace: Trace, entry: CallEntry, target: str) -> Sequence[Binding
     ]
 
 
-def _idle_fallbacks(trace: Trace, entry: CallEntry, target: str) -> Iterator[Problem]:
-    """Only a FlyDSL launcher works out its own grid, so only it can take another config under its host code."""
-    kernels = [item.kernel for item in trace.caught if item.kernel.toolchain == "flydsl"]
+def _unused_fallbacks(trace: Trace, entry: CallEntry, target: str) -> Iterator[Problem]:
+    kernels = [item.kernel for item in trace.variants if toolchain_named(item.kernel.toolchain).has_fallbacks_in_calls]
+    titles = listing((spec.title for spec in TOOLCHAINS.values() if spec.has_fallbacks_in_calls), separator=" or ")
     known = [{*k.options, *(p.name for p in k.parameters if p.constexpr)} for k in kernels]
-    for row in entry.fallbacks if trace.caught and target.startswith("gfx") else ():
+    for row in entry.fallbacks if trace.variants and target.startswith("gfx") else ():
         if not kernels:
-            cause = f"{entry.name} on {target} launches no FlyDSL kernel, and a `call` entry has fallbacks for no other"
-            yield Problem(row.at, cause, "remove `fallbacks`, or give this target an entry of its own")
+            cause = (
+                f"{entry.name} on {target} launches no {titles} kernel, and only those can fall back in a `call` entry"
+            )
+            yield Problem(row.at, cause, "remove `fallbacks`, or give this target an entry of its own", "unused")
         elif not any(names.issuperset(row.settings) for names in known):
             name = min(row.settings, key=lambda name: sum(name in names for names in known))
-            cause = f"no FlyDSL kernel of {entry.name} takes all of this fallback, with its `{name}`"
-            yield Problem(row.settings[name].at, cause, did_you_mean(name, set().union(*known)))
+            cause = f"no {titles} kernel of {entry.name} takes all of this fallback, with its `{name}`"
+            yield Problem.of(
+                "unknown-key", row.settings[name].at, cause, did_you_mean(name, set().union(*known)), name=name
+            )
 
 
 def _problem(failure: TraceFailure, entry: CallEntry, target: str) -> Problem:
     cause = f"{entry.name} on {target}: {failure.cause}" + (f": {failure.example}" if failure.example else "")
     if shapes := show_shapes(shown_shapes(_shapes(failure.boxes, entry))):
         cause += f"\n  shapes  {shapes}  ({sum(box.count for box in failure.boxes.values()):,} of them)"
-    return Problem(entry.kernel_at, cause, failure.remedy)
+    return Problem(entry.kernel_at, cause, failure.remedy, "trace-failed")

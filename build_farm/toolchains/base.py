@@ -1,14 +1,17 @@
-"""What the build asks of a toolchain. All of it runs in a worker, never in the coordinating process."""
+"""The contract between the build and a toolchain. A `Compiler` runs in a worker, never in the coordinator."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 from msgspec import Struct
 
 from build_farm.model.abi import Launch
 from build_farm.model.errors import Position, Problem
-from build_farm.model.manifest import CallEntry
+from build_farm.model.manifest import CallEntry, Entry
 from build_farm.model.variants import Built, Failed, Kernel, Origin, Specialization, Toolchain, Winner
+from build_farm.toolchains.common.guesses import Discovery
+from build_farm.trace.tracer import Tracer
 
 
 class Installation(Struct, frozen=True):
@@ -18,6 +21,8 @@ class Installation(Struct, frozen=True):
 
 
 class Bound(Struct, frozen=True):
+    """One variant of an entry."""
+
     specialization: Specialization
     origin: Origin
     at: Position
@@ -36,7 +41,7 @@ class Binding(Struct, frozen=True):
     kernel: Kernel | None = None
     variants: tuple[Bound, ...] = ()
     problems: tuple[Problem, ...] = ()
-    # Names that reach the code object's symbols, though they are no part of the kernel's identity.
+    # Names that reach the code object's symbols, though they are not part of the kernel's identity.
     symbols: tuple[str, ...] = ()
     # The file behind each content digest that an option names.
     files: dict[str, str] = {}
@@ -44,56 +49,87 @@ class Binding(Struct, frozen=True):
     warnings: tuple[Problem, ...] = ()
 
 
-class PreviousResult(Struct, frozen=True):
-    """What a job came to before its kernel was edited."""
+class JobResult(Struct, frozen=True, omit_defaults=True):
+    """The result of one job, from the worker all the way to the builder."""
 
-    ir: str
-    built: Built
-    seconds: float
+    outcome: Built | Failed
+    # Empty where the outcome is the job's `previous` one.
+    code: bytes = b""
+    # All that a failed job printed.
+    log: str = ""
+    ran_back_end: bool = False
+    seconds: float = 0.0
+    # The worker has grown, and a fresh one should take its place.
+    needs_restart: bool = False
 
 
 class Job(Struct, frozen=True):
-    """One compile. `kernel` is as the manifest names it, and `source` is the identity it must still have."""
+    """One compile. `kernel` is as the manifest names it, and `source` is the identity that it must still have."""
 
+    toolchain: str
     kernel: str
     source: str
     specialization: Specialization
-    files: dict[str, str]
+    # The file behind each content digest that the specialization names.
+    files: dict[str, str] = {}
     # For a traced variant: the entry and the point whose call yields the kernel, which may have no name to import.
     replay: tuple[CallEntry, int] | None = None
-    toolchain: str = "triton"
-    earlier: PreviousResult | None = None
+    # Jobs with the same scope run the same imports and host code, so they may share a worker and its work.
+    scope: str = ""
+    # An earlier outcome, which still holds if the front end gives the same IR.
+    previous: Built | Failed | None = None
 
 
 class Compiled(Struct, frozen=True):
-    """A compiler's output. The build fills in `launch.offsets`, from the ELF."""
+    """A compiler's output, before it is checked. The checks fill in a typed launch's `offsets` from the ELF."""
 
     code: bytes
     launch: Launch
-    tensor_memory_columns: int
-    # Set where arguments are not passed as `model.abi` says: each launch to check. A size that is not fixed is 0.
-    launches: tuple[Launch, ...] | None = None
-    # A digest of the IR from which the rest followed, where the toolchain can tell.
-    ir: str = ""
+    tensor_memory_columns: int = 0
+    # For a host launcher: each launch that it makes. A size that is not fixed is 0.
+    inner_launches: tuple[Launch, ...] = ()
     ran_back_end: bool = True
 
 
-class Unchanged(Struct, frozen=True):
-    """The job's IR is that of `job.earlier`, so its result is too."""
+class Ir(Struct, frozen=True):
+    """A front end's output."""
+
+    # Of the IR and all else that the back end reads, within one installation. It holds no path.
+    digest: str
+    # Runs the back end. It may also kill the process, or print an error and go on.
+    compile: Callable[[], Compiled | Failed]
 
 
-# Takes a file suffix and the IR that goes into the next stage. It is on disk at once, so it outlives a crash.
-Keep: TypeAlias = Callable[[str, str], None]
+# Takes a file suffix and the IR that goes into the next stage, and keeps it for a bug report, even after a crash.
+KeepIr: TypeAlias = Callable[[str, str], None]
 
 _CHANGED = "the kernel's source changed during the build, or its host function is not deterministic"
 SOURCE_CHANGED = Failed("source", _CHANGED, _CHANGED, "build again", cacheable=False)
 
 
-class Compiler(Protocol):
-    """A toolchain set up for one target, in a process that serves no other. It reports launches to the Tracer."""
+class Compiler(ABC):
+    """A toolchain set up for one target, in a process that serves no other. It reports launches to the tracer."""
 
-    def bind(self, entry: Any) -> Sequence[Binding]:
-        """List the variants of each of the entry's kernels, reporting all that is wrong."""
+    def __init__(self, tracer: Tracer) -> None:
+        self.tracer = tracer
+        self.target = tracer.target
 
-    def compile(self, job: Job, keep: Keep) -> Compiled | Unchanged | Failed:
-        """Compile without the compiler's own cache. It may also kill the process, or print an error and go on."""
+    @abstractmethod
+    def owns(self, entry: Entry) -> bool:
+        """Whether the entry names a kernel of this toolchain. The entry's module is imported already."""
+
+    @abstractmethod
+    def expand(self, entry: Any) -> Sequence[Binding]:
+        """List the variants of each kernel of an entry that it owns, with all that is wrong."""
+
+    @abstractmethod
+    def front_end(self, job: Job, keep_ir: KeepIr) -> Ir | Failed:
+        """Start a compile, without the compiler's own cache."""
+
+    def is_device_function(self, function: object) -> bool:
+        """Whether this is a kernel, which a `call` entry cannot call."""
+        return False
+
+    def discover(self, module: str) -> Discovery | None:
+        """Find a module's kernels for `init`, if this toolchain can."""
+        return None

@@ -15,3 +15,7 @@ def toolchain_named(name: str) -> ToolchainSpec:
             f"unknown toolchain `{name}`: this build-farm has {', '.join(TOOLCHAINS)}. Upgrade build-farm."
         )
     return TOOLCHAINS[name]
+
+
+def toolchains_for(entry_kind: str) -> tuple[str, ...]:
+    return tuple(name for name, spec in TOOLCHAINS.items() if entry_kind in spec.entry_kinds)

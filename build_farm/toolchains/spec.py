@@ -25,6 +25,7 @@ class ToolchainSpec:
         title: str,
         entry_kinds: tuple[str, ...],
         packages: tuple[str, ...] = (),
+        has_fallbacks_in_calls: bool = False,
         env: Mapping[str, str] | None = None,
         reserved_env: Mapping[str, str] | None = None,
     ) -> None:
@@ -36,6 +37,8 @@ class ToolchainSpec:
         self.entry_kinds = entry_kinds
         # The installed packages that it compiles with. Serving starts when a program imports the first.
         self.packages = packages
+        # Its launcher computes its own grid, so a traced launch can take another config than the host code chose.
+        self.has_fallbacks_in_calls = has_fallbacks_in_calls
         # What every build process has in its environment.
         self.env = env or {}
         # What a manifest's `env` may not change, each with the reason.

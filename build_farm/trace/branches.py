@@ -12,9 +12,11 @@ _NOT_USERS = ("torch", "triton", "flydsl", "build_farm", "contextlib", "functool
 class TraceError(Exception):
     """The trace cannot be right."""
 
-    def __init__(self, cause: str, remedy: str) -> None:
+    def __init__(self, cause: str, remedy: str, example: str = "") -> None:
+        """Errors are grouped by `cause`, so what differs from point to point goes into `example`."""
         super().__init__(cause)
         self.remedy = remedy
+        self.example = example
 
 
 def is_users(frame: FrameType) -> bool:

@@ -63,7 +63,7 @@ def call_over(
                 while CHOICES.advance():
                     own.append(attempt(combination))
                 if listener.launches == before and not any(own):
-                    remedy = "check that this path reaches a Triton or FlyDSL kernel on this target, or narrow `shapes`"
+                    remedy = "check that this path reaches a @jit kernel on this target, or narrow `shapes`"
                     own.append(TraceError("the call launches no kernel", remedy))
                 errors += filter(None, own)
             yield number, row, point, errors
@@ -80,9 +80,8 @@ def _backward(result: Any) -> None:
 def _raised(error: BaseException) -> TraceError:
     frames = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__) if is_users(f)]
     said = str(error).strip().partition("\n")[0]
-    remedy = "mend the arguments, or leave these shapes out"
+    remedy = "fix the arguments, or leave these shapes out"
     if "multiprocessor_count" in said:
         remedy = "give this target's `compute_units` under `define_targets`"
     where = shown_place(*frames[-1]) if frames else "the call"
-    # The message goes last, since it often holds the shapes, and errors are grouped by what precedes it.
-    return TraceError(f"{where} raises {type(error).__name__}\n{said}", remedy)
+    return TraceError(f"{where} raises {type(error).__name__}", remedy, said)

@@ -30,7 +30,7 @@ class Trace(Struct):
     """What a range of points launched. `stop` is the first point that was not called."""
 
     stop: int
-    caught: list[TracedVariant] = []
+    variants: list[TracedVariant] = []
     # Each launch, as the indexes of the variants that can serve it.
     groups: list[tuple[int, ...]] = []
     failures: list[TraceFailure] = []

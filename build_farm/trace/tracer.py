@@ -1,15 +1,16 @@
-"""Calling host code over shapes, and gathering the launches that the toolchains catch in it."""
+"""Calls host code over shapes, and gathers the launches that the toolchains intercept."""
 
 import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from build_farm.model.errors import NotImportableError
 from build_farm.model.manifest import CallEntry, Row
 from build_farm.model.shapes import Box
 from build_farm.model.targets import Target
 from build_farm.model.variants import Kernel, Specialization
-from build_farm.toolchains.common.imports import import_object
 from build_farm.trace.branches import CHOICES
 from build_farm.trace.results import Trace, TracedVariant, TraceFailure
 
@@ -33,12 +34,15 @@ class Launched:
 
 
 class FoundError(BaseException):
-    """Ends a replay. It is no Exception, so that host code lets it pass."""
+    """Ends a replay. It is not an Exception, so that host code lets it pass."""
 
 
 class Tracer:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, import_object: Callable[[str], Any]) -> None:
         self.target = target
+        self._import_object = import_object
+        # For some types of tensor, a faster way than `data_ptr()` to an address of the same alignment.
+        self.addresses: Mapping[type, Callable[[Any], int]] = {}
         self.launches = 0
         # The variant that a replay looks for. Its toolchain stops the host function at that launch.
         self.until: tuple[str, str] | None = None
@@ -47,6 +51,17 @@ class Tracer:
         self.fallbacks: tuple[Row, ...] = ()
         # The current point's launches. An autotuned one is a group of alternatives.
         self.groups: list[tuple[Launched, ...]] = []
+
+    def emulate_gpu(self) -> None:
+        """Make torch, which has just been imported, answer for the target."""
+        from build_farm.trace import virtual_gpu
+
+        virtual_gpu.emulate(self.target)
+        self.addresses = virtual_gpu.TRUE_ADDRESSES
+
+    def replay(self, entry: CallEntry, point: int, key: tuple[str, str]) -> None:
+        """Call the host function at one point, and stop it at the launch that has this key."""
+        self.trace(entry, range(point, point + 1), until=key)
 
     def note(self, launched: Launched) -> None:
         self.launches += 1
@@ -59,29 +74,28 @@ class Tracer:
     def trace(self, entry: CallEntry, numbers: range, until: tuple[str, str] | None = None) -> Trace:
         from build_farm.trace.host_calls import call_over
 
-        caught: dict[Launched, TracedVariant] = {}
+        variants: dict[Launched, TracedVariant] = {}
         groups: set[tuple[Launched, ...]] = set()
         failures: dict[str, TraceFailure] = {}
         deadline, stop = time.monotonic() + _REPORT_SECONDS, numbers.start
         self.groups, self.until, self.fallbacks = [], until, entry.fallbacks
         CHOICES.reset()
         try:
-            self.function = function = import_object(entry.kernel)
+            self.function = function = self._import_object(entry.kernel)
             for number, row, point, errors in call_over(
-                function, entry.call, self.target, numbers, self, import_object
+                function, entry.call, self.target, numbers, self, self._import_object
             ):
                 groups.update(self.groups)
                 for item in {item for group in self.groups for item in group}:
-                    if item not in caught:
-                        caught[item] = TracedVariant(
+                    if item not in variants:
+                        variants[item] = TracedVariant(
                             item.kernel, item.symbols, item.specialization, number, {}, item.pre_hook, item.fallbacks
                         )
-                    _box(caught[item].boxes, row).add(point)
-                for cause, error in {str(error).partition("\n")[0]: error for error in errors}.items():
-                    example = str(error).partition("\n")[2]
-                    _box(failures.setdefault(cause, TraceFailure(cause, example, error.remedy, {})).boxes, row).add(
-                        point
-                    )
+                    _box(variants[item].boxes, row).add(point)
+                for cause, error in {str(error): error for error in errors}.items():
+                    _box(
+                        failures.setdefault(cause, TraceFailure(cause, error.example, error.remedy, {})).boxes, row
+                    ).add(point)
                 self.groups, stop = [], number + 1
                 if time.monotonic() > deadline:
                     break
@@ -91,9 +105,9 @@ class Tracer:
             return Trace(numbers.stop, failures=[TraceFailure(str(error), "", error.remedy, {})])
         finally:
             self.until = None
-        place = {item: at for at, item in enumerate(caught)}
+        place = {item: at for at, item in enumerate(variants)}
         numbered = [tuple(place[item] for item in group) for group in groups]
-        return Trace(stop, list(caught.values()), numbered, list(failures.values()))
+        return Trace(stop, list(variants.values()), numbered, list(failures.values()))
 
 
 def _box(boxes: dict[int, Box], row: int) -> Box:

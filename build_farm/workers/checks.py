@@ -1,4 +1,4 @@
-"""What every code object must pass. Whether it fits is `model.limits`, which also applies to cached ones."""
+"""What every code object must pass. Whether it fits is `analysis.limits`, which also applies to cached ones."""
 
 import struct
 
@@ -23,14 +23,15 @@ def check_object(compiled: Compiled, specialization: Specialization, target: Tar
     if code.target != target.name:
         return _unusable(f"it is for {code.target}, not {target.name}")
     if code.unresolved:
-        remedy = "check the name, or supply its library" + " with `extern_libs`" * (compiled.launches is None)
+        how = " with `extern_libs`" if isinstance(launch, abi.TypedLaunch) else ""
+        remedy = f"check the name, or supply its library{how}"
         return _unusable(f"it has an undefined symbol that no driver resolves: {listing(code.unresolved)}", remedy)
     usages = []
-    for own in [launch] if compiled.launches is None else compiled.launches:
-        if why := _unlaunchable(code, own, target):
+    for inner in compiled.inner_launches if isinstance(launch, abi.HostLaunch) else [launch]:
+        if why := _unlaunchable(code, inner, target):
             return _unusable(why)
-        usage = code.entry_points[own.symbol].resources
-        usages.append(replace(usage, lds_bytes=usage.lds_bytes + own.dynamic_lds_bytes, threads=own.threads))
+        usage = code.entry_points[inner.symbol].resources
+        usages.append(replace(usage, lds_bytes=usage.lds_bytes + inner.dynamic_lds_bytes, threads=inner.threads))
     if isinstance(launch, abi.TypedLaunch):
         arguments = code.entry_points[launch.symbol].arguments
         codes = abi.slot_codes(abi.passed(specialization.arguments, launch.descriptors))

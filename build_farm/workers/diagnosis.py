@@ -1,8 +1,9 @@
 """From what a compiler printed, and how it ended, to a failure that says why."""
 
+import mmap
+import os
 import re
 import signal
-from typing import BinaryIO
 
 import msgspec
 
@@ -12,8 +13,9 @@ _MAX_LOG_BYTES = 32 * 2**20
 _MAX_LINES, _MAX_LINE = 3, 400
 # An IR dump of megabytes may follow the cause, and no line of it starts like these.
 _ERROR = re.compile(
-    r"^(?:LLVM ERROR: |(?:\S.{0,300}: )?(?:fatal )?error: |\S.*Assertion .* failed|UNREACHABLE).*", re.M
+    r"""^(?:.*LLVM ERROR: |(?:[^"\n]*|\S.*: (?:fatal )?)error: |\S.*Assertion .* failed|UNREACHABLE).*""", re.M
 )
+_SUSPECT = re.compile(rb"LLVM ERROR: |error: |Assertion |UNREACHABLE")
 _ECHOES = ("Failures have been detected while processing", "target emulation unknown")
 _NO_MEMORY = re.compile(
     r"^.{0,200}(bad_alloc|out of memory|Allocation failed|[Cc]annot allocate memory|MemoryError"
@@ -25,8 +27,9 @@ _AVOID = "change the config, or exclude it for this target"
 _KEPT = re.compile(r"\0ir\.(\w+)\n([^\0]*)(?:\0end\n)?")
 
 
-def keep_ir(file: BinaryIO, suffix: str, text: str) -> None:
-    file.write(f"\0ir.{suffix}\n{text}\0end\n".encode(errors="backslashreplace"))
+def keep_ir(suffix: str, text: str) -> None:
+    """Write IR to this process's Python log, between marks."""
+    os.write(1, f"\0ir.{suffix}\n{text}\0end\n".encode(errors="backslashreplace"))
 
 
 def split_log(log: str) -> tuple[str, dict[str, str]]:
@@ -34,12 +37,20 @@ def split_log(log: str) -> tuple[str, dict[str, str]]:
     return _KEPT.sub("", log), dict(_KEPT.findall(log))
 
 
-def read_log(path: str) -> str:
-    try:
-        with open(path, "rb") as file:
-            return file.read(_MAX_LOG_BYTES).decode(errors="replace")
-    except FileNotFoundError:
-        return ""
+def read_log(descriptor: int) -> str:
+    """The text of a log. Of a long one: its start, its end, and every line in between that may report an error."""
+    size, half = os.fstat(descriptor).st_size, _MAX_LOG_BYTES // 2
+    if size <= _MAX_LOG_BYTES:
+        return os.pread(descriptor, size, 0).decode(errors="replace")
+    with mmap.mmap(descriptor, size, prot=mmap.PROT_READ) as log:
+        lines: list[bytes] = []
+        position = half - _MAX_LINE
+        while len(lines) < _MAX_LINES and (match := _SUSPECT.search(log, position)):
+            start = max(log.rfind(b"\n", 0, match.start()) + 1, match.start() - _MAX_LINE // 2)
+            line = log[start : match.end() + _MAX_LINE].partition(b"\n")[0]
+            lines += [line] if error_lines(line.decode(errors="replace")) else []
+            position = match.end()
+        return b"\n".join([log[:half], b"[...]", *lines, b"[...]", log[-half:]]).decode(errors="replace")
 
 
 def error_lines(native: str) -> list[str]:
@@ -71,18 +82,20 @@ def explain(failure: Failed, native: str, memory_bytes: int) -> Failed:
     if found := _NO_MEMORY.search(f"{failure.message}\n{native[:100_000]}" if failure.kind != "source" else ""):
         return out_of_memory(found[0], memory_bytes)
     if printed := unreported_error(native):
-        return msgspec.structs.replace(printed, kind=failure.kind, skippable=failure.skippable)
+        return msgspec.structs.replace(
+            printed, kind=failure.kind, skippable=failure.skippable, cacheable=failure.cacheable
+        )
     return msgspec.structs.replace(failure, remedy=failure.remedy or _AVOID)
 
 
 def out_of_memory(said: str, memory_bytes: int) -> Failed:
     cause = f"ran out of memory at the cap of {memory_bytes / 2**30:g} GiB"
-    return Failed("memory", f"{cause}: {said[:_MAX_LINE]}", cause, "raise --memory, or unroll less")
+    return Failed("memory", f"{cause}: {said[:_MAX_LINE]}", cause, "raise --memory, or unroll less", cacheable=False)
 
 
 def timed_out(seconds: float) -> Failed:
     cause = f"did not finish within the timeout of {seconds:g} s"
-    return Failed("timeout", cause, cause, "raise --timeout, or use smaller tiles and fewer stages")
+    return Failed("timeout", cause, cause, "raise --timeout, or use smaller tiles and fewer stages", cacheable=False)
 
 
 def ending(code: int) -> str:
@@ -97,6 +110,6 @@ def died(code: int, native: str, python: str, memory_bytes: int) -> Failed:
     how = f"the compiler {ending(code)}"
     if code == -signal.SIGKILL:
         cause = f"{how} on every try, as happens when the machine runs out of memory"
-        return Failed("memory", cause, cause, "run fewer jobs at once, with -j")
+        return Failed("memory", cause, cause, "run fewer jobs at once, with -j", cacheable=False)
     lines = error_lines(native) or [line[:_MAX_LINE] for line in native.strip().splitlines()[-1:]]
     return Failed("crash", "\n".join([*lines, how]), _cause(lines[0]) if lines else how, _AVOID)

@@ -1,4 +1,4 @@
-"""What this machine remembers between builds, so that one with little to do starts no compiler.
+"""The local cache: what lets a build with little to do start no compiler.
 
 It holds this machine's paths, so it lies in the user's cache folder and not in a store. Losing it costs time only.
 """
@@ -9,7 +9,6 @@ import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
-from importlib.machinery import PathFinder
 from typing import Generic, TypeVar
 
 import msgspec
@@ -17,9 +16,11 @@ import zstandard
 from msgspec import Struct
 
 from build_farm.model.errors import StoreError
-from build_farm.model.manifest import CallEntry, Entry
+from build_farm.model.manifest import CallEntry, Entry, OpEntry
 from build_farm.store.backends.directory import Directory
-from build_farm.toolchains.base import Binding, Installation, PreviousResult
+from build_farm.toolchains.base import Binding, Installation, JobResult
+from build_farm.toolchains.common.packages import folder_of
+from build_farm.toolchains.spec import ToolchainSpec
 from build_farm.trace.results import Trace
 from build_farm.workers import protocol
 from build_farm.workers.dependencies import state_of
@@ -28,7 +29,7 @@ from build_farm.workers.processes import module_path
 T = TypeVar("T")
 
 _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-_MOST_EARLIER = 50_000
+_MOST_HISTORY = 50_000
 
 
 class _Stamped(Struct, Generic[T]):
@@ -51,40 +52,35 @@ class LocalCache:
         # Our modules and the compilers' are among the inputs of all that is kept, so no version number is needed.
         self._machine = (sys.version, module_path(), _OURS)
 
-    def installation(self, env: protocol.Env, toolchain: str) -> Installation | None:
-        name, key = self._installation_place(env, toolchain)
-        return self._recall(name, key, Installation) if key else None
+    def installation(self, env: protocol.Env, spec: ToolchainSpec) -> Installation:
+        """Hashing a compiler takes long, so it is done again only if one of its files has changed."""
+        name = f"installations/{_hash(self._machine, env, spec.name)}"
+        key = _hash([self._stamp(str(folder)) for folder in (*map(folder_of, spec.packages), _OURS)])
+        # Such a variable swaps in a tool from elsewhere.
+        is_swapped = any(variable.endswith("_PATH") for variable, _ in env)
+        installation = None if is_swapped else self._load(name, key, Installation)
+        if installation is None:
+            self._write(name, _Stamped(key, {}, installation := spec.installation(dict(env))))
+        return installation
 
-    def keep_installation(self, env: protocol.Env, toolchain: str, installation: Installation) -> None:
-        """Its files are taken to be as they were when it was first asked for."""
-        name, key = self._installation_place(env, toolchain)
-        if key:
-            self._write(name, _Stamped(key, {}, installation))
+    def expansion(self, site: protocol.Site, entry: Entry) -> list[Binding] | Trace | None:
+        """An entry's trace or bindings, if no file that they depend on has changed."""
+        return self._load(*self._expansion_place(site, entry), list[Binding] | Trace)  # type: ignore[arg-type]
 
-    def trace(self, site: protocol.Site, entry: CallEntry, beside: Sequence[Entry]) -> Trace | None:
-        """`beside` are all the entries that the site imports, in order."""
-        return self._recall(*self._trace_place(site, entry, beside), Trace)
+    def keep_expansion(
+        self, site: protocol.Site, entry: Entry, expansion: Sequence[Binding] | Trace, inputs: dict[str, str] | None
+    ) -> None:
+        if inputs:
+            name, key = self._expansion_place(site, entry)
+            self._write(name, _Stamped(key, inputs, expansion))
 
-    def keep_trace(self, site: protocol.Site, entry: CallEntry, beside: Sequence[Entry], trace: Trace) -> None:
-        if trace.inputs and not trace.failures:
-            name, key = self._trace_place(site, entry, beside)
-            self._write(name, _Stamped(key, trace.inputs, msgspec.structs.replace(trace, inputs=None)))
+    def history(self, lineage: str) -> dict[str, JobResult]:
+        """The last result of each job of a kernel, whatever the kernel's source was then."""
+        return self._read(f"history/{_hash(lineage)}", dict[str, JobResult]) or {}
 
-    def bindings(self, site: protocol.Site, entry: Entry, beside: Sequence[Entry]) -> list[Binding] | None:
-        return self._recall(*self._bindings_place(site, entry, beside), list[Binding])
-
-    def keep_bindings(self, site: protocol.Site, entry: Entry, beside: Sequence[Entry], bound: protocol.Bound) -> None:
-        if bound.inputs and not any(binding.problems for binding in bound.bindings):
-            name, key = self._bindings_place(site, entry, beside)
-            self._write(name, _Stamped(key, bound.inputs, bound.bindings))
-
-    def earlier(self, lineage: str) -> dict[str, PreviousResult]:
-        """What each job of a kernel last came to, whatever the kernel's source was then."""
-        return self._read(f"earlier/{_hash(lineage)}", dict[str, PreviousResult]) or {}
-
-    def keep_earlier(self, lineage: str, jobs: Mapping[str, PreviousResult]) -> None:
-        old = [(job, item) for job, item in self.earlier(lineage).items() if job not in jobs]
-        self._write(f"earlier/{_hash(lineage)}", dict(old[-_MOST_EARLIER:]) | dict(jobs))
+    def keep_history(self, lineage: str, jobs: Mapping[str, JobResult]) -> None:
+        old = [(job, result) for job, result in self.history(lineage).items() if job not in jobs]
+        self._write(f"history/{_hash(lineage)}", dict(old[-_MOST_HISTORY:]) | dict(jobs))
 
     def seconds(self) -> dict[str, float]:
         """The mean time of a compile, by `TARGET KERNEL`."""
@@ -94,23 +90,16 @@ class LocalCache:
         if seconds:
             self._write("seconds", self.seconds() | dict(seconds))
 
-    def _installation_place(self, env: protocol.Env, toolchain: str) -> tuple[str, str | None]:
-        packages = ["triton", *(["flydsl"] if toolchain == "flydsl" else [])]
-        specs = (PathFinder.find_spec(package, self._machine[1]) for package in packages)
-        folders = [os.path.dirname(spec.origin) if spec and spec.origin else "" for spec in specs]
-        # Such a variable swaps in a tool from elsewhere, and a package that is on no path has a finder of its own.
-        is_plain = all(folders) and not any(name.endswith("_PATH") for name, _ in env)
-        key = _hash(list(map(self._stamp, [*folders, _OURS]))) if is_plain else None
-        return f"installations/{_hash(self._machine, env, toolchain)}", key
+    def _expansion_place(self, site: protocol.Site, entry: Entry) -> tuple[str, str]:
+        if isinstance(entry, CallEntry):
+            return f"traces/{_hash(self._machine, site, entry.kernel, entry.call, entry.fallbacks)}", ""
+        # The entries of an op share their name.
+        signatures = entry.signatures if isinstance(entry, OpEntry) else ()
+        return f"bindings/{_hash(self._machine, site, entry.at.file, entry.name, entry.kernel, signatures)}", _hash(
+            entry
+        )
 
-    def _trace_place(self, site: protocol.Site, entry: CallEntry, beside: Sequence[Entry]) -> tuple[str, str]:
-        return f"traces/{_hash(self._machine, site, entry.kernel, entry.call, entry.fallbacks)}", _imports(beside)
-
-    def _bindings_place(self, site: protocol.Site, entry: Entry, beside: Sequence[Entry]) -> tuple[str, str]:
-        name = f"bindings/{_hash(self._machine, site, entry.at.file, entry.name, entry.kernel)}"
-        return name, _hash(entry, _imports(beside))
-
-    def _recall(self, name: str, key: str, kind: type[T]) -> T | None:
+    def _load(self, name: str, key: str, kind: type[T]) -> T | None:
         found = self._read(name, _Stamped[msgspec.Raw])
         if found and found.key == key and all(self._state(item) == state for item, state in found.inputs.items()):
             with contextlib.suppress(msgspec.DecodeError):
@@ -127,10 +116,6 @@ class LocalCache:
         data = zstandard.ZstdCompressor(write_checksum=True).compress(msgspec.json.encode(value))
         with contextlib.suppress(StoreError):
             self._files.write(name, data, durable=False)
-
-
-def _imports(entries: Sequence[Entry]) -> str:
-    return _hash(list(dict.fromkeys(entry.kernel.rpartition(":")[0] for entry in entries)))
 
 
 def _hash(*values: object) -> str:

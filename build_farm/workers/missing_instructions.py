@@ -32,7 +32,7 @@ _ORDINARY = re.compile(
 )
 
 
-def with_what_is_lacking(failure: Failed, log: str, target: str) -> Failed:
+def with_missing_instructions(failure: Failed, log: str, target: str) -> Failed:
     if failure.kind not in ("compile", "crash"):
         return failure
     printed, kept = split_log(log)

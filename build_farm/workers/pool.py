@@ -3,26 +3,31 @@
 import math
 import os
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self, TypeVar
 
-from build_farm.model.errors import UsageError
-from build_farm.model.manifest import Entry
+from msgspec.structs import replace
+
+from build_farm.model.errors import NotImportableError, UsageError
 from build_farm.toolchains.base import Installation
 from build_farm.toolchains.registry import toolchain_named
 from build_farm.workers import protocol
-from build_farm.workers.diagnosis import ending
+from build_farm.workers.import_order import import_steps
 from build_farm.workers.local_cache import LocalCache
 from build_farm.workers.processes import EndedError, Process, Zygote
-from build_farm.workers.protocol import Env
+from build_farm.workers.protocol import Env, Site
 
 T = TypeVar("T")
 
 TRIES = 3
-_START_SECONDS = 300
+MOST_IDLE_TEMPLATES = 32
+_START_SECONDS, _LEAST_TIMEOUT = 300, 60
+
+# A site without its imports, and the imports so far.
+_Prefix = tuple[Site, tuple[str, ...]]
 
 
 class ClosedError(Exception):
@@ -54,19 +59,23 @@ def retried(attempt: Callable[[], T]) -> T:
 
 
 class Pool:
-    def __init__(self, jobs: int) -> None:
+    def __init__(self, jobs: int, timeout: float = 0) -> None:
         self.jobs = jobs
+        # For one import, or one step of a trace. Importing torch from a cold disk outlasts a short compile timeout.
+        self.timeout = max(timeout, _LEAST_TIMEOUT)
         self.threads = ThreadPoolExecutor(jobs, "build-farm")
-        # What a template imports when it starts, since it was known to be importable before.
-        self.loaded: defaultdict[protocol.Site, list[Entry]] = defaultdict(list)
         self.local_cache = LocalCache()
         self._closed = False
         self._lock = threading.Lock()
         self._starting: defaultdict[Hashable, threading.Lock] = defaultdict(threading.Lock)
         self._started: list[Zygote] = []
-        self._zygotes: dict[Env, Zygote] = {}
+        self._zygotes: dict[Hashable, Zygote] = {}
         self._installations: dict[tuple[Env, str], Installation] = {}
-        self._templates: dict[protocol.Site, Process] = {}
+        self._templates: dict[_Prefix, Process] = {}
+        self._failures: dict[_Prefix, Exception] = {}
+        self._steps: dict[Site, _Prefix] = {}
+        # How many sites start with each prefix.
+        self._users: Counter[_Prefix] = Counter()
 
     def __enter__(self) -> Self:
         return self
@@ -80,25 +89,78 @@ class Pool:
         for template in self._templates.values():
             template.forget()
 
-    def installation(self, env: Env, toolchain: str = "triton") -> Installation:
+    def installation(self, env: Env, toolchain: str) -> Installation:
         with self._lock_for((env, toolchain)):
             if (env, toolchain) not in self._installations:
-                self._installations[env, toolchain] = self.local_cache.installation(env, toolchain) or self._described(
-                    env, toolchain
-                )
+                self._installations[env, toolchain] = self.local_cache.installation(env, toolchain_named(toolchain))
             return self._installations[env, toolchain]
 
-    def template(self, site: protocol.Site) -> Process:
-        with self._lock_for(site):
-            if site not in self._templates or not self._templates[site].alive:
-                self._templates[site] = retried(lambda: self._zygote(site.env).fork())
-                self._templates[site].ask(protocol.Enter(site), type(None), _START_SECONDS)
-                for entry in self.loaded[site]:
-                    self._templates[site].ask(protocol.Load(entry), protocol.Loaded, _START_SECONDS)
-            return self._templates[site]
+    def expect(self, sites: Iterable[Site]) -> None:
+        """Name sites before their first use, so that those whose imports start alike share a process for that part."""
+        with self._lock_for(Site):
+            for site in set(sites) - self._steps.keys():
+                base, steps = self._steps[site] = _base(site), import_steps(site, hoisted=True)
+                self._users.update((base, steps[:count]) for count in range(len(steps) + 1))
 
-    def worker(self, site: protocol.Site) -> Process:
+    def template(self, site: Site) -> Process:
+        """A process that has imported the site's modules. Raises NotImportableError or EndedError."""
+        self.expect([site])
+        base, steps = self._steps[site]
+        try:
+            return retried(lambda: self._template(base, steps))
+        except NotImportableError:
+            # A circular import may work in one order only, and the error should name the entry's own module.
+            return retried(lambda: self._template(base, import_steps(site, hoisted=False)))
+
+    def worker(self, site: Site) -> Process:
         return retried(lambda: self.template(site).fork())
+
+    def ask(self, site: Site, request: protocol.Request, reply: type[T]) -> T:
+        """Ask a worker of its own, so that the request leaves no trace in any other."""
+
+        def attempt() -> T:
+            worker = self.worker(site)
+            try:
+                return worker.ask(request, reply, self.timeout)
+            finally:
+                worker.end()
+
+        return retried(attempt)
+
+    def _template(self, base: Site, steps: tuple[str, ...]) -> Process:
+        with self._lock_for(key := (base, steps)):
+            if key in self._failures:
+                raise self._failures[key]
+            if key not in self._templates or not self._templates[key].alive:
+                self._end_idle_templates()
+                try:
+                    self._templates[key] = self._start_template(base, steps)
+                except (NotImportableError, EndedError) as error:
+                    if not (isinstance(error, EndedError) and error.from_outside):
+                        self._failures[key] = error
+                    raise
+            return self._templates[key]
+
+    def _start_template(self, base: Site, steps: tuple[str, ...]) -> Process:
+        shared = [
+            count for count in range(len(steps)) if self._users[base, steps[:count]] > max(self._users[base, steps], 1)
+        ]
+        template = (self._template(base, steps[: shared[-1]]) if shared else self._zygote(base)).fork()
+        try:
+            if not shared:
+                template.ask(protocol.Enter(base), type(None), self.timeout)
+            for module in steps[shared[-1] if shared else 0 :]:
+                template.ask(protocol.Import(module), type(None), self.timeout)
+        except NotImportableError:
+            template.end()
+            raise
+        return template
+
+    def _end_idle_templates(self) -> None:
+        """A manifest may have hundreds of sites. A template that is needed after all is started again."""
+        idle = [template for template in list(self._templates.values()) if template.alive and not template.children]
+        for template in idle[: -max(MOST_IDLE_TEMPLATES, 2 * self.jobs)]:
+            template.end()
 
     def _lock_for(self, key: Hashable) -> threading.Lock:
         with self._lock:
@@ -106,30 +168,29 @@ class Pool:
                 raise ClosedError
             return self._starting[key]
 
-    def _described(self, env: Env, toolchain: str) -> Installation:
-        found = toolchain_named(toolchain).installation(dict(env))
-        self.local_cache.keep_installation(env, toolchain, found)
-        return found
-
-    def _zygote(self, env: Env) -> Zygote:
-        with self._lock_for(env):
-            if env not in self._zygotes or not self._zygotes[env].alive:
+    def _zygote(self, site: Site) -> Zygote:
+        with self._lock_for(key := (site.env, site.toolchains)):
+            if key not in self._zygotes or not self._zygotes[key].alive:
                 with self._lock:
                     if self._closed:
                         raise ClosedError
-                    self._started.append(zygote := Zygote(dict(env)))
+                    self._started.append(zygote := Zygote(dict(site.env)))
                 try:
-                    zygote.ask(protocol.Ready(), type(None), _START_SECONDS)
+                    # Hash the compiler while the zygote imports it.
+                    with ThreadPoolExecutor(1) as beside:
+                        beside.submit(self.installation, site.env, site.toolchains[0])
+                        zygote.ask(protocol.Preload(site.toolchains), type(None), _START_SECONDS)
                 except EndedError as ended:
                     raise ended if ended.from_outside else _cannot_start(ended) from None
-                self._zygotes[env] = zygote
-            return self._zygotes[env]
+                self._zygotes[key] = zygote
+            return self._zygotes[key]
+
+
+def _base(site: Site) -> Site:
+    return replace(site, setup=(), traces=False, module="")
 
 
 def _cannot_start(ended: EndedError) -> UsageError:
-    said = (ended.native + ended.python).strip().splitlines()
-    why = said[-1] if said else "it timed out" if ended.code is None else f"it {ending(ended.code)}"
     return UsageError(
-        f"the compiler cannot start: {why}\nA build needs Triton 3.6 to 3.9. Check the install, and the "
-        "manifest's `env`."
+        f"starting the compiler {ended.describe(_START_SECONDS)}\nCheck the install, and the manifest's `env`."
     )

@@ -1,6 +1,7 @@
 """The coordinator's handle on one build process."""
 
 import contextlib
+import fcntl
 import json
 import os
 import shutil
@@ -13,12 +14,14 @@ import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, TypeVar, cast
 
 import msgspec
 
+from build_farm.model.errors import NotImportableError
+from build_farm.toolchains.registry import TOOLCHAINS
 from build_farm.workers import protocol
-from build_farm.workers.diagnosis import read_log
+from build_farm.workers.diagnosis import ending, read_log
 
 T = TypeVar("T")
 
@@ -41,67 +44,81 @@ class EndedError(Exception):
 
     @property
     def from_outside(self) -> bool:
-        """A compiler sends itself none of these."""
+        """Whether a signal that no compiler sends itself ended it."""
         return self.code in (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
+
+    def describe(self, timeout: float) -> str:
+        """How it ended, with the last line that it printed."""
+        if self.code is None:
+            return f"did not finish within {timeout:g} s"
+        last_line = (self.native or (self.python if self.code > 0 else "")).strip().splitlines()[-1:]
+        return ": ".join([f"failed: the process {ending(self.code)}", *last_line])
 
 
 class Process:
-    def __init__(self, pid: int, channel: socket.socket, scratch: str, parent: "Process | None") -> None:
+    def __init__(self, pid: int, channel: socket.socket, logs: Sequence[BinaryIO], parent: "Process | None") -> None:
         self.pid = pid
         self.alive = True
+        self.children: set[Process] = set()
         self._channel = channel
-        self._scratch = scratch
+        self._logs = logs
         self._parent = parent
         self._lock = threading.Lock()
 
     def ask(self, request: protocol.Request, reply: type[T], timeout: float, passing: Sequence[int] = ()) -> T:
+        """Raises EndedError if the process ends, and NotImportableError if the request names what is not there."""
         with self._lock:
             if not self.alive:
                 raise EndedError(-signal.SIGKILL, "", "")
             try:
                 protocol.send(self._channel, request, passing)
-                return msgspec.json.decode(protocol.receive(self._channel, timeout)[0], type=reply)
+                data = protocol.receive(self._channel, timeout)[0]
             except (EOFError, OSError) as error:
                 late, logs = isinstance(error, TimeoutError), self.logs()
                 code = self.end(thoroughly=late)
                 raise EndedError(None if late else code, *logs) from None
+        answer = msgspec.json.decode(data, type=protocol.Reply[reply])  # type: ignore[valid-type]
+        if answer.error:
+            raise NotImportableError(*answer.error)
+        return cast(T, answer.value)
 
     def fork(self) -> "Process":
         ours, theirs = socket.socketpair()
-        with theirs:
-            try:
-                pid = self.ask(protocol.Fork(), int, _HOUSEKEEPING_SECONDS, [theirs.fileno()])
-            except EndedError:
-                ours.close()
-                raise
-        return Process(pid, ours, self._scratch, self)
+        with theirs, contextlib.ExitStack() as on_failure:
+            logs = [on_failure.enter_context(_new_log()) for _ in range(2)]
+            on_failure.enter_context(ours)
+            pid = self.ask(protocol.Fork(), int, _HOUSEKEEPING_SECONDS, [theirs.fileno(), *(log.fileno() for log in logs)])
+            on_failure.pop_all()
+        self.children.add(child := Process(pid, ours, logs, self))
+        return child
 
     def logs(self) -> tuple[str, str]:
-        """What the last request printed: on descriptor 2, and from Python. The IR that it kept leads the latter."""
-        native, python = map(read_log, protocol.log_paths(self._scratch, self.pid))
-        return native, read_log(protocol.ir_path(self._scratch, self.pid)) + python
+        """What the last request printed: on descriptor 2, and from Python. The latter includes the IR that it kept."""
+        native, python = ("" if log.closed else read_log(log.fileno()) for log in self._logs)
+        return native, python
 
     def end(self, *, thoroughly: bool = False) -> int:
-        """Kill it with its process group, and return its exit code. `thoroughly` hunts down other children too."""
+        """Kill it with its process group, and return its exit code. `thoroughly` kills its other descendants too."""
+        if not self.alive:
+            return -signal.SIGKILL
         self.alive = False
         if thoroughly:
             _kill_descendants(self.pid)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)
-        self._channel.close()
-        code = self._reap()
-        for path in (*protocol.log_paths(self._scratch, self.pid), protocol.ir_path(self._scratch, self.pid)):
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(path)
-        return code
+        self.forget()
+        return self._reap()
 
     def forget(self) -> None:
-        """Let go of a process that its zygote has already ended."""
+        """Close our side of a process that has ended."""
         self.alive = False
         self._channel.close()
+        for log in self._logs:
+            log.close()
 
     def _reap(self) -> int:
         assert self._parent is not None
+        self._parent.children.discard(self)
         try:
             return self._parent.ask(protocol.Reap(self.pid), int, _HOUSEKEEPING_SECONDS)
         except EndedError:
@@ -109,31 +126,27 @@ class Process:
 
 
 class Zygote(Process):
-    """The root of a family of processes. It is in a session of its own, so Ctrl-C reaches us alone."""
+    """The root of a tree of processes. It is in a session of its own, so Ctrl-C reaches only the coordinator."""
 
     def __init__(self, env: Mapping[str, str]) -> None:
-        scratch = tempfile.mkdtemp(prefix="build-farm-")
+        self.scratch = tempfile.mkdtemp(prefix="build-farm-")
+        native, python = _new_log(), _new_log()
         ours, theirs = socket.socketpair()
-        with theirs, open(f"{scratch}/start", "wb") as log:
-            arguments = [scratch, str(theirs.fileno()), json.dumps(module_path())]
+        with theirs:
             self._popen = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, *arguments],
-                env=_clean_environment(scratch) | dict(env),
-                cwd=scratch,
+                [sys.executable, "-P", "-c", _START, self.scratch, str(theirs.fileno()), json.dumps(module_path())],
+                env=_clean_environment(self.scratch) | dict(env),
+                cwd=self.scratch,
                 stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
+                stdout=python,
+                stderr=native,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        super().__init__(self._popen.pid, ours, scratch, None)
-
-    def logs(self) -> tuple[str, str]:
-        native, python = super().logs()
-        return native, read_log(f"{self._scratch}/start") + python
+        super().__init__(self._popen.pid, ours, [native, python], None)
 
     def end(self, *, thoroughly: bool = False) -> int:
-        """It ends its whole family once we hang up, so it is killed only if it does not."""
+        """It ends all its descendants once we hang up, so it is killed only if it does not."""
         with contextlib.suppress(OSError):
             self._channel.shutdown(socket.SHUT_RDWR)
         try:
@@ -144,14 +157,21 @@ class Zygote(Process):
             self.alive = False
 
     def close(self) -> None:
-        """Any thread that waits for one of the family wakes with EndedError."""
+        """Any thread that waits for one of its descendants wakes with EndedError."""
         self.end()
         with self._lock:
             self.forget()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        shutil.rmtree(self.scratch, ignore_errors=True)
 
     def _reap(self) -> int:
         return self._popen.wait()
+
+
+def _new_log() -> BinaryIO:
+    """A file in memory. A printed error is the only sign of some miscompiles, so a full disk must not lose it."""
+    descriptor = os.memfd_create("build-farm log")
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)
+    return open(descriptor, "rb", buffering=0)
 
 
 def _kill_descendants(pid: int) -> None:
@@ -181,7 +201,7 @@ def _clean_environment(scratch: str) -> dict[str, str]:
         "LANG": "C.UTF-8",
         "PYTHONHASHSEED": "0",
         "PYTHONUSERBASE": site.getuserbase(),
-        "TRITON_DISABLE_LINE_INFO": "1",
+        **{name: value for spec in TOOLCHAINS.values() for name, value in spec.env.items()},
         # A build machine that has a GPU must give what one without gives.
         "CUDA_VISIBLE_DEVICES": "",
         "HIP_VISIBLE_DEVICES": "",

@@ -4,50 +4,53 @@ import socket
 import struct
 import time
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Generic, TypeAlias, TypeVar
 
 import msgspec
 from msgspec import Struct
 
-from build_farm.model.errors import Problem
-from build_farm.model.manifest import CallEntry, Entry, Manifest, PrebuiltEntry
+from build_farm.model.errors import Code
+from build_farm.model.manifest import CallEntry, Entry, Manifest
 from build_farm.model.targets import Target, filled
-from build_farm.model.variants import Built, Failed
 from build_farm.toolchains.base import Binding, Job
+from build_farm.toolchains.registry import toolchains_for
 
 Env: TypeAlias = tuple[tuple[str, str], ...]
+
+T = TypeVar("T")
 
 _LENGTH = struct.Struct("<Q")
 
 
 class Site(Struct, frozen=True):
-    """What a process is set up for. Libraries remember the architecture at import, so it has one target."""
+    """What a process is set up for: one target, since libraries remember it at import, and one entry's imports."""
 
     env: Env
     folder: str
     python_path: tuple[str, ...]
     target: Target
-    # Where it traces: the modules that it imports, any of which may change what another's host code does.
-    traced_modules: tuple[str, ...]
+    toolchains: tuple[str, ...]
+    # These are imported in this order: the set-up modules, torch for a trace, and the entry's own module.
     setup: tuple[str, ...] = ()
+    traces: bool = False
+    module: str = ""
 
 
 def site_for(manifest: Manifest, entry: Entry, target: Target) -> Site:
-    entries = manifest.entries if any(isinstance(other, CallEntry) for other in manifest.entries) else ()
-    modules = tuple(
-        sorted({other.kernel.rpartition(":")[0] for other in entries if not isinstance(other, PrebuiltEntry)})
-    )
     env = tuple(sorted((name, filled(text, target)) for name, text in entry.env.items()))
     setup = tuple(setting.value for setting in entry.setup)
-    return Site(env, manifest.folder, manifest.python_path, target, modules, setup)
+    where = (manifest.folder, manifest.python_path, target)
+    return Site(env, *where, toolchains_for(entry.kind), setup, isinstance(entry, CallEntry), entry.module)
 
 
-class Ready(Struct, tag=True):
-    """Answered, with None, once the process has started."""
+class Preload(Struct, tag=True):
+    """Import these toolchains' compilers."""
+
+    toolchains: tuple[str, ...]
 
 
 class Fork(Struct, tag=True):
-    """Answered with the child's pid. The child serves the socket that comes with this message."""
+    """Answered with the child's pid. The message carries the child's socket, and its two logs."""
 
 
 class Reap(Struct, tag=True):
@@ -60,15 +63,15 @@ class Enter(Struct, tag=True):
     site: Site
 
 
+class Import(Struct, tag=True):
+    module: str
+
+
 class Used(Struct, tag=True):
     """Answered with each input so far."""
 
 
-class Load(Struct, tag=True):
-    entry: Entry
-
-
-class Bind(Struct, tag=True):
+class Expand(Struct, tag=True):
     entry: Entry
 
 
@@ -90,36 +93,19 @@ class Compile(Struct, tag=True):
     memory_bytes: int
 
 
-Request: TypeAlias = Ready | Fork | Reap | Enter | Used | Load | Bind | Discover | TraceCalls | Compile
+Request: TypeAlias = Preload | Fork | Reap | Enter | Import | Used | Expand | Discover | TraceCalls | Compile
 
 
-class Loaded(Struct):
-    problem: Problem | None
+class Reply(Struct, Generic[T]):
+    value: T | None = None
+    # The arguments of a NotImportableError.
+    error: tuple[str, str, Code, str] | None = None
 
 
-class Bound(Struct):
+class Expansion(Struct):
     bindings: Sequence[Binding]
-    # As a trace's.
+    # The state of each file that it depends on; None if it depends on more than files.
     inputs: dict[str, str] | None
-
-
-class Done(Struct):
-    outcome: Built | Failed
-    # Empty where the outcome is the job's earlier one.
-    code: bytes = b""
-    ir: str = ""
-    ran_back_end: bool = True
-    # The worker has grown, and a fresh one should take its place.
-    needs_restart: bool = False
-
-
-def log_paths(scratch: str, pid: int) -> tuple[str, str]:
-    """Where a process's descriptor 2 goes, and where all that its Python code prints goes."""
-    return f"{scratch}/{pid}.native", f"{scratch}/{pid}.python"
-
-
-def ir_path(scratch: str, pid: int) -> str:
-    return f"{scratch}/{pid}.ir"
 
 
 def send(channel: socket.socket, message: object, descriptors: Sequence[int] = ()) -> None:
@@ -132,7 +118,7 @@ def receive(channel: socket.socket, timeout: float | None = None) -> tuple[bytea
     """Raises EOFError once the other side is gone, and TimeoutError."""
     deadline = None if timeout is None else time.monotonic() + timeout
     channel.settimeout(timeout)
-    head, descriptors, _, _ = socket.recv_fds(channel, _LENGTH.size, 1)
+    head, descriptors, _, _ = socket.recv_fds(channel, _LENGTH.size, 3)
     if len(head) < _LENGTH.size:
         raise EOFError
     data = bytearray(_LENGTH.unpack(head)[0])

@@ -1,7 +1,7 @@
 """The program that every build process runs.
 
-A zygote imports the compiler once. A template, forked from it, poses as one target and imports the user's
-kernels. A worker, forked from a template, compiles. All three serve requests in the same loop.
+A zygote imports the compilers once. A template, forked from it, emulates one target and imports an entry's
+modules. A worker, forked from a template, expands, traces or compiles. All three serve requests in the same loop.
 """
 
 import contextlib
@@ -16,21 +16,21 @@ import signal
 import socket
 import sys
 import traceback
-from functools import partial
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 import msgspec
+from msgspec.structs import replace
 
-from build_farm.model.variants import Failed
-from build_farm.toolchains.base import Unchanged
-from build_farm.toolchains.common.imports import use_sources
+from build_farm.model.errors import NotImportableError
+from build_farm.model.variants import Built, Failed
+from build_farm.toolchains.base import Ir, Job, JobResult
+from build_farm.toolchains.common.imports import import_module, use_sources
+from build_farm.toolchains.registry import toolchain_named
 from build_farm.workers import protocol
 from build_farm.workers.checks import check_object
+from build_farm.workers.compilers import Compilers
 from build_farm.workers.dependencies import Inputs
 from build_farm.workers.diagnosis import explain, keep_ir, out_of_memory, read_log, unreported_error
-
-if TYPE_CHECKING:
-    from build_farm.workers.compilers import Compilers
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _STACK_BYTES = 8 * 2**20
@@ -38,14 +38,14 @@ _RESTART_BYTES = 256 * 2**20
 
 
 def main(descriptor: int, scratch: str) -> NoReturn:
-    _capture_output(scratch)
+    # Descriptor 2 is left to native code, so that what a kernel prints is never taken for an error.
+    raw = io.FileIO(1, "a", closefd=False)
+    sys.stdout = sys.stderr = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
     # Whether deep recursion in LLVM overflows must not depend on the shell's ulimit.
     _set_limit(resource.RLIMIT_STACK, _STACK_BYTES)
     _set_limit(resource.RLIMIT_CORE, 0)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     faulthandler.enable(1)
-    import build_farm.workers.compilers  # noqa: F401
-
     _Server(descriptor, scratch).serve()
     # The coordinator has gone, perhaps by SIGKILL, so cleaning up falls to us.
     _end_descendants()
@@ -54,10 +54,12 @@ def main(descriptor: int, scratch: str) -> NoReturn:
 
 
 class _Server:
+    # Both are set by `Enter`.
+    _compilers: Compilers
+    _inputs: Inputs
+
     def __init__(self, descriptor: int, scratch: str) -> None:
         self._scratch = scratch
-        self._compilers: Compilers | None = None
-        self._inputs: Inputs | None = None
         self._listen(descriptor)
 
     def _listen(self, descriptor: int) -> None:
@@ -74,95 +76,83 @@ class _Server:
                 return
             for output in (1, 2):
                 os.ftruncate(output, 0)
-            reply = self._answer(decoder.decode(data), descriptors)
+            try:
+                reply = protocol.Reply(self._answer(decoder.decode(data), descriptors))
+            except NotImportableError as error:
+                reply = protocol.Reply(error=(str(error), error.remedy, error.code, error.module))
             with contextlib.suppress(ConnectionError):
                 protocol.send(self._channel, reply)
 
     def _answer(self, request: protocol.Request, descriptors: list[int]) -> object:
-        from build_farm.workers.compilers import Compilers
-
         match request:
-            case protocol.Ready():
-                return None
+            case protocol.Preload(toolchains):
+                for name in toolchains:
+                    toolchain_named(name).compiler()
             case protocol.Fork():
-                return self._fork(descriptors[0])
+                return self._fork(*descriptors)
             case protocol.Reap(pid):
                 return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
             case protocol.Enter(site):
                 self._inputs = Inputs(self._scratch)
                 use_sources(site.folder, site.python_path)
-                self._compilers = Compilers(site.target)
-                return None
-        assert self._compilers and self._inputs
-        match request:
+                self._compilers = Compilers(site)
+            case protocol.Import(module):
+                import_module(module)
+                self._inputs.seen()  # Once here, and not in each process that is forked from this one.
             case protocol.Used():
                 return self._inputs.used()
-            case protocol.Load(entry):
-                return protocol.Loaded(self._compilers.load(entry))
-            case protocol.Bind(entry):
-                return protocol.Bound(self._compilers.bind(entry), self._inputs.seen())
+            case protocol.Expand(entry):
+                return protocol.Expansion(self._compilers.expand(entry), self._inputs.seen())
             case protocol.Discover(place):
-                from build_farm.toolchains.triton.discovery import discover
-
-                return discover(place)
+                return next(filter(None, (compiler.discover(place) for compiler in self._compilers.by_name.values())))
             case protocol.TraceCalls(entry, start, stop):
                 trace = self._compilers.trace(entry, range(start, stop))
                 trace.inputs = self._inputs.seen() if request.with_inputs else None
                 return trace
-            case protocol.Compile():
-                return self._compile(self._compilers, request)
+            case protocol.Compile(job, memory_bytes):
+                result = self._compile(job, memory_bytes)
+                return replace(result, needs_restart=_memory()[1] - self._resident > _RESTART_BYTES)
+        return None
 
-    def _fork(self, descriptor: int) -> int:
+    def _fork(self, channel: int, *logs: int) -> int:
         gc.freeze()  # So that the child's collections neither scan nor copy what it inherits.
         if pid := os.fork():
-            os.close(descriptor)
+            for descriptor in (channel, *logs):
+                os.close(descriptor)
             return pid
         try:
             self._channel.close()
             os.setpgid(0, 0)
             _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-            _capture_output(self._scratch)
-            self._listen(descriptor)
+            for log, output in zip(logs, (2, 1), strict=True):
+                os.dup2(log, output)
+                os.close(log)
+            self._listen(channel)
             self.serve()
         except BaseException:
             traceback.print_exc()
         finally:
             os._exit(1)
 
-    def _compile(self, compilers: "Compilers", request: protocol.Compile) -> protocol.Done:
-        _set_limit(resource.RLIMIT_AS, _memory()[0] + request.memory_bytes)
+    def _compile(self, job: Job, memory_bytes: int) -> JobResult:
+        ir: Ir | Failed | None = None
+        _set_limit(resource.RLIMIT_AS, _memory()[0] + memory_bytes)
         try:
-            with open(protocol.ir_path(self._scratch, os.getpid()), "wb", buffering=0) as kept:
-                result = compilers.compile(request.job, partial(keep_ir, kept))
+            ir = self._compilers.by_name[job.toolchain].front_end(job, keep_ir)
+            if isinstance(ir, Ir) and job.previous and job.previous.ir_digest == ir.digest and not read_log(2):
+                return JobResult(job.previous)
+            output = ir.compile() if isinstance(ir, Ir) else ir
         except MemoryError:
-            result = None
+            return JobResult(out_of_memory("MemoryError", memory_bytes), ran_back_end=True)
         finally:
             _set_limit(resource.RLIMIT_AS, None)
-        if result is None:
-            return protocol.Done(out_of_memory("MemoryError", request.memory_bytes))
-        native = read_log(protocol.log_paths(self._scratch, os.getpid())[0])
-        if isinstance(result, Failed):
-            return protocol.Done(explain(result, native, request.memory_bytes))
-        if error := unreported_error(native):
-            return protocol.Done(error)
-        needs_restart = _memory()[1] - self._resident > _RESTART_BYTES
-        if isinstance(result, Unchanged):
-            assert request.job.earlier is not None
-            return protocol.Done(request.job.earlier.built, b"", request.job.earlier.ir, False, needs_restart)
-        outcome = check_object(result, request.job.specialization, compilers.target)
-        if isinstance(outcome, Failed):
-            return protocol.Done(outcome)
-        return protocol.Done(outcome, result.code, result.ir, result.ran_back_end, needs_restart)
-
-
-def _capture_output(scratch: str) -> None:
-    """Descriptor 2 is left to native code, so that what a kernel prints is never taken for an error."""
-    for descriptor, path in zip((2, 1), protocol.log_paths(scratch, os.getpid()), strict=True):
-        opened = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        os.dup2(opened, descriptor)
-        os.close(opened)
-    raw = io.FileIO(1, "a", closefd=False)
-    sys.stdout = sys.stderr = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
+        digest = ir.digest if isinstance(ir, Ir) else ""
+        if isinstance(output, Failed):
+            failure = explain(output, read_log(2), memory_bytes)
+            return JobResult(replace(failure, ir_digest=digest), ran_back_end=failure.kind != "source")
+        outcome = unreported_error(read_log(2)) or check_object(output, job.specialization, self._compilers.target)
+        code = output.code if isinstance(outcome, Built) else b""
+        return JobResult(replace(outcome, ir_digest=digest), code, ran_back_end=output.ran_back_end)
 
 
 def _memory() -> tuple[int, int]:

@@ -14,7 +14,8 @@ import zstandard
 from distributed import get_worker
 
 from build_farm.builder.dask.libraries import own_code
-from build_farm.builder.dask.payload import Payload, RemotePool, Task
+from build_farm.builder.dask.payload import Payload, RemotePool
+from build_farm.builder.runner import Task
 from build_farm.model.errors import BuildFarmError
 
 _WATCH_SECONDS = 0.1
@@ -22,7 +23,7 @@ _pools: dict[str, RemotePool] = {}
 
 
 def serve(lease: bytes, code: str | None, message: bytes) -> str | bytes | None:
-    """The first message of a lease is a kit, and comes with the coordinator's `own_code`. Each later one is a task."""
+    """A lease's first message is a payload, with the coordinator's `own_code`. Each later one is a task."""
     return _admit(lease.decode(), code, message) if code else _run(lease.decode(), message)
 
 
@@ -36,7 +37,7 @@ def _admit(lease: str, code: str, payload: bytes) -> str:
         remote_pool = _pools[lease] = RemotePool(
             msgspec.json.decode(zstandard.decompress(payload), type=Payload), folder
         )
-        return remote_pool.objection()
+        return remote_pool.incompatibility()
     except BuildFarmError as error:
         return str(error).partition("\n")[0]
     finally:

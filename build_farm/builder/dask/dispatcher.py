@@ -10,7 +10,7 @@ import pkgutil
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from typing import Any
 
@@ -20,12 +20,12 @@ from distributed import KilledWorker
 
 from build_farm.builder.dask import agent
 from build_farm.builder.dask.libraries import own_code
-from build_farm.builder.dask.payload import Declined, Payload, Ran
-from build_farm.builder.runner import Jobs
+from build_farm.builder.dask.payload import Payload
+from build_farm.builder.runner import Task
 from build_farm.model.encoding import digest_of
 from build_farm.model.errors import UsageError
-from build_farm.model.variants import Built
-from build_farm.toolchains.base import PreviousResult
+from build_farm.model.variants import Built, Failed
+from build_farm.toolchains.base import JobResult
 from build_farm.workers.pool import TRIES
 
 _POLL_SECONDS = 0.5
@@ -40,21 +40,23 @@ class _RefusedError(Exception):
 
 
 class Dispatcher:
-    def __init__(self, client: Any, payload: Payload, jobs: Jobs, patience: float, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, client: Any, payload: Payload, tasks: Sequence[Task], wait_seconds: float, warn: Callable[[str], None]
+    ) -> None:
         # The jobs that fall to the coordinator, each with the reason.
         self.returned: dict[int, str] = {}
         self._client = client
         self._greeting = own_code(), zstandard.compress(msgspec.json.encode(payload))
-        self._jobs = jobs
-        self._patience = patience
+        self._tasks = tasks
+        self._wait_seconds = wait_seconds
         self._warn = warn
         self._waiting: asyncio.PriorityQueue[int] = asyncio.PriorityQueue()
         self._losses: Counter[int] = Counter()
         self._refused: dict[str, str] = {}
 
-    async def run(self, deliver: Callable[[int, Ran], None]) -> None:
+    async def run(self, deliver: Callable[[int, JobResult], None]) -> None:
         """Ends once each job is delivered or returned. `deliver` is called on other threads."""
-        for index in range(len(self._jobs)):
+        for index in range(len(self._tasks)):
             self._waiting.put_nowait(index)
         settled = asyncio.create_task(self._waiting.join())
         members: dict[str, asyncio.Task[None]] = {}
@@ -88,8 +90,8 @@ class Dispatcher:
             raise UsageError("lost the Dask scheduler. Finished work is kept; build again once it is back.") from None
 
     def _wait(self, seconds: float) -> None:
-        if seconds < self._patience:
-            self._warn(f"no usable worker; waiting up to {self._patience:g} s for one to join")
+        if seconds < self._wait_seconds:
+            self._warn(f"no usable worker; waiting up to {self._wait_seconds:g} s for one to join")
         elif self._refused:
             reasons = "".join(f"\n  {address}: {why}" for address, why in sorted(self._refused.items()))
             raise UsageError(
@@ -98,11 +100,11 @@ class Dispatcher:
             )
         else:
             raise UsageError(
-                f"the Dask cluster had no worker for {self._patience:g} s. Start one with `dask worker ADDRESS`, or "
-                "raise BUILD_FARM_WORKER_WAIT."
+                f"the Dask cluster had no worker for {self._wait_seconds:g} s. Start one with `dask worker ADDRESS`, "
+                "or raise BUILD_FARM_WORKER_WAIT."
             )
 
-    async def _run_worker(self, address: str, threads: int, deliver: Callable[[int, Ran], None]) -> None:
+    async def _run_worker(self, address: str, threads: int, deliver: Callable[[int, JobResult], None]) -> None:
         """Use one worker until it is lost or refused."""
         lease = f"build-farm-lease-{uuid.uuid4().hex}"
         # A function is named, not pickled, so that a worker that lacks it says so and the scheduler need not have it.
@@ -110,11 +112,11 @@ class Dispatcher:
         # Dask would take the key's text for a reference to its value.
         name = lease.encode()
         try:
-            if objection := await self._call(address, serve, name, *self._greeting):
-                raise _RefusedError(objection)
-            async with asyncio.TaskGroup() as lanes:
+            if reason := await self._call(address, serve, name, *self._greeting):
+                raise _RefusedError(reason)
+            async with asyncio.TaskGroup() as group:
                 for _ in range(threads):
-                    lanes.create_task(self._lane(address, serve, name, deliver))
+                    group.create_task(self._run_thread(address, serve, name, deliver))
         except* _LostError:
             pass
         except* _RefusedError as refusals:
@@ -123,17 +125,19 @@ class Dispatcher:
         finally:
             serve.release()
 
-    async def _lane(self, address: str, serve: Any, lease: bytes, deliver: Callable[[int, Ran], None]) -> None:
+    async def _run_thread(
+        self, address: str, serve: Any, lease: bytes, deliver: Callable[[int, JobResult], None]
+    ) -> None:
         while True:
             index = await self._waiting.get()
             try:
-                data = await self._call(address, serve, lease, None, msgspec.json.encode(self._jobs[index]))
-                reply = _checked(data, self._jobs[index][1].earlier)
+                data = await self._call(address, serve, lease, None, msgspec.json.encode(self._tasks[index]))
+                reply = _checked(data, self._tasks[index][1].previous)
             except BaseException:
                 self._again(index)
                 raise
-            if isinstance(reply, Declined):
-                self.returned[index] = f"on {address}, {reply.why}"
+            if isinstance(reply, str):
+                self.returned[index] = f"on {address}, {reply}"
                 self._waiting.task_done()
                 continue
             # The result has arrived, so it is kept even if the worker is lost meanwhile.
@@ -168,16 +172,16 @@ class Dispatcher:
         return self._client.submit(*call, key=key, workers=[address], allow_other_workers=False)
 
 
-def _checked(data: bytes | None, earlier: PreviousResult | None) -> Ran | Declined:
+def _checked(data: bytes | None, previous: Built | Failed | None) -> JobResult | str:
     if data is None:
         raise _LostError
     try:
-        reply: Ran | Declined = msgspec.json.decode(data, type=Ran | Declined)
+        reply: JobResult | str = msgspec.json.decode(data, type=JobResult | str)
     except msgspec.DecodeError as error:
         raise _RefusedError(f"its reply cannot be read: {error}") from None
-    if isinstance(reply, Ran) and isinstance(built := reply.attempt.outcome, Built):
-        code = reply.attempt.code
-        is_earlier = earlier and not code and built == earlier.built
-        if not is_earlier and (built.digest, built.size) != (digest_of(code), len(code)):
+    if isinstance(reply, JobResult) and isinstance(built := reply.outcome, Built):
+        code = reply.code
+        is_previous = not code and built == previous
+        if not is_previous and (built.digest, built.size) != (digest_of(code), len(code)):
             raise _RefusedError(f"it sent a code object that does not match its digest {built.digest}")
     return reply

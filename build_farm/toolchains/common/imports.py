@@ -14,6 +14,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from build_farm.model.errors import NotImportableError, did_you_mean
+from build_farm.toolchains.registry import TOOLCHAINS
 
 
 class _SourceLoader(importlib.machinery.SourceFileLoader):
@@ -48,11 +49,11 @@ def use_sources(folder: str, python_path: Sequence[str]) -> None:
 def import_module(place: str) -> ModuleType:
     try:
         return _import_file(place) if place.endswith(".py") else importlib.import_module(place)
-    except NotImportableError:
-        raise
     except BaseException as error:  # A module may also call sys.exit().
         traceback.print_exc()
-        raise _explain(place, error) from None
+        failure = error if isinstance(error, NotImportableError) else _explain(place, error)
+        failure.module = place
+        raise failure from None
 
 
 def import_object(name: str) -> Any:
@@ -61,7 +62,7 @@ def import_object(name: str) -> Any:
     for attribute in attributes.split("."):
         if not hasattr(found, attribute):
             remedy = did_you_mean(attribute, (name for name in dir(found) if not name.startswith("__")))
-            raise NotImportableError(f"`{place}` has no `{attributes}`", remedy)
+            raise NotImportableError(f"`{place}` has no `{attributes}`", remedy, "not-found")
         found = getattr(found, attribute)
     return found
 
@@ -91,7 +92,7 @@ def _import_file(name: str) -> ModuleType:
     if not path.is_file():
         nearby = (os.path.join(os.path.dirname(name), file.name) for file in path.parent.glob("*.py"))
         remedy = did_you_mean(name, nearby, "give a path relative to the manifest")
-        raise NotImportableError(f"there is no file `{name}`", remedy)
+        raise NotImportableError(f"there is no file `{name}`", remedy, "not-found")
     # Import it under the name that Python would give it, so that relative imports work and it loads once.
     parts, root = [] if path.stem == "__init__" else [path.stem], path.parent
     while (root / "__init__.py").is_file() and root.name.isidentifier():
@@ -102,7 +103,7 @@ def _import_file(name: str) -> ModuleType:
     if all(part.isidentifier() for part in parts) and _origin(module) == str(path):
         return importlib.import_module(module)
 
-    # Its name is taken, or is no identifier.
+    # Its name is taken, or is not an identifier.
     module = "".join(c if c.isalnum() else "_" for c in os.path.relpath(path).removesuffix(".py")) + "_file"
     if module not in sys.modules:
         loader = _SourceLoader(module, str(path))
@@ -135,12 +136,12 @@ def _explain(place: str, error: BaseException) -> NotImportableError:
     if frames:
         cause += f" (at {frames[-1].filename}:{frames[-1].lineno})"
     if not (isinstance(error, ModuleNotFoundError) and error.name):
-        return NotImportableError(cause, "mend the module; workers see no GPU, and only the variables in `env`")
-    if error.name == "flydsl":
-        return NotImportableError(cause, "install build-farm[flydsl]")
+        return NotImportableError(cause, "fix the module; workers see no GPU, and only the variables in `env`")
+    if error.name == "torch" or error.name in TOOLCHAINS:
+        return NotImportableError(cause, f"install build-farm[{error.name}]", "not-found")
     parent = error.name.rpartition(".")[0]
     search = getattr(sys.modules.get(parent), "__path__", []) if parent else None
     nearby = (module.name for module in pkgutil.iter_modules(search, f"{parent}." if parent else ""))
     remedy = "install it, or add its folder to `python_path`"
     hint = did_you_mean(error.name, nearby, remedy)
-    return NotImportableError(cause, hint if hint == remedy else f"{hint} If not, {remedy}")
+    return NotImportableError(cause, hint if hint == remedy else f"{hint} If not, {remedy}", "not-found")

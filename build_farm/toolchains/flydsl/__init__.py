@@ -8,6 +8,7 @@ SPEC = ToolchainSpec(
     entry_kinds=("kernel", "call", "recording", "op"),
     # It links with Triton's linker and bitcode.
     packages=("flydsl", "triton"),
+    has_fallbacks_in_calls=True,
     reserved_env={
         "FLYDSL_GPU_ARCH": "`targets` chooses the architecture",
         "FLYDSL_DEBUG_ENABLE_DEBUG_INFO": "debug info would put source paths into the code objects",

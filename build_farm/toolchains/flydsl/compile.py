@@ -1,58 +1,82 @@
-"""FlyDSL behind the toolchain contract."""
+"""FlyDSL behind the toolchain contract. FlyDSL itself is imported only once an entry uses it."""
 
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
 import traceback
+from functools import partial
+from typing import TYPE_CHECKING
 
-from build_farm.model.manifest import KernelEntry
+from build_farm._patch import private
+from build_farm.model.manifest import Entry, KernelEntry
 from build_farm.model.variants import Failed
-from build_farm.toolchains.base import SOURCE_CHANGED, Binding, Compiled, Job, Keep
-from build_farm.toolchains.flydsl import compat, expand, host_launcher, launches
-from build_farm.toolchains.flydsl.trace import Interceptor, Seen, see
+from build_farm.toolchains.base import SOURCE_CHANGED, Binding, Compiled, Compiler, Ir, Job, KeepIr
+from build_farm.toolchains.common.import_hooks import when_imported
+from build_farm.toolchains.flydsl import rocm
 from build_farm.trace.tracer import Tracer
 
+if TYPE_CHECKING:
+    from build_farm.toolchains.flydsl.programs import Program
 
-class FlyDslCompiler:
+
+class FlyDslCompiler(Compiler):
     def __init__(self, tracer: Tracer) -> None:
+        super().__init__(tracer)
+        when_imported("flydsl", partial(rocm.emulate, self.target))
+        when_imported("flydsl.compiler", self._intercept)
+
+    def _intercept(self) -> None:
+        from build_farm.toolchains.flydsl import compat, trace
+
         if not compat.SUPPORTED:
             raise ImportError(compat.UNSUPPORTED)
-        self._tracer = tracer
-        self._interceptor = Interceptor(tracer)
-        self._interceptor.install()
+        self._interceptor = trace.Interceptor(self.tracer)
 
-    @staticmethod
-    def owns(name: str) -> bool:
-        return launches.find(name) is not None
+    def owns(self, entry: Entry) -> bool:
+        # A factory may import FlyDSL only when it is called.
+        may_be_factory = "." in entry.kernel.rpartition(":")[2] and importlib.util.find_spec("flydsl")
+        if not ("flydsl.compiler" in sys.modules or may_be_factory):
+            return False
+        importlib.import_module("flydsl.compiler")
+        from build_farm.toolchains.flydsl import launches
 
-    def bind(self, entry: KernelEntry) -> list[Binding]:
-        return expand.bind(entry, self._tracer.target, self._see)
+        return launches.find(entry.kernel) is not None
 
-    def _see(self, request: launches.Request) -> Seen:
-        seen = see(request)
-        return self._interceptor.seen.setdefault(seen.key, seen)
+    def is_device_function(self, function: object) -> bool:
+        return isinstance(function, getattr(sys.modules.get("flydsl.compiler.kernel_function"), "KernelFunction", ()))
 
-    def compile(self, job: Job, keep: Keep) -> Compiled | Failed:
-        key = (job.source, job.specialization.key)
-        if key not in self._interceptor.seen and job.replay:
-            entry, point = job.replay
-            self._tracer.trace(entry, range(point, point + 1), until=key)
-        elif key not in self._interceptor.seen:
-            try:
-                self._see(launches.request_from(job.kernel, job.specialization))
-            except launches.BadSettingError:
-                return SOURCE_CHANGED
-        if key not in self._interceptor.seen:
+    def expand(self, entry: KernelEntry) -> list[Binding]:
+        from build_farm.toolchains.flydsl.expand import expand
+
+        return expand(entry, self.target)
+
+    def front_end(self, job: Job, keep_ir: KeepIr) -> Ir | Failed:
+        importlib.import_module("flydsl.compiler")
+        launch = self._interceptor.launch_for(job)
+        if launch is None:
             return SOURCE_CHANGED
-        program = self._interceptor.seen[key].program
-        if isinstance(program, Failed):
-            return program
-        keep("mlir", program.text)
-        try:
-            with compat.jit_function._create_mlir_context():
-                return host_launcher.split(program.lower(), program.target, program.keywords["func_name"])
-        except MemoryError:
-            raise
-        except Exception as error:
-            traceback.print_exception(error)
-            # A dump of the operation follows the cause.
-            said = str(error).strip().splitlines()
-            cause = next((line for line in said if line.startswith("error: ")), said[0] if said else repr(error))[:400]
-            return Failed("compile", cause, cause, skippable=True, cacheable=not isinstance(error, OSError))
+        if isinstance(launch.program, Failed):
+            return launch.program
+        keep_ir("mlir", launch.program.text)
+        return Ir(launch.program.digest, partial(_lower, launch.program))
+
+
+def _lower(program: Program) -> Compiled | Failed:
+    from build_farm.toolchains.flydsl import compat, host_launcher
+
+    try:
+        with private(compat.jit_function, "_create_mlir_context")():
+            return host_launcher.split(program.lower(), program.target, program.keywords["func_name"])
+    except MemoryError:
+        raise
+    except Exception as error:
+        traceback.print_exception(error)
+        # A dump of the operation follows the cause.
+        lines = str(error).strip().splitlines() or [repr(error)]
+        cause = next((line for line in lines if line.startswith("error: ")), lines[0])[:400]
+        return Failed("compile", cause, cause, skippable=True, cacheable=not isinstance(error, OSError))
+
+
+COMPILER = FlyDslCompiler

@@ -1,7 +1,7 @@
 """A `kernel` entry, or a recording's lines, to the variants of a @jit function."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
@@ -11,23 +11,28 @@ from build_farm.model.targets import Target
 from build_farm.model.variants import Kernel, Origin
 from build_farm.toolchains.base import Binding, Bound
 from build_farm.toolchains.common.table_checks import TableChecks
-from build_farm.toolchains.flydsl.launches import BadSettingError, Request, function_at, request_for
-from build_farm.toolchains.flydsl.trace import Seen, can_fall_back
+from build_farm.toolchains.flydsl.launches import BadSettingError, function_at, request_for
+from build_farm.toolchains.flydsl.trace import can_fall_back, run_front_end
 
 Settings = dict[str, Setting]
 
 
-def bind(entry: KernelEntry, target: Target, see: Callable[[Request], Seen]) -> list[Binding]:
+def expand(entry: KernelEntry, target: Target) -> list[Binding]:
     if target.backend != "hip":
         cause = f"`{entry.kernel}` is a FlyDSL function, and FlyDSL does not build for {target.name}"
-        return [Binding(problems=(Problem(entry.kernel_at, cause, "give the entry only AMD `targets`"),))]
-    problems = {Problem(pin.config.at, "FlyDSL chooses its own winners", "remove `winners`") for pin in entry.winners}
+        return [
+            Binding(problems=(Problem(entry.kernel_at, cause, "give the entry only AMD `targets`", "unsupported"),))
+        ]
+    problems = {
+        Problem(pin.config.at, "FlyDSL chooses its own winners", "remove `winners`", "unsupported")
+        for pin in entry.winners
+    }
     found: dict[str, tuple[Kernel, dict[str, Bound], TableChecks]] = {}
 
     def bound(settings: Settings, at: Position) -> tuple[Kernel, Bound] | None:
         values = {name: setting.value for name, setting in settings.items() if setting.value != "constexpr"}
         try:
-            seen = see(request_for(function_at(entry.kernel, values), values))
+            seen = run_front_end(request_for(function_at(entry.kernel, values), values))
         except BadSettingError as error:
             problems.add(Problem(settings[error.name].at if error.name in settings else at, str(error), error.remedy))
             return None
@@ -56,7 +61,15 @@ def bind(entry: KernelEntry, target: Target, see: Callable[[Request], Seen]) -> 
     known = {"target"}.union(*((*k.options, *(p.name for p in k.parameters)) for k, _, _ in found.values()))
     for name, setting in (item for rule in entry.excludes for item in rule.settings.items()):
         if found and name not in known:
-            problems.add(Problem(setting.at, f"unknown key `{name}` in `exclude`", did_you_mean(name, known)))
+            problems.add(
+                Problem.of(
+                    "unknown-key",
+                    setting.at,
+                    f"unknown key `{name}` in `exclude`",
+                    did_you_mean(name, known),
+                    name=name,
+                )
+            )
     if problems or not found:
         return [Binding(problems=tuple(problems))]
     return [Binding(kernel, tables.with_provenance(variants)) for kernel, variants, tables in found.values()]

@@ -30,7 +30,7 @@ def split(module: Any, target: str, name: str) -> Compiled:
     first = launches[0] if launches else HostLaunch("", 0, 0, "", name)
     text = module.operation.get_asm(enable_debug_info=False)
     whole = HostLaunch(first.symbol, first.threads, first.dynamic_lds_bytes, text, name)
-    return Compiled(code, whole, 0, launches)
+    return Compiled(code, whole, inner_launches=launches)
 
 
 def join(launcher: str, code: bytes) -> str:

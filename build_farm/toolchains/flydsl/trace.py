@@ -1,5 +1,6 @@
-"""Catching the FlyDSL launches of host code."""
+"""Intercepts the FlyDSL launches of host code."""
 
+import contextlib
 import os
 import traceback
 from collections.abc import Callable, Hashable
@@ -11,23 +12,25 @@ from flydsl.compiler.jit_argument import DLTensorJitArg, TorchTensorJitArg
 from flydsl.compiler.protocol import cache_signature
 from flydsl.utils import env
 
+from build_farm._patch import patch
 from build_farm.model.arguments import BadTypeError
 from build_farm.model.values import value_key
 from build_farm.model.variants import Failed, Specialization
+from build_farm.toolchains.base import Job
 from build_farm.toolchains.flydsl import compat, factories, programs
 from build_farm.toolchains.flydsl.captures import state_of
-from build_farm.toolchains.flydsl.launches import BadSettingError, Request, request_of
+from build_farm.toolchains.flydsl.launches import BadSettingError, Request, request_from, request_of
 from build_farm.trace.branches import CHOICES, TraceError, is_users, shown_place
 from build_farm.trace.tracer import FoundError, Launched, Tracer
 from build_farm.trace.virtual_gpu import on_gpu
 
 
 @dataclass(eq=False)
-class Seen(Launched):
+class TracedLaunch(Launched):
     program: programs.Program | Failed
 
 
-def see(request: Request) -> Seen:
+def run_front_end(request: Request) -> TracedLaunch:
     """A kernel that the front end rejects is a variant that fails, like any other."""
     try:
         program = programs.front_end(request)
@@ -37,10 +40,9 @@ def see(request: Request) -> Seen:
         frames = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__) if is_users(f)]
         cause = f"{type(error).__name__}: {error}".strip().partition("\n")[0][:400]
         message = f"{cause}\nat {shown_place(*frames[-1])}" if frames else cause
-        # With no IR there is nothing to key a cached failure on.
-        failure = Failed("source", message, cause, skippable=True, cacheable=False)
-        return Seen(request.kernel, request.specialization(""), failure)
-    return Seen(request.kernel, request.specialization(program.digest), program)
+        failure = Failed("source", message, cause, skippable=True, cacheable=not isinstance(error, OSError))
+        return TracedLaunch(request.kernel, request.specialization(""), failure)
+    return TracedLaunch(request.kernel, request.specialization(program.digest), program)
 
 
 def can_fall_back(specialization: Specialization) -> bool:
@@ -50,14 +52,12 @@ def can_fall_back(specialization: Specialization) -> bool:
 
 class Interceptor:
     def __init__(self, tracer: Tracer) -> None:
-        self.seen: dict[tuple[str, str], Seen] = {}
+        self.seen: dict[tuple[str, str], TracedLaunch] = {}
         self._tracer = tracer
-        self._by_state: dict[Hashable, Seen] = {}
-
-    def install(self) -> None:
+        self._by_state: dict[Hashable, TracedLaunch] = {}
         programs.install(lambda program: CHOICES.refuse("calls FlyDSL's compiler itself", "call a @flyc.jit function"))
         compat.wrap_calls(self._call)
-        compat.jit_function._compile_impl = self._compile
+        patch(compat.jit_function, "_compile_impl", self._compile)
         tuner = compat.autotune.Autotuner
         tuner.__call__ = lambda own, /, *args, **kwargs: self._tune(own, args, kwargs)
         tuner.resolve_config = lambda own, /, *args, **kwargs: CHOICES.choose(id(own), _configs(own, args, kwargs))
@@ -65,6 +65,16 @@ class Interceptor:
         DLTensorJitArg.__init__ = lambda own, tensor, *args, **kwargs: initialize(
             own, _exportable(tensor), *args, **kwargs
         )
+
+    def launch_for(self, job: Job) -> TracedLaunch | None:
+        """Run the front end on a job's variant. None if its source no longer gives that variant."""
+        key = (job.source, job.specialization.key)
+        if key not in self.seen and job.replay:
+            self._tracer.replay(*job.replay, key)
+        elif key not in self.seen:
+            with contextlib.suppress(BadSettingError):
+                self._keep(run_front_end(request_from(job.kernel, job.specialization)))
+        return self.seen.get(key)
 
     def _call(self, jit: Any, args: tuple[Any, ...], kwargs: dict[str, Any], _: Callable[[], Any]) -> None:
         if self._tracer.target.backend != "hip":
@@ -77,20 +87,22 @@ class Interceptor:
                 raise TraceError(str(error), error.remedy) from None
         state = self._state(request)
         if state not in self._by_state:
-            seen = self._keep(see(request))
+            seen = self._keep(run_front_end(request))
             others = (
-                self._keep(see(other)) for other in self._fallbacks(request) if can_fall_back(seen.specialization)
+                self._keep(run_front_end(other))
+                for other in self._fallbacks(request)
+                if can_fall_back(seen.specialization)
             )
             seen.fallbacks = tuple(other.specialization for other in others if other.kernel == seen.kernel)
             self._by_state[state] = seen
         self._note(self._by_state[state])
 
-    def _note(self, seen: Seen) -> None:
+    def _note(self, seen: TracedLaunch) -> None:
         if self._tracer.until in self.seen:
             raise FoundError
         self._tracer.note(seen)
 
-    def _keep(self, seen: Seen) -> Seen:
+    def _keep(self, seen: TracedLaunch) -> TracedLaunch:
         return self.seen.setdefault(seen.key, seen)
 
     def _state(self, request: Request) -> Hashable:
@@ -124,7 +136,7 @@ class Interceptor:
         if self._tracer.launches == before:
             raise TypeError(f"flyc.compile takes a @flyc.jit function, not a {type(function).__name__}")
         seen = self._tracer.groups[-1][0]
-        assert isinstance(seen, Seen)
+        assert isinstance(seen, TracedLaunch)
         return None if env.compile.compile_only else _Compiled(lambda: self._note(seen))
 
     def _tune(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

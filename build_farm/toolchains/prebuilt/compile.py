@@ -9,54 +9,56 @@ from pathlib import Path
 
 from build_farm.elf import EntryPoint, InvalidObjectError, Slot, read_object, target_in
 from build_farm.model.abi import RawLaunch
-from build_farm.model.encoding import digest_of
+from build_farm.model.encoding import digest_of, fingerprint
 from build_farm.model.errors import Problem, listing
-from build_farm.model.manifest import PrebuiltEntry
-from build_farm.model.targets import Target
+from build_farm.model.manifest import Entry, PrebuiltEntry
 from build_farm.model.values import Config
 from build_farm.model.variants import Failed, Kernel, Origin, Parameter, Specialization
-from build_farm.toolchains.base import SOURCE_CHANGED, Binding, Bound, Compiled, Job, Keep
+from build_farm.toolchains.base import SOURCE_CHANGED, Binding, Bound, Compiled, Compiler, Ir, Job, KeepIr
 
 _OPTIONS = {"file": None, "symbol": None, "block": None, "dynamic_lds_bytes": 0}
 # Hand-written metadata lists the gaps between arguments as arguments.
 _PADDING = re.compile(r"pad\d*|_pad\w*|_p\d+")
 
 
-class PrebuiltCompiler:
-    def __init__(self, target: Target) -> None:
-        self._target = target
+class PrebuiltCompiler(Compiler):
+    def owns(self, entry: Entry) -> bool:
+        return True
 
-    def bind(self, entry: PrebuiltEntry) -> list[Binding]:
+    def expand(self, entry: PrebuiltEntry) -> list[Binding]:
         bindings: list[Binding] = []
         problems, counts = [], Counter[str]()
         for file in entry.files:
             try:
                 data = Path(file).read_bytes()
                 counts[target := target_in(data)] += 1
-                if target == self._target.name:
+                if target == self.target.name:
                     bindings += _bindings(entry, file, data)
             except (OSError, InvalidObjectError) as error:
                 cause = f"{file} cannot be used: {getattr(error, 'strerror', None) or error}"
-                problems.append(Problem(entry.kernel_at, cause, "replace the file, or leave it out of `objects`"))
+                problems.append(
+                    Problem(entry.kernel_at, cause, "replace the file, or leave it out of `objects`", "unreadable")
+                )
         listed = [target.name for target in entry.targets]
         if not problems and listed and counts.keys().isdisjoint(listed):
             cause = f"the files are for {listing(sorted(counts))}, and the entry is for {listing(listed)}"
-            problems.append(Problem(entry.kernel_at, cause, "give the entry those `targets`"))
+            problems.append(Problem(entry.kernel_at, cause, "give the entry those `targets`", "empty"))
         warnings = [
             Problem(
                 entry.kernel_at,
-                f"{name} is no target of {entry.name}, so {count:,} of its files are left out",
+                f"{name} is not a target of {entry.name}, so {count:,} of its files are left out",
                 f"add {name} to `targets`",
+                "unused",
             )
             for name, count in counts.items()
             if name not in listed
         ]
         if not bindings:
-            cause = f"no file of {entry.name} is for {self._target.name}"
-            warnings.append(Problem(entry.kernel_at, cause, "give the entry its own `targets`"))
+            cause = f"no file of {entry.name} is for {self.target.name}"
+            warnings.append(Problem(entry.kernel_at, cause, "give the entry its own `targets`", "empty"))
         return [*bindings, Binding(problems=tuple(problems), warnings=tuple(warnings))]
 
-    def compile(self, job: Job, keep: Keep) -> Compiled | Failed:
+    def front_end(self, job: Job, keep_ir: KeepIr) -> Ir | Failed:
         options = job.specialization.options
         try:
             data = Path(job.files[job.source]).read_bytes()
@@ -72,7 +74,10 @@ class PrebuiltCompiler:
             offsets=tuple(slot.offset for slot in slots),
             slots=tuple(map(_code, slots)),
         )
-        return Compiled(data, launch, 0, (launch,))
+        return Ir(fingerprint(job.source, launch), lambda: Compiled(data, launch, ran_back_end=False))
+
+
+COMPILER = PrebuiltCompiler
 
 
 def _bindings(entry: PrebuiltEntry, file: str, data: bytes) -> Iterator[Binding]:
@@ -91,7 +96,10 @@ def _bindings(entry: PrebuiltEntry, file: str, data: bytes) -> Iterator[Binding]
         specialization = Specialization(types, named | {name: value for name, value in given.items() if value})
         bound = Bound(specialization, Origin(entry.name, named, entry.kind), entry.at)
         yield Binding(
-            kernel, (bound,), files={kernel.source: os.path.abspath(file)}, warnings=tuple(_doubts(entry, file, found))
+            kernel,
+            (bound,),
+            files={kernel.source: os.path.abspath(file)},
+            warnings=tuple(_metadata_warnings(entry, file, found)),
         )
 
 
@@ -110,8 +118,8 @@ def _code(slot: Slot) -> str:
     return "f" if slot.kind in ("f32", "fp32") and slot.size == 4 else f"{slot.size}s"
 
 
-def _doubts(entry: PrebuiltEntry, file: str, found: EntryPoint) -> Iterator[Problem]:
+def _metadata_warnings(entry: PrebuiltEntry, file: str, found: EntryPoint) -> Iterator[Problem]:
     end = max((slot.offset + slot.size for slot in found.arguments if not _code(slot).endswith("x")), default=0)
     if 0 < found.argument_bytes < end:
         cause = f"{file} lists arguments up to byte {end:,}, and declares only {found.argument_bytes:,} bytes of them"
-        yield Problem(entry.kernel_at, cause, "mend its metadata; the driver may drop the rest")
+        yield Problem(entry.kernel_at, cause, "fix its metadata; the driver may drop the rest")

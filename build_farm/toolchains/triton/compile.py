@@ -1,9 +1,11 @@
 """Triton behind the toolchain contract."""
 
+import contextlib
 import os
 import tempfile
 import traceback
 from collections import namedtuple
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -16,18 +18,20 @@ from triton.runtime.errors import PTXASError
 
 from build_farm.model.abi import TypedLaunch
 from build_farm.model.arguments import Argument, Constant, Group, leaves, parse_type
+from build_farm.model.encoding import fingerprint
 from build_farm.model.errors import NotImportableError
-from build_farm.model.manifest import CallEntry, KernelEntry
+from build_farm.model.manifest import CallEntry, Entry, KernelEntry
 from build_farm.model.values import value_key
 from build_farm.model.variants import Failed, FailureKind
-from build_farm.toolchains.base import SOURCE_CHANGED, Binding, Compiled, Job, Keep, Unchanged
+from build_farm.toolchains.base import SOURCE_CHANGED, Binding, Compiled, Compiler, Ir, Job, KeepIr
+from build_farm.toolchains.common.guesses import Discovery
 from build_farm.toolchains.common.imports import import_object
 from build_farm.toolchains.triton import compat, constants
 from build_farm.toolchains.triton.expand import Binder
 from build_farm.toolchains.triton.identity import Identity, identify
 from build_farm.toolchains.triton.kernels import Decorated, backend_for, describe, undecorate
 from build_farm.toolchains.triton.stages import Lowering
-from build_farm.toolchains.triton.trace import Interceptor, Seen
+from build_farm.toolchains.triton.trace import Interceptor, TracedLaunch
 from build_farm.toolchains.triton.virtual_driver import emulate
 from build_farm.trace.tracer import Tracer
 
@@ -39,63 +43,79 @@ def compiler_variables() -> dict[str, str]:
     return {name: text for name, text in ours.items() if "/" not in text} | dict(get_cache_invalidating_env_vars())
 
 
-class TritonCompiler:
+class TritonCompiler(Compiler):
     def __init__(self, tracer: Tracer) -> None:
-        self.target = tracer.target
-        self.interceptor = Interceptor(tracer)
-        self._tracer = tracer
+        super().__init__(tracer)
+        emulate(self.target)
+        self._interceptor = Interceptor(tracer)
         self._kernels: dict[str, tuple[Decorated, Identity]] = {}
         self._stages = tempfile.mkdtemp(prefix="stages-")  # In the zygote's scratch folder, which goes with it.
-        emulate(self.target)
-        self.interceptor.install()
+        self._variables = compiler_variables()
 
-    def load(self, name: str) -> None:
-        _import_kernel(name)
+    def owns(self, entry: Entry) -> bool:
+        with contextlib.suppress(NotImportableError):
+            return self.is_device_function(import_object(entry.kernel))
+        return False
 
-    def bind(self, entry: KernelEntry) -> list[Binding]:
-        return [Binder(entry, *self._identified(entry.kernel), self.target).bind()]
+    def is_device_function(self, function: object) -> bool:
+        return undecorate(function) is not None
+
+    def discover(self, module: str) -> Discovery:
+        from build_farm.toolchains.triton.discovery import discover
+
+        return discover(module)
+
+    def expand(self, entry: KernelEntry) -> list[Binding]:
+        binding = Binder(entry, *self._identified(entry.kernel), self.target).bind()
+        changed = [fingerprint(now)] if (now := compiler_variables()) != self._variables else []
+        return [replace(binding, symbols=(*binding.symbols, *changed))]
 
     def _identified(self, name: str) -> tuple[Decorated, Identity]:
         if name not in self._kernels:
-            decorated = _import_kernel(name)
+            if (decorated := undecorate(import_object(name))) is None:
+                raise NotImportableError(f"`{name}` is no longer a kernel", "build again")
             self._kernels[name] = decorated, identify(decorated.jit)
         return self._kernels[name]
 
-    def compile(self, job: Job, keep: Keep) -> Compiled | Unchanged | Failed:
+    def front_end(self, job: Job, keep_ir: KeepIr) -> Ir | Failed:
         # These are the steps of `triton.compile`, less its cache: that would keep a binary that came with an
         # error, and it prints each stage's IR to disk.
         backend = backend_for(self.target)
-        in_front_end = True
+        kind: FailureKind = "source"
         try:
-            seen = self._replayed(job, *job.replay) if job.replay else self._imported(job)
-            if seen is None:
+            launch = self._replayed(job, *job.replay) if job.replay else self._imported(job)
+            if launch is None:
                 return SOURCE_CHANGED
-            source = _source(seen, backend)
-            options = backend.parse_options({"debug": seen.kernel.options["debug"]} | seen.options)
+            source = _source(launch, backend)
+            options = backend.parse_options({"debug": launch.kernel.options["debug"]} | launch.options)
             context = ir.context()
             ir.load_dialects(context)
             backend.load_dialects(context)
             codegen = backend.get_codegen_implementation(options)
             module = source.make_ir(backend.target, options, codegen, backend.get_module_map(), context)
-            in_front_end = False
+            module.context = context
+            kind = "compile"
             stages: dict[str, Any] = {}
             backend.add_stages(stages, options, source.language)
-            keep("mlir", module.str_nodebug())
+            keep_ir("mlir", module.str_nodebug())
             # A hook may have swapped in stages that read anything.
             hooked = getattr(knobs.runtime, "add_stages_inspection_hook", None) and os.urandom(16).hex()
-            settings = value_key((seen.kernel.options, job.specialization.options, compiler_variables(), hooked))
-            lowering = Lowering(self._stages, stages, {"target": backend.target, **vars(options)}, settings)
-            digest = lowering.simplify(module)
-            if job.earlier and job.earlier.ir == digest:
-                return Unchanged()
-            compiled = self._compiled(job, lowering.finish(keep), lowering.metadata)
-            return replace(compiled, ir=digest, ran_back_end=lowering.ran_back_end)
-        except MemoryError:
-            raise
+            inputs = (self.target.name, launch.kernel.options, job.specialization.options, compiler_variables(), hooked)
+            metadata = {"target": backend.target, **vars(options)}
+            lowering = Lowering(self._stages, job.scope, stages, metadata, value_key(inputs))
+            return Ir(lowering.simplify(module), partial(self._back_end, job, lowering, keep_ir))
         except Exception as error:
-            return _failure(error, in_front_end)
+            return _failure(error, kind)
 
-    def _imported(self, job: Job) -> Seen | None:
+    def _back_end(self, job: Job, lowering: Lowering, keep_ir: KeepIr) -> Compiled | Failed:
+        try:
+            return replace(
+                self._compiled(job, lowering.finish(keep_ir), lowering.metadata), ran_back_end=lowering.ran_back_end
+            )
+        except Exception as error:
+            return _failure(error, "compile")
+
+    def _imported(self, job: Job) -> TracedLaunch | None:
         decorated, identity = self._identified(job.kernel)
         if identity.digest != job.source:
             return None
@@ -108,17 +128,17 @@ class TritonCompiler:
             for name, v in job.specialization.options.items()
         }
         kernel = describe(decorated.jit, identity.digest, self.target)
-        return Seen(kernel, job.specialization, decorated.jit, identity, values, options)
+        return TracedLaunch(kernel, job.specialization, decorated.jit, identity, values, options)
 
-    def _replayed(self, job: Job, entry: CallEntry, point: int) -> Seen | None:
+    def _replayed(self, job: Job, entry: CallEntry, point: int) -> TracedLaunch | None:
         key = (job.source, job.specialization.key)
         # A global that the kernel reads must be as it was when the kernel was launched.
-        caught = self.interceptor.seen
-        if key not in caught or not caught[key].identity.holds():
-            caught.pop(key, None)
-            self._tracer.trace(entry, range(point, point + 1), until=key)
-        seen = caught.get(key)
-        return seen if seen and seen.identity.holds() else None
+        launches = self._interceptor.seen
+        if key not in launches or not launches[key].identity.holds():
+            launches.pop(key, None)
+            self.tracer.replay(entry, point, key)
+        launch = launches.get(key)
+        return launch if launch and launch.identity.holds() else None
 
     def _compiled(self, job: Job, code: bytes, metadata: dict[str, Any]) -> Compiled:
         waves = metadata["num_warps"]  # Warp specialization adds to the number that was asked for.
@@ -140,21 +160,15 @@ class TritonCompiler:
         return Compiled(code, launch, metadata.get("tmem_size") or 0)
 
 
-def _import_kernel(name: str) -> Decorated:
-    found = import_object(name)
-    decorated = undecorate(found)
-    if decorated is None:
-        cause = f"`{name}` is a {type(found).__name__}, not a kernel"
-        raise NotImportableError(cause, "name a function under @triton.jit, @gluon.jit or @flyc.jit")
-    return decorated
+COMPILER = TritonCompiler
 
 
-def _source(seen: Seen, backend: Any) -> Any:
-    jit, arguments = seen.jit, seen.specialization.arguments
+def _source(launch: TracedLaunch, backend: Any) -> Any:
+    jit, arguments = launch.jit, launch.specialization.arguments
     types = {path: parse_type(leaf) for path, leaf in leaves(arguments) if isinstance(leaf, str)}
     attributes = {path: backend.parse_attr("D" * t.aligned + "S" * (t.size == "small")) for path, t in types.items()}
     signature = dict(zip(jit.arg_names, map(_signature, arguments), strict=True))
-    return (GluonASTSource if jit.is_gluon() else ASTSource)(jit, signature, seen.constants, attributes)
+    return (GluonASTSource if jit.is_gluon() else ASTSource)(jit, signature, launch.constants, attributes)
 
 
 def _signature(argument: Argument) -> Any:
@@ -165,7 +179,7 @@ def _signature(argument: Argument) -> Any:
     return "constexpr" if isinstance(argument, Constant) else parse_type(argument).base
 
 
-def _failure(error: Exception, in_front_end: bool) -> Failed:
+def _failure(error: Exception, kind: FailureKind) -> Failed:
     traceback.print_exception(error)
     chain: list[BaseException] = [error]
     while chain[-1].__cause__:
@@ -176,10 +190,13 @@ def _failure(error: Exception, in_front_end: bool) -> Failed:
     # An error in a helper is wrapped once for each caller; the innermost shows the line at fault.
     located = [link for link in chain if isinstance(link, CompilationError)]
     if located:
-        cause = located[-1].error_message or f"{type(chain[-1]).__name__}: {chain[-1]}"
-        excerpt = str(located[-1]).removesuffix(cause).rstrip().splitlines()[-2:]
+        said = located[-1].error_message
+        excerpt = str(located[-1]).removesuffix(said or "").rstrip().splitlines()[-2:]
+        # Triton keeps only the text of some exceptions, which for a KeyError is just the key.
+        inner = located[-1].__cause__ or located[-1].__context__
+        is_bare = inner and (not said or said in (str(inner), repr(inner)))
+        cause = f"{type(inner).__name__}: {inner}" if is_bare else said or type(located[-1]).__name__
         return Failed("source", "\n".join([cause, *excerpt]), cause.strip().partition("\n")[0], skippable=skippable)
     message = f"{type(error).__name__}: {error}".partition("\nRepro command")[0].strip()
-    kind: FailureKind = "source" if in_front_end else "compile"
     cacheable = not isinstance(error, OSError | NotImportableError)
     return Failed(kind, message, message.partition("\n")[0], skippable=skippable, cacheable=cacheable)

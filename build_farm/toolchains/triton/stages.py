@@ -16,7 +16,7 @@ import zstandard
 from msgspec import Struct
 
 from build_farm.model.atomic import write_atomically
-from build_farm.toolchains.base import Keep
+from build_farm.toolchains.base import KeepIr
 
 Metadata = dict[str, Any]
 Stage = Callable[[Any, Metadata], Any]
@@ -40,11 +40,12 @@ class _Kept(Struct):
 class Lowering:
     """One variant's way from the front end's module to a code object."""
 
-    def __init__(self, folder: str, stages: Mapping[str, Stage], metadata: Metadata, settings: str) -> None:
-        """`settings` stands for all that a stage reads beside its input, within one installation and target."""
+    def __init__(self, folder: str, scope: str, stages: Mapping[str, Stage], metadata: Metadata, settings: str) -> None:
+        """`settings` stands for all that a stage reads beside its input. Outputs are shared within one `scope`."""
         self.metadata = metadata
         self.ran_back_end = False
         self._folder = folder
+        self._scope = scope
         self._stages = dict(stages)
         self._settings = settings
         self._new: list[_Kept] = []
@@ -59,10 +60,10 @@ class Lowering:
         found = _ENTRY_POINT.search(text)
         # The name is left out only where it does nothing but name the entry point.
         self._name = found[1] if found and text.count(f"@{found[1]}") == 1 else _NAME
-        self._nameless = self._key(self._without_name(text))
+        self._nameless = self._key(self._scope + self._without_name(text))
         return self._key(text)
 
-    def finish(self, keep: Keep) -> bytes:
+    def finish(self, keep_ir: KeepIr) -> bytes:
         def lower() -> bytes:
             return self._without_name(self._run(self._module, until="llir")).encode()
 
@@ -73,8 +74,8 @@ class Lowering:
         text = text.replace(f"@{_NAME}", f"@{self._name}")
         _prepared.add(self._settings)
         self._skip(until="llir")
-        keep("ll", text)
-        code = self._once(self._key(text), assemble)
+        keep_ir("ll", text)
+        code = self._once(self._key(self._scope + text), assemble)
         # A compiler may print an error and go on. That must be seen again by every variant that it concerns.
         if not os.fstat(2).st_size:
             for kept in self._new:
@@ -107,7 +108,7 @@ class Lowering:
         return re.sub(rf"@{self._name}(?![\w.$-])", f"@{_NAME}", text)
 
     def _key(self, text: str) -> str:
-        return hashlib.sha256(f"{self._settings}\n{text}".encode(errors="surrogatepass")).hexdigest()
+        return hashlib.sha256(f"{self._settings}\n{text}".encode(errors="surrogatepass")).hexdigest()[:32]
 
     def _path(self, key: str) -> str:
         return f"{self._folder}/{int(key[:8], 16) % _SLOTS}"

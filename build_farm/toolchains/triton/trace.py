@@ -1,8 +1,8 @@
-"""Catching the Triton launches of host code."""
+"""Intercepts the Triton launches of host code."""
 
 import copy
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -21,7 +21,7 @@ from build_farm.trace.tracer import FoundError, Launched, Tracer
 
 
 @dataclass(eq=False)
-class Seen(Launched):
+class TracedLaunch(Launched):
     """With the objects that compile it. Some exist only inside the call that made them."""
 
     jit: Any
@@ -31,22 +31,19 @@ class Seen(Launched):
 
 
 @dataclass
-class _Known:
+class _KernelState:
     identity: Identity
     kernel: Kernel
     bind: Binder
-    by_key: dict[object, Seen]
+    by_key: dict[object, TracedLaunch]
 
 
 class Interceptor:
     def __init__(self, tracer: Tracer) -> None:
-        self.addresses: Mapping[type, Callable[[Any], int]] = {}
-        self.seen: dict[tuple[str, str], Seen] = {}
+        self.seen: dict[tuple[str, str], TracedLaunch] = {}
         self._tracer = tracer
         self._target = tracer.target
-        self._compiled = _Compiled()
-
-    def install(self) -> None:
+        self._compiled = _CompiledStandIn()
         JITFunction.run = lambda jit, /, *args, **kwargs: self._launch(jit, args, kwargs)
         Autotuner.run = lambda tuner, /, *args, **kwargs: self._tune(tuner, args, kwargs)
         Autotuner.warmup = lambda tuner, /, *args, **kwargs: [
@@ -57,11 +54,13 @@ class Interceptor:
 
     def _launch(self, jit: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         grid, warmup = kwargs.pop("grid"), kwargs.pop("warmup")
-        known: _Known | None = jit.__dict__.get("_build_farm_known")
+        known: _KernelState | None = jit.__dict__.get("_build_farm_known")
         if known is None or not known.identity.holds():
             identity = identify(jit)
-            bind = binder_for(jit, sized=self._target.backend == "hip", quick=self.addresses)
-            known = jit._build_farm_known = _Known(identity, describe(jit, identity.digest, self._target), bind, {})
+            bind = binder_for(jit, sized=self._target.backend == "hip", quick=self._tracer.addresses)
+            known = jit._build_farm_known = _KernelState(
+                identity, describe(jit, identity.digest, self._target), bind, {}
+            )
         for hook in jit.pre_run_hooks:
             hook(*args, **kwargs)
         values, bound = known.bind(*args, **kwargs)
@@ -77,7 +76,7 @@ class Interceptor:
         self._tracer.note(seen)
         return self._compiled
 
-    def _see(self, jit: Any, known: _Known, values: Sequence[Any], keywords: Mapping[str, Any]) -> Seen:
+    def _see(self, jit: Any, known: _KernelState, values: Sequence[Any], keywords: Mapping[str, Any]) -> TracedLaunch:
         specialization = launches.specialize(jit, known.kernel, self._target, values, keywords)
         if why := launches.unlaunchable(specialization):
             CHOICES.refuse(f"launches {jit.__name__}, which cannot be served: {why}", "allow its module at run time")
@@ -90,7 +89,7 @@ class Interceptor:
             if isinstance(leaf, Constant)
         }
         options = {name: keywords[name] for name in specialization.options}
-        seen = Seen(
+        seen = TracedLaunch(
             known.kernel, specialization, jit, known.identity, constants, options, symbols=known.identity.symbols
         )
         earlier = self.seen.setdefault(seen.key, seen)
@@ -112,7 +111,7 @@ class Interceptor:
         return self._compiled
 
 
-class _Compiled:
+class _CompiledStandIn:
     """What a launch returns in a trace."""
 
     def __getitem__(self, grid: Any) -> Any:

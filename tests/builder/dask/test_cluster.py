@@ -194,11 +194,11 @@ def test_a_stopped_build_leaves_nothing_on_a_worker(project, scheduler, hire, st
 
 LIAR = """
 import json
-from build_farm.build.cluster import agent
+from build_farm.builder.dask import agent
 
 def run(*arguments, honest=agent._run):
     reply = json.loads(honest(*arguments))
-    reply["attempt"]["code"] = "AAAA" + reply["attempt"]["code"][4:]
+    reply["code"] = "AAAA" + reply["code"][4:]
     return json.dumps(reply).encode()
 
 agent._run = run
@@ -219,7 +219,9 @@ def test_workers_that_could_give_other_bytes_are_refused_by_name(project, schedu
     project.write("../theirs/site-packages/tuning.py", meddling)
     optional = project.write("../more/site-packages/optional.py", meddling)
     first = Path(triton.__file__)
-    patched = project.write("../patched/triton/__init__.py", first.read_text() + "__version__ += '.1'\n")
+    patched = project.write(
+        "../patched/triton/__init__.py", first.read_text().replace(triton.__version__, f"{triton.__version__}.1")
+    )
     for item in set(first.parent.iterdir()) - {first, first.with_name("__pycache__")}:
         patched.with_name(item.name).symlink_to(item)
     ours = path_with("ours/site-packages")

@@ -46,7 +46,7 @@ def test_files_are_stored_byte_for_byte_under_the_target_that_their_header_names
     }
     assert shelf.report["compiled"] == 0
     assert [item["cause"] for item in shelf.report["warnings"]] == [
-        "gfx950 is no target of asm, so 1 of its files are left out"
+        "gfx950 is not a target of asm, so 1 of its files are left out"
     ]
     assert api.verify("demo", store=shelf.store).damage == ()
 
