@@ -14,9 +14,9 @@ from build_farm.model.manifest import CallEntry, Entry, Manifest, OpEntry
 from build_farm.model.results import PlannedVariant, variant_id
 from build_farm.model.targets import TARGETS, Target, target_name
 from build_farm.model.variants import Kernel
+from build_farm.planner.expansion import expand
 from build_farm.planner.ops.op_entries import expand_ops
 from build_farm.planner.ops.proof import Proof, prove, with_op_remedies
-from build_farm.planner.expansion import expand
 from build_farm.toolchains.base import Binding, Bound
 from build_farm.workers import protocol
 from build_farm.workers.pool import Pool

@@ -24,6 +24,7 @@ class ToolchainSpec:
         *,
         title: str,
         entry_kinds: tuple[str, ...],
+        decorators: tuple[str, ...] = (),
         packages: tuple[str, ...] = (),
         has_fallbacks_in_calls: bool = False,
         env: Mapping[str, str] | None = None,
@@ -35,6 +36,8 @@ class ToolchainSpec:
         self.title = title
         # The kinds of manifest entry whose kernels may be this toolchain's.
         self.entry_kinds = entry_kinds
+        # How users mark its kernels, for messages.
+        self.decorators = decorators
         # The installed packages that it compiles with. Serving starts when a program imports the first.
         self.packages = packages
         # Its launcher computes its own grid, so a traced launch can take another config than the host code chose.

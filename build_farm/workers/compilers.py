@@ -29,8 +29,8 @@ class Compilers:
         owner = next((compiler for compiler in self.by_name.values() if compiler.owns(entry)), None)
         if owner is None:
             cause = f"`{entry.kernel}` is a {type(import_object(entry.kernel)).__name__}, not a kernel"
-            titles = listing((toolchain_named(name).title for name in self.by_name), separator=" or ")
-            raise NotImportableError(cause, f"name a @jit function of {titles}", "invalid-value")
+            decorators = listing(mark for name in self.by_name for mark in toolchain_named(name).decorators)
+            raise NotImportableError(cause, f"name a function under one of {decorators}", "invalid-value")
         return [replace(binding, symbols=binding.symbols + _setup_digests(entry)) for binding in owner.expand(entry)]
 
     def trace(self, entry: CallEntry, points: range) -> Trace:

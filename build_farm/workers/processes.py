@@ -87,7 +87,9 @@ class Process:
         with theirs, contextlib.ExitStack() as on_failure:
             logs = [on_failure.enter_context(_new_log()) for _ in range(2)]
             on_failure.enter_context(ours)
-            pid = self.ask(protocol.Fork(), int, _HOUSEKEEPING_SECONDS, [theirs.fileno(), *(log.fileno() for log in logs)])
+            pid = self.ask(
+                protocol.Fork(), int, _HOUSEKEEPING_SECONDS, [theirs.fileno(), *(log.fileno() for log in logs)]
+            )
             on_failure.pop_all()
         self.children.add(child := Process(pid, ours, logs, self))
         return child

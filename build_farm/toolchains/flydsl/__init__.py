@@ -6,6 +6,7 @@ SPEC = ToolchainSpec(
     "flydsl",
     title="FlyDSL",
     entry_kinds=("kernel", "call", "recording", "op"),
+    decorators=("@flyc.jit",),
     # It links with Triton's linker and bitcode.
     packages=("flydsl", "triton"),
     has_fallbacks_in_calls=True,

@@ -6,6 +6,7 @@ SPEC = ToolchainSpec(
     "triton",
     title="Triton",
     entry_kinds=("kernel", "call", "recording", "op"),
+    decorators=("@triton.jit", "@gluon.jit"),
     packages=("triton",),
     env={"TRITON_DISABLE_LINE_INFO": "1"},
     reserved_env={
