@@ -155,7 +155,7 @@ def test_what_would_make_a_trace_wrong_is_an_error_with_its_place_and_shapes(pro
         "ops.py:23 calls aten.index.Tensor, whose shape depends on data",
         "passes `x`, a tensor that is not on the GPU",
         "ops.py:25 reads `n_regs` of a compiled kernel",
-        "the host function was killed by SIGABRT",
+        "the process was killed by SIGABRT",
     ]
     for problem, name, phrase in zip(project.problems(), names, expected, strict=True):
         assert f"{name} on gfx942: " in problem and phrase in problem, problem

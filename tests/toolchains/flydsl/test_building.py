@@ -47,7 +47,7 @@ def test_one_release_holds_both_toolchains_and_every_form_of_launch(farm):
         '{"lds": 512, "threads": 128, "waves_per_eu": 2}': "built",
     }
     pair = host['{"lds": 512, "threads": 128, "waves_per_eu": 2}']
-    assert (pair["shapes"], pair["resources"]["threads"], pair["resources"]["lds_bytes"]) == ([{"M": "3, 4"}], 128, 512)
+    assert (pair["shapes"], pair["resources"]["threads"], pair["resources"]["lds_bytes"]) == ([{"M": "3..4"}], 128, 512)
 
     contents = api.export("demo", farm.folder / "out", store=farm.store)
     assert [toolchain.name for toolchain in contents.root.toolchains] == ["flydsl", "triton"]
