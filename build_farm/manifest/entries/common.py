@@ -16,7 +16,6 @@ from build_farm.manifest.keys import (
     Type,
     integer,
     list_of,
-    located,
     mapping_of,
     section,
     text_where,
@@ -86,6 +85,15 @@ def _rule(fields: Fields, node: Node, what: str) -> Row:
     return Row(settings if isinstance(node, Mapping) else {"target": Setting([], node.at)}, node.at)
 
 
+def _module(fields: Fields, node: Node, what: str) -> Setting | None:
+    text = fields.text(node, what)
+    if re.fullmatch(r".+\.py|\w+(\.\w+)*", text):
+        return Setting(text, node.at)
+    if isinstance(node, Scalar) and not is_absent(node):
+        fields.invalid(node.at, f"invalid module `{text}`", "write `package.module` or `folder/file.py`", value=text)
+    return None
+
+
 def _place(fields: Fields, node: Node, what: str) -> str:
     before, text = len(fields.problems), fields.text(node, what)
     return text if len(fields.problems) == before and fields.is_place(text, node.at) else ""
@@ -114,9 +122,6 @@ _LIMITS = {
     "spills": "Spilled registers for a thread.",
     "scratch_bytes": "Scratch memory for a thread.",
 }
-_MODULE = text_where(
-    TEXT.schema, re.compile(r".+\.py|\w+(\.\w+)*|").fullmatch, "module", "write `package.module` or `folder/file.py`"
-)
 
 CONFIG = Type(ROW.schema | {"properties": _OPTIONS}, Fields.row)
 RULES = list_of(Type(ROW.schema | {"properties": {"target": list_of(TARGET).schema}}, _rule))
@@ -138,7 +143,7 @@ INHERITED = {
 COMMON_KEYS = {
     "name": name_key("The entry's name, which is unique in the manifest"),
     **INHERITED,
-    "setup": Key("Modules or files that a worker imports before any kernel.", list_of(located(_MODULE))),
+    "setup": Key("Modules or files that a worker imports before any kernel.", list_of(Type(TEXT.schema, _module))),
     "known_failures": Key("Rules. A variant that matches one is dropped if it fails.", RULES),
 }
 
@@ -157,12 +162,6 @@ def common_fields(kind: Kind, keys: Section, top: Section, fields: Fields) -> Co
         "targets": tuple(dict.fromkeys(filter(None, (keys if "targets" in keys.nodes else top)["targets"]))),
         "limits": {name: n for given in (top, keys) for name, n in given["limits"].items() if n is not None},
         "env": top["env"] | keys["env"],
-        "setup": tuple(
-            module
-            for given in (top, keys)
-            if "setup" not in given.invalid
-            for module in given.get("setup", ())
-            if module.value
-        ),
+        "setup": tuple(filter(None, top["setup"] + keys.get("setup", ()))),
         "known_failures": keys.get("known_failures", ()),
     }
