@@ -25,7 +25,7 @@ CONTRACT_KEYS = {
     "args": Key('Each argument: a tensor such as "bf16[M, K]", or `fp32`.', mapping_of(TEXT), required=True),
     "writes": Key("The arguments that it writes.", _NAMES, required=True),
     "shapes": SHAPES._replace(required=True),
-    "dtypes": Key("The dtypes that each variable may stand for.", mapping_of(_NAMES)),
+    "dtypes": Key("The dtypes that each variable may take.", mapping_of(_NAMES)),
 }
 
 

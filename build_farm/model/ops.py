@@ -72,7 +72,7 @@ class Case(Struct, frozen=True, omit_defaults=True):
 
 
 class Bucket(Struct, frozen=True):
-    # The least and the greatest value of some sizes; None is no end.
+    # The least and the greatest value of some sizes; None is unbounded.
     bounds: dict[str, tuple[int, int | None]]
     cases: tuple[Case, ...]
 

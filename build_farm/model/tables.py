@@ -8,7 +8,7 @@ from build_farm.model.shapes import ENDLESS, Shape, Values
 
 
 def span(first: int, last: int | None) -> Values:
-    """The values from `first` to `last`, both included. None is no end."""
+    """The values from `first` to `last`, both included. None is unbounded."""
     return Values(((first, ENDLESS if last is None else last + 1, 1),))
 
 

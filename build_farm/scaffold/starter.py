@@ -43,7 +43,7 @@ def write_starter(
         return f"{os.path.relpath(module, path.parent)}:{place.rpartition(':')[2]}" if is_file else place
 
     lines = list(template.head_lines(name, chosen, [os.path.relpath(folder, path.parent) for folder in python_path]))
-    left_out = {place: cause for place, (cause, _) in discovery.unimportable.items()}
+    left_out = {place: cause for place, (_, cause, _) in discovery.unimportable.items()}
     lines += template.commented(list(left_out.values()))
     for guess, failed in tried:
         working = [target for target in chosen if target not in failed]
@@ -80,8 +80,11 @@ def _find_kernels(module: str, python_path: Sequence[str], target: str) -> Disco
             raise UsageError(f"--python-path {folder}: no such folder.")
     discovery = discover(module, python_path, TARGETS[target])
     if not discovery.kernels:
-        for cause, remedy in discovery.unimportable.values():
-            remedy = remedy.replace("`python_path`", "--python-path").replace(" relative to the manifest", "")
+        for code, cause, remedy in discovery.unimportable.values():
+            if code == "not-found":
+                remedy += (
+                    "\n  note    `init` takes paths from the current folder, and module folders from --python-path"
+                )
             raise UsageError(f"{cause}\n  try     {remedy}")
         raise UsageError(f"`{module}` defines no kernel. Name the module that has the @triton.jit functions.")
     return discovery

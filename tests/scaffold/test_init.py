@@ -69,6 +69,7 @@ def test_init_writes_a_manifest_that_builds_from_any_folder(project):
         ("ops:scale", {}, "invalid module name"),
         ("json", {"targets": ["gfx924"]}, "did you mean `gfx942`?"),
         ("json", {"python_path": ["nowhere"]}, "no such folder"),
+        ("op.py", {}, "(?s)did you mean `ops.py`.*module folders from --python-path"),
         ("ops.py", {"to": "new.yaml"}, "ZeroDivisionError: division by zero .at .*ops.py:1"),
     ],
 )
@@ -140,7 +141,8 @@ def test_a_shell_completes_commands_flags_targets_and_refs(built, shell):
         pytest.skip(f"needs {shell}")
     built.store.rename(built.folder / "other")
     lines = ["dif", "diff --fail-on-s", "build --target gfx94", "show --store other de"]
-    command = [shell, "-c", ASKING[shell], *["bash"] * (shell == "bash"), *(f"build-farm {line}" for line in lines)]
+    script_name = ["bash"] if shell == "bash" else []
+    command = [shell, "-c", ASKING[shell], *script_name, *(f"build-farm {line}" for line in lines)]
     env = os.environ | {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}", "HOME": str(built.folder)}
     done = subprocess.run(command, cwd=built.folder, env=env, capture_output=True, text=True)
     assert done.stdout.splitlines() == ["diff", "--fail-on-spills", "gfx942", "demo"], done.stderr

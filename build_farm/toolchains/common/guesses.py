@@ -43,5 +43,5 @@ class HostFunction(Struct, frozen=True):
 class Discovery(Struct, frozen=True):
     kernels: tuple[Guess, ...] = ()
     hosts: tuple[HostFunction, ...] = ()
-    # The cause and the remedy for each module that could not be imported.
-    unimportable: dict[str, tuple[str, str]] = {}
+    # The code, cause and remedy for each module that could not be imported.
+    unimportable: dict[str, tuple[str, str, str]] = {}

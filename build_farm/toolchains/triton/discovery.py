@@ -19,7 +19,7 @@ _NOT_LIBRARY = {"__main__", "conftest", "setup", "test", "tests"}
 
 def discover(place: str) -> Discovery:
     """`place` is `package.module` or `folder/file.py`."""
-    unimportable: dict[str, tuple[str, str]] = {}
+    unimportable: dict[str, tuple[str, str, str]] = {}
     modules = dict(_modules(place, unimportable))
     trees = {where: _tree(module) for where, module in modules.items()}
     launched = {name for tree in trees.values() for name in _launched(tree)}
@@ -44,12 +44,12 @@ def discover(place: str) -> Discovery:
     return Discovery(tuple(kernels.values()), tuple(hosts), unimportable)
 
 
-def _modules(place: str, unimportable: dict[str, tuple[str, str]]) -> Iterator[tuple[str, ModuleType]]:
+def _modules(place: str, unimportable: dict[str, tuple[str, str, str]]) -> Iterator[tuple[str, ModuleType]]:
     try:
         module = ModuleType(import_object(f"{place}:__name__"))
         vars(module).update(import_object(f"{place}:__dict__"))
     except NotImportableError as error:
-        unimportable[place] = str(error), error.remedy
+        unimportable[place] = error.code, str(error), error.remedy
         return
     yield place, module
     for child in pkgutil.iter_modules([] if place.endswith(".py") else vars(module).get("__path__", [])):

@@ -99,8 +99,8 @@ def test_expressions_read_keys_that_are_not_compiled_in(project):
     project.edit("demo.yaml", "tables: tables", "tables: {files: tables, ignore: SPLIT}")
     project.edit("demo.yaml", "stride: LD]\n    grid: [M,", "stride]\n    grid: [M * SPLIT,")
     entry = read(project)[0][0]
-    found = [dispatch(entry.op, "gfx942", {"M": M, "N": 64}, {"T": "bf16", "bias": False}, False)[1] for M in (4, 5)]
-    assert [(variables["SPLIT"], variables["stride"]) for variables in found] == [(2, 32), (4, 48)]
+    scopes = [dispatch(entry.op, "gfx942", {"M": M, "N": 64}, {"T": "bf16", "bias": False}, False)[1] for M in (4, 5)]
+    assert [(variables["SPLIT"], variables["stride"]) for variables in scopes] == [(2, 32), (4, 48)]
     assert [list(row.settings) for row in entry.configs] == [["BLOCK"]] * 2
     assert entry.signatures[0].settings["stride"].value == "i32:16"
 
