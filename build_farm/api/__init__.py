@@ -6,31 +6,6 @@ from build_farm._lazy import TYPE_CHECKING, lazy_attributes
 from build_farm.api.build import build, plan
 from build_farm.api.init import init, schema
 
-if TYPE_CHECKING:
-    from build_farm.api.inspect import diff, export, report, show, show_variant, verify
-    from build_farm.api.serve import environment, preflight, record
-    from build_farm.api.store import bundle, fetch, gc, keygen, push, rollback, sign, tag, tags, untag
-else:
-    __getattr__ = lazy_attributes(
-        globals(),
-        {
-            "build_farm.api.inspect": ("diff", "export", "report", "show", "show_variant", "verify"),
-            "build_farm.api.serve": ("environment", "preflight", "record"),
-            "build_farm.api.store": (
-                "bundle",
-                "fetch",
-                "gc",
-                "keygen",
-                "push",
-                "rollback",
-                "sign",
-                "tag",
-                "tags",
-                "untag",
-            ),
-        },
-    )
-
 __all__ = [
     "build",
     "bundle",
@@ -56,3 +31,17 @@ __all__ = [
     "untag",
     "verify",
 ]
+
+if TYPE_CHECKING:
+    from build_farm.api.inspect import diff, export, report, show, show_variant, verify
+    from build_farm.api.serve import environment, preflight, record
+    from build_farm.api.store import bundle, fetch, gc, keygen, push, rollback, sign, tag, tags, untag
+else:
+    __getattr__ = lazy_attributes(
+        globals(),
+        {
+            "build_farm.api.inspect": ("diff", "export", "report", "show", "show_variant", "verify"),
+            "build_farm.api.serve": ("environment", "preflight", "record"),
+            "build_farm.api.store": tuple(__all__),  # All the rest.
+        },
+    )

@@ -2,7 +2,7 @@
 
 import os
 import signal
-from typing import Literal
+from typing import Any
 
 import click
 
@@ -42,28 +42,10 @@ class _WithProgram(click.Command):
 @click.option("--miss-log", metavar="FILE", help="Add each miss to this recording.")
 @trust_option
 @click.pass_obj
-def run(
-    program: list[str],
-    refs: tuple[str, ...],
-    store: str | None,
-    on_miss: Literal["error", "compile"] | None,
-    exact: bool,
-    allow: tuple[str, ...],
-    preload: bool,
-    miss_log: str | None,
-    trust: tuple[str, ...],
-) -> None:
+def run(program: list[str], /, refs: tuple[str, ...], store: str | None, **settings: Any) -> None:
     """Run an unmodified program on releases, with no compiler."""
-    env = api.environment(
-        refs,
-        store,
-        on_miss=on_miss,
-        exact=exact or None,
-        allow=allow,
-        preload=preload or None,
-        miss_log=miss_log,
-        trust=trust or None,
-    )
+    # An option that is not given keeps the value that the environment sets.
+    env = api.environment(refs, store, **{name: value for name, value in settings.items() if value})
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:

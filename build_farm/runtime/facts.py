@@ -54,13 +54,9 @@ def _observe_array(array: Any) -> Observed:
         element = element_of(getattr(array, "dtype", None)) or ""
     else:
         element = "u1" if kind == "b" else f"{_ARRAY_KINDS.get(kind, kind)}{8 * width}"
-    extent = width
+    extent = width * math.prod(shape := interface["shape"])
     if strides := interface.get("strides"):
-        extent += sum(
-            (n - 1) * step if step >= 0 else 2**62 for n, step in zip(interface["shape"], strides, strict=True)
-        )
-    else:
-        extent *= math.prod(interface["shape"])
+        extent = width + sum((n - 1) * step if step >= 0 else 2**62 for n, step in zip(shape, strides, strict=True))
     return Observed("pointer", None, element, width, interface["data"][0] % ALIGNMENT == 0, extent <= SMALL_BYTES)
 
 

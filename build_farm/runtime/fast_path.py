@@ -39,9 +39,9 @@ class FastPath:
 
     def __init__(self, classifier: CallClassifier) -> None:
         self._classifier = classifier
-        self._literals, self._integer_limit = classifier.literals, classifier.integer_limit
+        self._literals, self._limit = classifier.literals, classifier.integer_limit
         self._guards: list[str] = []
-        self._scope: dict[str, Any] = {"literals": classifier.literals, "integer_limit": classifier.integer_limit}
+        self._scope: dict[str, Any] = {"literals": self._literals, "integer_limit": self._limit}
         # What is passed for each argument.
         self._values: list[str] = []
         # Integers that are multiples of 16 and fit every variant. One test serves them all.
@@ -80,13 +80,11 @@ class FastPath:
         self._values.append(f"p{name}" if alignment_matters else f"{name}.data_ptr()")
 
     def _add_integer(self, name: str, number: int, alignment_matters: bool) -> None:
-        if alignment_matters and number < self._integer_limit and not number % ALIGNMENT:
+        if alignment_matters and number < self._limit and not number % ALIGNMENT:
             self._aligned_integers.append(name)
             return
         top = 1 << number.bit_length()
-        self._guard(
-            name, "{1} <= {0} < {2}", *((0, self._integer_limit) if number < self._integer_limit else (top // 2, top))
-        )
+        self._guard(name, "{1} <= {0} < {2}", *((0, self._limit) if number < self._limit else (top // 2, top)))
         if alignment_matters:
             self._align(name, number)
 

@@ -24,11 +24,8 @@ _MAX_FAST_PATHS = 4
 
 
 class Kernel:
-    def __init__(
-        self, catalog: Catalog, name: str, config: Mapping[str, Any], entry_on: Callable[[int, str], EntryOnDevice]
-    ) -> None:
+    def __init__(self, catalog: Catalog, config: Mapping[str, Any], entry_on: Callable[[int], EntryOnDevice]) -> None:
         self._catalog = catalog
-        self._name = name
         self._config = config
         self._entry_on = entry_on
         self._context = catalog.context
@@ -47,8 +44,7 @@ class Kernel:
         self._fast_paths(grid, *arguments, **named)
 
     def _on(self, device: int) -> "_OnDevice":
-        entry = self._entry_on(device, self._name)
-        return self._devices.setdefault(device, _OnDevice(self._catalog, device, entry, self._config))
+        return self._devices.setdefault(device, _OnDevice(self._catalog, device, self._entry_on(device), self._config))
 
     def _launch(self, grid: Any, /, *arguments: Any, stream: Any = None, **named: Any) -> None:
         """Launch by the general path, which accepts any call."""

@@ -58,7 +58,7 @@ class Release:
             raise LaunchError(
                 f"`{name}` has a host launcher, which only its compiler can run. Use `run` or `activate`."
             )
-        return Kernel(catalog, name, config, self._entry_on)
+        return Kernel(catalog, config, lambda device: self._entry_on(device, name))
 
     def op(self, name: str) -> "Op":
         """Return one of the manifest's `ops`, to be called with tensors. This needs no GPU."""

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from importlib.metadata import version
 
 import pytest
 
@@ -20,10 +19,7 @@ def shape_of(launch, hip, index):
 
 @pytest.mark.parametrize("target", ["gfx942", "gfx950", "gfx1250"])
 @pytest.mark.parametrize("program", ["zoo", "layers"])
-def test_a_recorded_program_runs_on_its_release_as_it_did_under_the_jit(project, hip, program, target, request):
-    if (program, target) == ("layers", "gfx1250") and version("triton").startswith("3.6."):
-        reason = "Triton 3.6 itself cannot assemble liger-kernel's kernels with many arguments for gfx1250"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+def test_a_recorded_program_runs_on_its_release_as_it_did_under_the_jit(project, hip, program, target):
     command = ["--", sys.executable, REPOSITORY / f"tests/support/{program}.py", "cpu", "results.pt"]
     env = {"STAND_IN_ARCH": target, "PYTHONPATH": os.pathsep.join([*FOLDERS, os.environ.get("PYTHONPATH", "")])}
     jit = env | {"TRITON_CACHE_DIR": str(project.folder / "cache"), "TRITON_DISABLE_LINE_INFO": "1"}

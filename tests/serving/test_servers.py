@@ -70,8 +70,9 @@ def _built(request, tmp_path_factory):
 
 
 @pytest.fixture
-def app(_built, project, rocm, _rocm_library, monkeypatch):
-    monkeypatch.setenv("TRITON_LIBHIP_PATH", str(_rocm_library))
+def app(_built, project, rocm, _rocm_library, monkeypatch, tmp_path):
+    (link := tmp_path / "libamdhip64.so").symlink_to(_rocm_library)  # Triton 3.6 accepts only this name.
+    monkeypatch.setenv("TRITON_LIBHIP_PATH", str(link))
     shutil.copytree(_built.folder, project.folder, dirs_exist_ok=True)
     project.report, project.title = _built.report, _built.title
     return project

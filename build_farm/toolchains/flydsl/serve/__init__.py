@@ -1,7 +1,5 @@
 """FlyDSL's `Server`: it replaces the JIT's compiler with a lookup in the active releases."""
 
-from __future__ import annotations
-
 import importlib.util
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -29,7 +27,7 @@ def preload(catalog: Catalog, shard: Shard, variant: Variant, device: int) -> bo
     return bool(importlib.util.find_spec("flydsl") and _import("launch").preload(catalog, shard, variant, device))
 
 
-def preflight(catalog: Catalog, shards: Sequence[Shard]) -> Iterable[Finding]:
+def preflight(catalog: Catalog, shards: Sequence[Shard]) -> "Iterable[Finding]":
     return list(_import("checks").findings(catalog, shards))
 
 

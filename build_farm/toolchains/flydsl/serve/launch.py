@@ -65,7 +65,7 @@ def _stored(catalog: Catalog, shard: Shard, variant: Variant, device: int) -> _A
     key = (device, variant.built.digest, launch.launcher)
     if key not in _artifacts:
         text = host_launcher.join(launch.launcher, catalog.code(variant.built, shard.target))
-        # An object that links libraries is loaded by a call of its own, which FlyDSL makes only if told to.
+        # An object that links libraries needs an explicit load, which FlyDSL does only with this flag.
         _artifacts.setdefault(key, _Artifact(text, launch.entry, uses_explicit_module="#fly.explicit_module" in text))
     return _artifacts[key]
 

@@ -1,7 +1,5 @@
 """Triton's `Server`: it replaces the JIT's compiler with a lookup in the active releases."""
 
-from __future__ import annotations
-
 import importlib
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -26,7 +24,7 @@ def preload(catalog: Catalog, shard: Shard, variant: Variant, device: int) -> bo
     return False
 
 
-def preflight(catalog: Catalog, shards: Sequence[Shard]) -> Iterable[Finding]:
+def preflight(catalog: Catalog, shards: Sequence[Shard]) -> "Iterable[Finding]":
     importlib.import_module("triton")  # First, because this starts serving, which imports the same modules as below.
     from build_farm.toolchains.triton.serve.checks import findings
 

@@ -53,17 +53,14 @@ class ServedKernel(CompiledKernel):  # type: ignore[misc]
 
     @cached_property
     def metadata(self) -> Any:
-        shard = self._shard
+        shard, launch = self._shard, self._launcher.launch
         fields = shard.kernel.options | self._variant.specialization.options
         fields |= dict(zip(("num_warps", "num_ctas", "shared"), self.packed_metadata, strict=True))
         target = gpu_target(shard.target, self._wave_size)
         fields |= {"name": self.name, "hash": self.hash, "target": target, "warp_size": self._wave_size}
         fields |= {"backend_name": target.backend, "arch": shard.target.replace("_", "")}
-        fields |= {"global_scratch_size": self._launcher.launch.workspace_bytes, "profile_scratch_size": 0}
-        fields |= {
-            "global_scratch_align": self._launcher.launch.workspace_alignment,
-            "triton_version": triton.__version__,
-        }
+        fields |= {"global_scratch_size": launch.workspace_bytes, "profile_scratch_size": 0}
+        fields |= {"global_scratch_align": launch.workspace_alignment, "triton_version": triton.__version__}
         make: Any = namedtuple
         return make("KernelMetadata", fields)(**fields)
 

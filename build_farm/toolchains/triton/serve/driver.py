@@ -4,7 +4,7 @@ import importlib
 import sys
 import time
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from triton.backends import backends
@@ -23,6 +23,12 @@ def torch_cuda() -> Any:
     return cuda if cuda and cuda.is_available() else None
 
 
+@cache
+def _target(device: int) -> Any:
+    name = target_name(SESSION.context.driver.architecture(device))
+    return gpu_target(name, wave_size_of(name))
+
+
 class _Utilities:
     def __init__(self, driver: "_DriverOverrides") -> None:
         self._driver = driver
@@ -39,7 +45,6 @@ class _DriverOverrides:
 
     def __init__(self) -> None:
         self._context = SESSION.context
-        self._targets: dict[int, Any] = {}
         self.utils = _Utilities(self)
 
     def original(self, need: str) -> Any:
@@ -63,17 +68,11 @@ class _DriverOverrides:
         return self._context.stream(self._context.device() if device is None else device)
 
     def get_current_target(self) -> Any:
-        return self._target(self._context.device())
+        return _target(self._context.device())
 
     def get_device_capability(self, device: int | None = None) -> tuple[int, int]:
-        arch = self._target(self._context.device() if device is None else device).arch
+        arch = _target(self._context.device() if device is None else device).arch
         return divmod(arch, 10) if isinstance(arch, int) else (int(arch[3:-2]), int(arch[-2], 16))
-
-    def _target(self, device: int) -> Any:
-        if device not in self._targets:
-            name = target_name(self._context.driver.architecture(device))
-            self._targets[device] = gpu_target(name, wave_size_of(name))
-        return self._targets[device]
 
     def get_benchmarker(self) -> Any:
         return importlib.import_module("triton.testing").do_bench if torch_cuda() else self._wall_clock_benchmark

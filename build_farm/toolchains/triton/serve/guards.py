@@ -1,8 +1,6 @@
 """Guards on the two ways into a compiler: `triton.compile`, and the C compiler that builds Triton's shims."""
 
 import importlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,18 +12,9 @@ from build_farm.serving.session import SESSION
 from build_farm.toolchains.common.imports import module_name
 from build_farm.toolchains.triton.launches import unservable_line
 
-_launching = ContextVar("launching", default=False)
+# Set during a launch that the policy has permitted to compile.
+LAUNCHING = ContextVar("launching", default=False)
 _REMEDY = "To permit that, allow the kernel's module, or set on_miss to `compile`."
-
-
-@contextmanager
-def launching() -> Iterator[None]:
-    """Turn the compile guard off for a launch that the policy has permitted to compile."""
-    token = _launching.set(True)
-    try:
-        yield
-    finally:
-        _launching.reset(token)
 
 
 def check_shim(what: str) -> None:
@@ -38,7 +27,7 @@ def install() -> None:
     # Programs import `compile` and `compile_module_from_src` by name, so patching those would miss some callers.
     # Each starts by calling a function of its module, which is looked up on every call.
     def guarded_cache_key(source: Any, backend: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _launching.get():
+        if not LAUNCHING.get():
             _check_compile(source, backend.target)
         return cache_key(source, backend, *args, **kwargs)
 

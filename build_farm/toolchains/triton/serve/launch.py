@@ -77,8 +77,11 @@ def run(self: Any, /, *args: Any, grid: Any, warmup: Any, **kwargs: Any) -> Any:
 
 def _miss(route: Route, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     decide_miss(route.miss)
-    with guards.launching():
+    token = guards.LAUNCHING.set(True)
+    try:
         kernel = _jit_run(route.on_device.jit, *args, **kwargs)
+    finally:
+        guards.LAUNCHING.reset(token)
     if not route.compiled and not (kwargs["warmup"] and _exceeds_limits(kernel, route.on_device.device)):
         route.compiled = True
         route.miss.report_compiled()
