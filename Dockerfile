@@ -1,4 +1,4 @@
-# Two images; docs/containers.md describes them.
+# Two images; docs/guides/containers.md describes them.
 #   --target builder   compiles kernels, alone or as a Dask worker
 #   --target deploy    fetches a release and verifies it; the default
 

@@ -1,4 +1,4 @@
-# Copy this to .github/workflows/ in the repository of your kernels. docs/containers.md lists what it expects.
+# Copy this to .github/workflows/ in the repository of your kernels. docs/guides/ci.md lists what it expects.
 name: kernels
 
 on:

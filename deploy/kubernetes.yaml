@@ -1,4 +1,4 @@
-# A server that starts only once its kernels are fetched and verified. docs/containers.md lists what to fill in.
+# A server that starts only once its kernels are fetched and verified. docs/guides/containers.md lists what to fill in.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

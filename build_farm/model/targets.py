@@ -1,4 +1,4 @@
-"""The architectures that we know, with their limits. docs/manifest.md names the sources."""
+"""The architectures that we know, with their limits. docs/reference/targets.md names the sources."""
 
 import re
 from typing import Literal, TypeAlias

@@ -1,4 +1,4 @@
-"""Compile-time values as plain data. docs/store.md lists the forms."""
+"""Compile-time values as plain data. docs/internals/stored-format.md lists the forms."""
 
 import math
 from collections.abc import Mapping

@@ -1,1 +1,1 @@
-"""Code objects, releases, refs and the build cache. docs/store.md describes the format."""
+"""Code objects, releases, refs and the build cache. docs/internals/stored-format.md describes the format."""

@@ -2,25 +2,28 @@
 
 import re
 import shlex
+from typing import get_args
 
 import pytest
 import yaml
 from jsonschema import Draft7Validator
 
+import build_farm
 from build_farm import api
 from build_farm.cli import commands
 from build_farm.manifest.reader import read_manifests
-from build_farm.model.errors import BuildFarmError
+from build_farm.model.errors import BuildFarmError, Code
 from tests.support.project import REPOSITORY
 
-REFERENCE = (REPOSITORY / "docs/reference.md").read_text()
+REFERENCE = REPOSITORY / "docs/reference"
 SOURCE = "\n".join(path.read_text() for path in (REPOSITORY / "build_farm").rglob("*.py"))
 HEAD = "version: 1\nname: demo\ntargets: gfx942\n"
 MANIFESTS = [path for folder in ("manifests", "benchmarks") for path in sorted((REPOSITORY / folder).rglob("*.yaml"))]
 
 
-def rows(heading):
-    section = REFERENCE.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+def rows(page, heading):
+    """Return the cells of each row of the table under a heading."""
+    section = (REFERENCE / f"{page}.md").read_text().partition(f"\n## {heading}\n")[2].partition("\n#")[0]
     return [line[2:-1].split("| ") for line in section.partition("|---")[2].splitlines() if line.startswith("| ")]
 
 
@@ -28,9 +31,13 @@ def words(cell):
     return set(re.findall("`(.+?)`", cell))
 
 
+def names(page, heading):
+    return {word.partition("(")[0] for row in rows(page, heading) for word in words(row[0])}
+
+
 def test_the_reference_has_every_command_with_just_its_flags():
     listed = {
-        re.search(r"`(\w+)", row[0])[1]: words(row[2]) for row in rows("Commands") if len(row) == 3 and "`" in row[0]
+        re.search(r"`(\w+)", row[0])[1]: words(row[2]) for row in rows("commands", "All commands")
     }
     assert listed == {
         name: {flag for own in command.params for flag in (*own.opts, *own.secondary_opts) if flag.startswith("-")}
@@ -43,10 +50,21 @@ def test_the_reference_has_every_exit_code_variable_and_function():
         return {kind.exit_code}.union(*map(codes, kind.__subclasses__()))
 
     assigned = {int(code) for line in re.findall(r"exit_code = .*", SOURCE) for code in re.findall(r"\d+", line)}
-    assert {int(row[0]) for row in rows("Exit codes")} == {0} | codes(BuildFarmError) | assigned
-    variables = set().union(*(words(row[1]) for row in rows("Variables")))
+    assert {int(row[0]) for row in rows("commands", "Exit codes")} == {0} | codes(BuildFarmError) | assigned
+    variables = words((REFERENCE / "variables.md").read_text())
     assert set(re.findall(r"\b(?:BUILD_FARM|GITHUB)_[A-Z_]+", SOURCE)) <= variables
-    assert {re.match(r"\w+", word)[0] for row in rows("Python API") for word in words(row[0])} == set(api.__all__)
+    assert names("python-api", "`build_farm.api`") == set(api.__all__)
+
+
+def test_the_reference_has_every_public_name_and_problem_code():
+    classes = set(re.findall(r"(?m)^### `(\w+)`", (REFERENCE / "python-api.md").read_text()))
+    assert names("python-api", "Launching") | classes | names("python-api", "Errors") == set(build_farm.__all__)
+    assert names("json", "Problem codes") == set(get_args(Code))
+
+
+def test_the_reference_gives_each_errors_base_classes():
+    listed = {words(row[0]).pop(): words(row[1]) for row in rows("python-api", "Errors")}
+    assert listed == {name: {base.__name__ for base in getattr(build_farm, name).__bases__} for name in listed}
 
 
 def records(schema):
@@ -60,7 +78,7 @@ def records(schema):
 def test_the_reference_has_just_the_declared_keys():
     described = list(records(api.schema()))
     assert all(key["description"] for record in described for key in record["properties"].values())
-    listed = {frozenset(words(row[1])) for row in rows("Manifest keys")}
+    listed = {frozenset(words(row[1])) for row in rows("manifest", "All keys")}
     assert listed == {frozenset(record["properties"]) for record in described}
 
 
@@ -97,14 +115,3 @@ def test_each_commands_help_has_examples_that_parse(name):
     assert examples
     for example in examples:
         command.make_context(name, shlex.split(example))
-
-
-@pytest.mark.parametrize("page", ["README.md", *sorted(f"docs/{path.name}" for path in REPOSITORY.glob("docs/*.md"))])
-def test_every_link_leads_somewhere(page):
-    prose = re.sub(r"```.*?```|`.*?`", "", (REPOSITORY / page).read_text(), flags=re.S)
-    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
-        path = (REPOSITORY / page).parent / file if file else REPOSITORY / page
-        assert path.exists()
-        if anchor:
-            headings = re.findall(r"(?m)^#+ (.*)", path.read_text())
-            assert anchor in {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}, file

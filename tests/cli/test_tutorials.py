@@ -12,7 +12,7 @@ from tests.support.project import REPOSITORY
 
 @pytest.mark.parametrize("name", ["edit", "ci", "deploy"])
 def test_a_tutorial_does_what_it_says(name, project, tmp_path, hip):
-    page = (REPOSITORY / f"docs/tutorial-{name}.md").read_text()
+    page = (REPOSITORY / f"docs/guides/tutorial-{name}.md").read_text()
     steps = re.findall(r"```sh\n(.*?)```\n(?:\n```text\n(.*?)```)?", page, re.S)
     assert len(steps) == page.count("```sh") > 3 and sum(bool(said) for _, said in steps) == page.count("```text")
     env = {key: value for key, value in os.environ.items() if key != "BUILD_FARM_STORE"}

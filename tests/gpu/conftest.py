@@ -1,7 +1,7 @@
 """These tests need an NVIDIA GPU of compute capability 9.0.
 
 To prove that the GPU's machine compiles nothing, build the store on another and name it in
-BUILD_FARM_GPU_TEST_STORE; docs/development.md has the command. Otherwise it is built here.
+BUILD_FARM_GPU_TEST_STORE; docs/internals/development.md has the command. Otherwise it is built here.
 """
 
 import os
