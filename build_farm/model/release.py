@@ -1,4 +1,4 @@
-"""A release as it is stored: a small root, and a shard for each target and kernel. See docs/internals/stored-format.md."""
+"""A stored release: a small root, and a shard for each target and kernel. See docs/internals/stored-format.md."""
 
 from msgspec import Struct
 
