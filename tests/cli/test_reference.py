@@ -36,9 +36,7 @@ def names(page, heading):
 
 
 def test_the_reference_has_every_command_with_just_its_flags():
-    listed = {
-        re.search(r"`(\w+)", row[0])[1]: words(row[2]) for row in rows("commands", "All commands")
-    }
+    listed = {re.search(r"`(\w+)", row[0])[1]: words(row[2]) for row in rows("commands", "All commands")}
     assert listed == {
         name: {flag for own in command.params for flag in (*own.opts, *own.secondary_opts) if flag.startswith("-")}
         for name, command in commands.commands.items()
