@@ -57,7 +57,7 @@ def fill(folder: Path) -> None:
 
 
 def command(folder: Path, name: str, *flags: str) -> None:
-    from build_farm.cli.build import commands
+    from build_farm.cli import commands
 
     if commands.main([name, str(folder / "many.yaml"), "--json", *flags], standalone_mode=False):
         raise SystemExit(1)

@@ -12,7 +12,8 @@ from build_farm.analysis.rebuild_causes import cause_of_presence, cause_of_resha
 from build_farm.analysis.redefinitions import Redefinition, no_longer_accepted, ops_of, redefinitions
 from build_farm.model.errors import UsageError, did_you_mean, listing
 from build_farm.model.matching import Mismatch, match
-from build_farm.model.results import Cause, Contents
+from build_farm.model.release import Contents
+from build_farm.model.results import Cause
 from build_farm.model.shape_set import ShapeSet, main_variable
 from build_farm.model.values import Config
 

@@ -6,7 +6,8 @@ from msgspec.structs import replace
 from build_farm.analysis.pairing import Member, members_of
 from build_farm.model.encoding import hex_of
 from build_farm.model.errors import UsageError, did_you_mean, listing
-from build_farm.model.results import Contents, variant_id
+from build_farm.model.release import Contents
+from build_farm.model.results import variant_id
 from build_farm.model.targets import target_name
 from build_farm.model.values import show_config
 

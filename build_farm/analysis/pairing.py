@@ -6,8 +6,7 @@ from functools import cached_property
 from msgspec import Struct
 
 from build_farm.model.arguments import Argument, show_argument
-from build_farm.model.release import Dropped
-from build_farm.model.results import Contents
+from build_farm.model.release import Contents, Dropped
 from build_farm.model.shape_set import ShapeSet, main_variable
 from build_farm.model.shapes import ENDLESS, Values
 from build_farm.model.targets import Target

@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from build_farm.analysis.pairing import Member, Pair, Pairing, by_entry, members_of, missing_targets
 from build_farm.model.abi import RawLaunch
 from build_farm.model.errors import listing
-from build_farm.model.results import Cause, Contents
+from build_farm.model.release import Contents
+from build_farm.model.results import Cause
 from build_farm.model.shapes import show_shapes
 from build_farm.model.values import show_value
 from build_farm.model.variants import Toolchain

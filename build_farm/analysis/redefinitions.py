@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from build_farm.model.ops import Contract, Op
-from build_farm.model.results import Contents
+from build_farm.model.release import Contents
 from build_farm.model.shape_set import ShapeSet, main_variable
 from build_farm.model.shapes import Shape, Values
 from build_farm.model.values import Config

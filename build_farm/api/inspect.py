@@ -9,23 +9,23 @@ from msgspec.structs import replace
 from build_farm.analysis.diff import Diff, compare, violations
 from build_farm.analysis.inspection import Inspection, select
 from build_farm.elf.disassembly import disassemble
-from build_farm.model.results import Contents, Verification
+from build_farm.model.release import Contents
+from build_farm.model.results import Verification
 from build_farm.report.files import export_objects
 from build_farm.report.files import report as report
 from build_farm.store import verification
-from build_farm.store.releases import StoredRelease
 from build_farm.store.store import Location, open_store
 
 
 def show(ref: str, *, store: Location = None) -> Contents:
     """Read a release, with the variants of the targets that the store holds."""
-    return _contents(open_store(store).release(ref))
+    return open_store(store).release(ref).contents()
 
 
 def show_variant(ref: str, variant: str, *, store: Location = None, target: str | None = None) -> Inspection:
     """Describe and disassemble one code object, named by its entry, its variant's id, or a prefix of its digest."""
     release = open_store(store).release(ref)
-    members = select(_contents(release), variant, target)
+    members = select(release.contents(), variant, target)
     built, name = members[0].built, members[0].target.name
     assert built is not None
     return Inspection(release.digest, tuple(members), *disassemble(release.blob(built.digest, name), name))
@@ -39,13 +39,9 @@ def verify(ref: str | None = None, *, store: Location = None) -> Verification:
 def export(ref: str, to: str | os.PathLike[str], *, store: Location = None) -> Contents:
     """Write each code object as a plain file, and then `launch.json`, which describes them."""
     release = open_store(store).release(ref)
-    contents = _contents(release)
+    contents = release.contents()
     export_objects(contents, release.blob, Path(to))
     return contents
-
-
-def _contents(release: StoredRelease) -> Contents:
-    return Contents(release.digest, release.root, tuple(map(release.shard, release.held())))
 
 
 def diff(

@@ -9,7 +9,8 @@ from build_farm.analysis.variant_counts import explain
 from build_farm.builder import cache_keys
 from build_farm.model.encoding import fingerprint
 from build_farm.model.errors import ReleaseNotFoundError, StoreError, UsageError, listing
-from build_farm.model.results import Contents, Forecast, Plan
+from build_farm.model.release import Contents
+from build_farm.model.results import Forecast, Plan
 from build_farm.model.variants import Built
 from build_farm.planner.plan import KernelPlan, plan
 from build_farm.store.backends.base import Storage
@@ -57,12 +58,11 @@ def _forecast_for(
 
 def _contents(store: Store, ref: str, *, needed: bool) -> Contents | None:
     try:
-        release = store.release(ref)
+        return store.release(ref).contents()
     except ReleaseNotFoundError:
         if needed:
             raise
         return None
-    return Contents(release.digest, release.root, tuple(map(release.shard, release.held())))
 
 
 def _forecast(
@@ -84,10 +84,10 @@ def _forecast(
             member = Member(*inputs, variant.specialization, variant.origin)
             planned[variant.release][member] = variant.id
             cached[member] = results.get(cache_keys.job_key(variant.specialization))
-    sound = {hit.digest for hit in cached.values() if isinstance(hit, Built)}
-    if sound and not storage.remote:  # Checking a remote's code objects would download them.
-        sound = Objects(storage, Claim(None)).sound(sound)
-    missing = {m for m, hit in cached.items() if hit is None or (isinstance(hit, Built) and hit.digest not in sound)}
+    intact = {hit.digest for hit in cached.values() if isinstance(hit, Built)}
+    if intact and not storage.remote:  # Checking a remote's code objects would download them.
+        intact = Objects(storage, Claim(None)).intact(intact)
+    missing = {m for m, hit in cached.items() if hit is None or (isinstance(hit, Built) and hit.digest not in intact)}
     causes = {
         ids[member]: own
         for name, ids in planned.items()

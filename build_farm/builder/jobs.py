@@ -86,8 +86,8 @@ class Jobs:
     def _cached(self, keys: Sequence[Key]) -> Results:
         segments = {group: self._cache.read(group) for group in {group for group, _ in keys}}
         hits = {(group, job): segments[group][job] for group, job in keys if job in segments[group]}
-        sound = self._workdir.objects.sound({hit.digest for hit in hits.values() if isinstance(hit, Built)})
-        hits = {key: hit for key, hit in hits.items() if isinstance(hit, Failed) or hit.digest in sound}
+        intact = self._workdir.objects.intact({hit.digest for hit in hits.values() if isinstance(hit, Built)})
+        hits = {key: hit for key, hit in hits.items() if isinstance(hit, Failed) or hit.digest in intact}
         for shared in self._workdir.caches:
             hits |= shared.pull({key for key in keys if key not in hits and key not in self._ran})
         self._workdir.results |= hits

@@ -6,7 +6,16 @@ from build_farm.model.encoding import is_digest
 from build_farm.model.errors import UsageError
 from build_farm.model.ops import Op
 from build_farm.model.targets import Target
-from build_farm.model.variants import Built, DropRule, FailureKind, Kernel, Origin, Specialization, Toolchain, Winner
+from build_farm.model.variants import (
+    Built,
+    DropRule,
+    FailureKind,
+    Kernel,
+    Origin,
+    Specialization,
+    Toolchain,
+    Winner,
+)
 
 # Of roots, shards and cache segments.
 RELEASE_FORMAT = 2
@@ -88,3 +97,18 @@ def parse_ref(text: str) -> Ref | str:
             f"{text!r} is not a ref. Write NAME, NAME:TAG, or sha256: and 64 hex digits; a name or tag has {NAME_RULE}."
         )
     return Ref(*parts)
+
+
+class Contents(Struct, frozen=True):
+    """A release, with the shards of the targets that this store holds."""
+
+    digest: str
+    root: Root
+    shards: tuple[Shard, ...]
+
+
+class Tag(Struct, frozen=True):
+    ref: str
+    release: str
+    # What `rollback` goes back to, the latest first.
+    history: tuple[str, ...]

@@ -7,7 +7,6 @@ from msgspec import Struct
 from build_farm.model.arguments import show_argument
 from build_farm.model.encoding import fingerprint, hex_of
 from build_farm.model.errors import Position, Problem
-from build_farm.model.release import Root, Shard
 from build_farm.model.targets import Target
 from build_farm.model.values import Config, show_config
 from build_farm.model.variants import Built, DropRule, Failed, Kernel, Origin, Specialization
@@ -138,14 +137,6 @@ class Progress(Protocol):
     def finished(self, variant: PlannedVariant, outcome: Built | Failed, seconds: float) -> None: ...
 
 
-class Contents(Struct, frozen=True):
-    """A release, with the shards of the targets that this store holds."""
-
-    digest: str
-    root: Root
-    shards: tuple[Shard, ...]
-
-
 class Verification(Struct, frozen=True):
     releases: int
     objects: int
@@ -203,13 +194,6 @@ class Transfer(Struct, frozen=True):
 class Signed(Struct, frozen=True):
     release: str
     key: str
-
-
-class Tag(Struct, frozen=True):
-    ref: str
-    release: str
-    # What `rollback` goes back to, the latest first.
-    history: tuple[str, ...]
 
 
 class Collected(Struct, frozen=True):

@@ -9,7 +9,8 @@ import msgspec
 from build_farm.model.atomic import write_atomically
 from build_farm.model.encoding import hex_of
 from build_farm.model.errors import BuildFarmError, UsageError
-from build_farm.model.results import BuildResult, Contents, Plan
+from build_farm.model.release import Contents
+from build_farm.model.results import BuildResult, Plan
 from build_farm.model.targets import backend_of
 from build_farm.report.github import summary_lines
 from build_farm.report.json_output import contents_document

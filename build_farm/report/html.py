@@ -11,7 +11,8 @@ from build_farm.analysis.occupancy import CORES, occupancy
 from build_farm.analysis.pairing import Member, members_of
 from build_farm.model.encoding import hex_of
 from build_farm.model.errors import BuildFarmError, ManifestError, Problem
-from build_farm.model.results import BuildResult, Contents, PlannedVariant
+from build_farm.model.release import Contents
+from build_farm.model.results import BuildResult, PlannedVariant
 from build_farm.model.shape_set import main_variable
 from build_farm.model.shapes import ENDLESS, Shape, points, show_shapes, shown_shapes, size
 from build_farm.model.targets import Target

@@ -8,6 +8,7 @@ import msgspec
 from build_farm.analysis.pairing import Member, members_of
 from build_farm.model import results
 from build_farm.model.errors import BuildFarmError, ManifestError, Problem
+from build_farm.model.release import Contents
 
 Document = dict[str, Any]
 
@@ -48,7 +49,7 @@ def variant_document(member: Member) -> Document:
     }
 
 
-def contents_document(contents: results.Contents) -> Document:
+def contents_document(contents: Contents) -> Document:
     members = list(members_of(contents))
     return {
         "format": contents.root.format,

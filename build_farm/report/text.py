@@ -10,7 +10,7 @@ from build_farm.model import results
 from build_farm.model.arguments import leaves, parse_type
 from build_farm.model.encoding import hex_of
 from build_farm.model.errors import Problem, listing
-from build_farm.model.release import Ref, parse_ref
+from build_farm.model.release import Contents, Ref, parse_ref
 from build_farm.model.results import BuildResult, Plan, VariantResult
 from build_farm.model.shapes import show_shapes
 from build_farm.model.values import show_config
@@ -185,7 +185,7 @@ def drop_reason(member: Member, subject: str = "") -> str:
     return f"by `{member.dropped.rule}` ({member.dropped.kind}){subject}{instead}"
 
 
-def contents_lines(contents: results.Contents) -> Iterator[str]:
+def contents_lines(contents: Contents) -> Iterator[str]:
     root, held = contents.root, {shard.target for shard in contents.shards}
     yield f"release    {root.name}  {contents.digest}"
     yield f"toolchain  {', '.join(f'{toolchain.name} {toolchain.version}' for toolchain in root.toolchains)}"

@@ -3,7 +3,8 @@
 import time
 from collections.abc import Iterator, Sequence
 
-from build_farm.model.results import Collected, Tag, Transfer
+from build_farm.model.release import Tag
+from build_farm.model.results import Collected, Transfer
 from build_farm.report.text import counted
 
 

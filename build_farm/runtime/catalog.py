@@ -33,7 +33,7 @@ class Catalog:
         self._stored = open_store(store, trust).release(ref)
         self.root = self._stored.root
         self._stored.hold()
-        self.location = self._stored.storage.address
+        self.location = self._stored.store.address
         self.digest = self._stored.digest
         self._shards: dict[str, Shard] = {}
         self._functions: dict[tuple[int, str, str], int] = {}

@@ -141,7 +141,7 @@ class SharedCache:
 
     def _download(self, code: set[str]) -> set[str]:
         """Copy the code objects that the local store lacks, and return those that were not found."""
-        missing = code - self._local.sound(code)
+        missing = code - self._local.intact(code)
         likely, others = self._remote.known_packs() if missing else ([], [])
         for names in (likely, *(others[at : at + _PACKS_AT_ONCE] for at in range(0, len(others), _PACKS_AT_ONCE))):
             missing -= PackCopier(self._remote, names).copy(missing, self._local).keys()

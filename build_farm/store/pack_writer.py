@@ -25,7 +25,7 @@ class PackWriter:
         self.store = store
         self.claim = claim
         self._packs: dict[str, Pack] = {}
-        self._intact: dict[str, bool] = {}
+        self._verified: dict[str, bool] = {}
 
     def pack(self, groups: Iterable[Iterable[bytes]], threads: int) -> dict[str, str]:
         """Compress blobs in order and `write` them. No frame spans two groups."""
@@ -41,7 +41,7 @@ class PackWriter:
             self.claim.keep([f"packs/{name}"])  # `gc` may be about to delete an identical pack.
             self.store.put_pack(name, data)
             self._packs.pop(name, None)
-            self._intact[name] = True
+            self._verified[name] = True
             placed |= {digest: name for frame in batch for digest in frame.blobs}
         return placed
 
@@ -88,9 +88,9 @@ class PackWriter:
         return placed
 
     def _is_intact(self, pack: Pack) -> bool:
-        if pack.name not in self._intact:
-            self._intact[pack.name] = pack.file.checksum == pack.name or pack.is_intact()
-        return self._intact[pack.name]
+        if pack.name not in self._verified:
+            self._verified[pack.name] = pack.file.checksum == pack.name or pack.is_intact()
+        return self._verified[pack.name]
 
 
 def _batches(items: Iterable[T], limit: int) -> Iterator[list[T]]:

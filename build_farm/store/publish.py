@@ -33,7 +33,7 @@ class Objects(PackWriter):
         for name in set(self.storage.scan("staged")).intersection(map(hex_of, digests)):
             self.storage.delete(f"staged/{name}")
 
-    def sound(self, digests: Collection[str]) -> set[str]:
+    def intact(self, digests: Collection[str]) -> set[str]:
         """Return those of `digests` that are present and intact."""
         # Staged ones first: a concurrent build packs them before it deletes them.
         names = self.storage.scan("staged")
@@ -44,7 +44,7 @@ class Objects(PackWriter):
         if code := self._staged(digest):
             return code
         # A concurrent build has packed it, most likely with its neighbours, so try the open packs first.
-        known = [name for name, pack in self._packs.items() if self._intact.get(name) and digest in pack.places()]
+        known = [name for name, pack in self._packs.items() if self._verified.get(name) and digest in pack.places()]
         for name in known or self.locate([digest]).values():
             if code := self.opened(name).read(digest):
                 return code

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from build_farm.model.errors import ReleaseNotFoundError, StoreError, UsageError
-from build_farm.model.release import Ref, parse_ref
-from build_farm.model.results import Tag
+from build_farm.model.release import Ref, Tag, parse_ref
 from build_farm.store.backends.parallel import for_each
 from build_farm.store.backends.remote import Remote
 from build_farm.store.releases import claim_release

@@ -7,7 +7,7 @@ from itertools import chain
 
 from build_farm.model.encoding import digest_of, is_digest
 from build_farm.model.errors import DamagedStoreError, NewerFormatError, StoreError
-from build_farm.model.release import FORMAT, Root, Shard, ShardRef
+from build_farm.model.release import FORMAT, Contents, Root, Shard, ShardRef
 from build_farm.store.backends.base import Change
 from build_farm.store.backends.remote import Part, Remote
 from build_farm.store.claims import Claim
@@ -33,11 +33,11 @@ class _Notes(Versioned, frozen=True):
 
 
 class StoredRelease:
-    def __init__(self, storage: Remote, digest: str, root: bytes, signed_by: str | None) -> None:
+    def __init__(self, store: Remote, digest: str, root: bytes, signed_by: str | None) -> None:
         self.digest = digest
         self.signed_by = signed_by
-        self.storage = storage
-        self.location = storage.location
+        self.store = store
+        self.location = store.location
         self.root_bytes = root
         self._packs: dict[str, Pack] = {}
         if digest_of(root) != digest:
@@ -45,13 +45,13 @@ class StoredRelease:
                 decode(root, Root, Part.ROOT.path(digest))
             raise damaged(Part.ROOT.path(digest), f"its bytes do not match {digest}")
         self.root = decode(root, Root, Part.ROOT.path(digest))
-        self.layout = parse_layout(digest, storage.get_release(digest, Part.LAYOUT))
+        self.layout = parse_layout(digest, store.get_release(digest, Part.LAYOUT))
         if not self.layout.keys() <= {target.name for target in self.root.targets}:
             raise damaged(Part.LAYOUT.path(digest), "it lists a target that the release lacks")
 
     def hold(self) -> None:
         """Open every file of a local release now, so that it stays readable if `gc` removes it."""
-        if not self.storage.remote:
+        if not self.store.remote:
             _ = self._notes
             for name in chain(*self.layout.values()):
                 with suppress(NewerFormatError, DamagedStoreError):  # Raised again if the pack is needed.
@@ -63,6 +63,10 @@ class StoredRelease:
     def held(self) -> list[ShardRef]:
         """List the shards of the targets that this store holds."""
         return [shard for shard in self.root.shards if shard.target in self.layout]
+
+    def contents(self) -> Contents:
+        """Read every shard that this store holds."""
+        return Contents(self.digest, self.root, tuple(map(self.shard, self.held())))
 
     def shard(self, ref: ShardRef) -> Shard:
         return decode(self.blob(ref.digest, ref.target), Shard, f"the shard {ref.digest}")
@@ -78,20 +82,20 @@ class StoredRelease:
             except DamagedStoreError as error:
                 errors.append(str(error))
         # Another build may have packed an intact copy since the layout was written.
-        for name in chain(*self.storage.known_packs()):
+        for name in chain(*self.store.known_packs()):
             with suppress(NewerFormatError, DamagedStoreError):
-                if (blob := Pack(name, self.storage).read(digest)) is not None:
+                if (blob := Pack(name, self.store).read(digest)) is not None:
                     return blob
         why = errors[0] if errors else f"no pack lists it, so one is damaged or missing. {REPAIR}"
         raise DamagedStoreError(why if digest in why else f"{digest} cannot be read: {why}")
 
     @cached_property
     def _notes(self) -> bytes | None:
-        return self.storage.get_release(self.digest, Part.NOTES)
+        return self.store.get_release(self.digest, Part.NOTES)
 
     def _pack(self, name: str) -> Pack:
         if name not in self._packs:
-            self._packs[name] = Pack(name, self.storage)
+            self._packs[name] = Pack(name, self.store)
         return self._packs[name]
 
 

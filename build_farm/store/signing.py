@@ -27,7 +27,7 @@ def sign(ref: str, key: Path | None, store: Location) -> Signed:
         raise UsageError(f"name the private key with --key, or in ${KEY_VARIABLE}.")
     release = Store(open_existing(store).require_writable()).release(ref)
     signature = make_signature(release, source)
-    release.storage.put_release(release.digest, {Part.SIGNATURES: adding_signatures(release.digest, [signature])})
+    release.store.put_release(release.digest, {Part.SIGNATURES: adding_signatures(release.digest, [signature])})
     return Signed(release.digest, signature.key)
 
 

@@ -88,7 +88,7 @@ def copy(
     ref, which production follows, to a release that lacks a target.
     """
     chosen = _check_targets(release, targets)
-    signatures = [*read_signatures(release.storage, release.digest), *([signature] if signature else [])]
+    signatures = [*read_signatures(release.store, release.digest), *([signature] if signature else [])]
 
     def attempt() -> tuple[Collection[str], set[str], PackCopier]:
         packs, code, copier = _copy_blobs(release, chosen, PackWriter(to, claim), trim, progress)
@@ -153,7 +153,7 @@ def _copy_blobs(
     """Copy the missing blobs. Return each target's packs at the destination, the code objects, and the copier."""
     names = {name for target in targets for name in release.layout[target]}
     present = writer.store.has_packs(names)
-    copier = PackCopier(release.storage, names - present, present, trim=trim)
+    copier = PackCopier(release.store, names - present, present, trim=trim)
     shards = [shard for shard in release.root.shards if shard.target in targets]
     code = _code_objects(release, {shard.digest for shard in shards}, copier, writer)
     blobs = {target: set[str]() for target in targets}
@@ -174,7 +174,7 @@ def _code_objects(release: StoredRelease, shards: set[str], copier: PackCopier, 
         shard = decode(data or b"", _Shard, f"the shard {digest}", RELEASE_FORMAT)
         return [variant.built.digest for variant in shard.variants]
 
-    local = to.locate(shards) if release.storage.remote and not to.store.remote else {}
+    local = to.locate(shards) if release.store.remote and not to.store.remote else {}
     code = {}
     for digest, name in local.items():
         with suppress(DamagedStoreError):

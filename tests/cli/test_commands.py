@@ -41,7 +41,7 @@ def test_the_store_comes_from_the_flag_then_the_environment(built):
         ("build demo.yaml -j 0", 2, "-j cannot be 0"),
         ("build demo.yaml --timeout nan", 2, "--timeout cannot be nan"),
         ("build demo.yaml --bogus", 2, "No such option"),
-        ("build demo.yaml --store ops.py", 3, "ops.py is an invalid or truncated bundle"),
+        ("build demo.yaml --store ops.py", 3, "ops.py is neither a folder nor a complete bundle. Check the path"),
         ("show dmeo", 2, "did you mean `demo`?"),
         ("show ../demo", 2, "is not a ref"),
         ("verify --store .", 3, "no store at ."),

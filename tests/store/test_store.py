@@ -3,6 +3,8 @@ import json
 import os
 import random
 import struct
+import subprocess
+import sys
 
 import pytest
 
@@ -131,3 +133,10 @@ def test_the_store_is_valid_after_every_write_of_a_build(built, monkeypatch):
     monkeypatch.setattr(os, "replace", checked)
     assert not api.build(built.folder / "demo.yaml", store=built.store, tag="next", jobs=1).failures
     assert len(states) > 10 and not any(states)
+
+
+def test_the_loader_imports_no_results_no_writer_and_no_network_client():
+    script = "import sys, build_farm; build_farm.open_release; print(*sys.modules)"
+    modules = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+    assert "build_farm.store.releases" in modules
+    assert not modules & {"build_farm.model.results", "build_farm.store.pack_writer", "urllib3", "boto3", "tarfile"}

@@ -193,7 +193,7 @@ def test_a_bundle_is_one_file_that_fetches_and_whose_names_never_become_paths(ci
     api.fetch("demo", tmp_path / "demo.tar", store=site)
     assert is_intact(site, 6) and sorted(os.listdir(tmp_path)) == ["again.tar", "ci", "demo.tar", "site"]
     (tmp_path / "cut.tar").write_bytes((tmp_path / "again.tar").read_bytes()[:2000])
-    with pytest.raises(StoreError, match="invalid or truncated bundle"):
+    with pytest.raises(StoreError, match="nor a complete bundle"):
         api.fetch("demo", tmp_path / "cut.tar", store=site)
 
 

@@ -21,8 +21,8 @@ class Bundle(Storage):
                 with tarfile.open(fileobj=file, mode="r:") as archive:
                     members = [member for member in archive if member.isfile() and not member.issparse()]
             except (tarfile.TarError, ValueError, OverflowError, MemoryError, RecursionError):
-                remedy = "Copy it again, and decompress it if it is compressed."
-                raise StoreError(f"{path} is an invalid or truncated bundle. {remedy}") from None
+                remedy = "Check the path. If it is a bundle, copy it again, and decompress it if it is compressed."
+                raise StoreError(f"{path} is neither a folder nor a complete bundle. {remedy}") from None
         self._members = {member.name.removeprefix("./"): member for member in members}
 
     def open(self, name: str) -> LocalFile | None:

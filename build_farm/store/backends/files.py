@@ -7,8 +7,7 @@ from typing import Self
 
 from build_farm.model.encoding import is_digest
 from build_farm.model.errors import DamagedStoreError, NewerFormatError, StoreError
-from build_farm.model.release import FORMAT, Ref, is_name
-from build_farm.model.results import Tag
+from build_farm.model.release import FORMAT, Ref, Tag, is_name
 from build_farm.store.backends.base import Change, OpenFile, Storage
 from build_farm.store.backends.parallel import for_each
 from build_farm.store.backends.remote import Part, Remote

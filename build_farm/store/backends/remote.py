@@ -5,8 +5,7 @@ from enum import StrEnum
 from typing import Protocol, Self
 
 from build_farm.model.encoding import hex_of
-from build_farm.model.release import Ref
-from build_farm.model.results import Tag
+from build_farm.model.release import Ref, Tag
 from build_farm.store.backends.base import Backend, Change, OpenFile
 from build_farm.store.claims import Claim
 

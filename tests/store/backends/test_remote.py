@@ -9,8 +9,7 @@ import pytest
 import build_farm
 from build_farm import ReleaseNotFoundError, StoreError, UsageError, api
 from build_farm.model.encoding import digest_of
-from build_farm.model.release import Ref
-from build_farm.model.results import Tag
+from build_farm.model.release import Ref, Tag
 from build_farm.store.backends import registry
 from build_farm.store.backends.registry import open_remote
 from build_farm.store.backends.remote import Part, Remote
