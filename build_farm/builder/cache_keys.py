@@ -3,24 +3,22 @@
 from build_farm.model.encoding import digest_of, fingerprint, hex_of
 from build_farm.model.variants import Specialization
 from build_farm.planner.plan import KernelPlan
-from build_farm.workers.pool import Pool
 
 # Raise this when the same inputs would yield another `Built`, so that no cache serves the old one.
 RECIPE = 2
 
 
-def group_key(plan: KernelPlan, pool: Pool) -> str:
-    return fingerprint(_context(plan, pool), plan.kernel.source)
+def group_key(plan: KernelPlan) -> str:
+    return fingerprint(_context(plan), plan.kernel.source)
 
 
-def lineage_key(plan: KernelPlan, pool: Pool) -> str:
+def lineage_key(plan: KernelPlan) -> str:
     """Like a group's key, but by the kernel's name: it stays the same across edits."""
-    return fingerprint(_context(plan, pool), str(plan.kernel))
+    return fingerprint(_context(plan), str(plan.kernel))
 
 
-def _context(plan: KernelPlan, pool: Pool) -> object:
-    installation = pool.installation(plan.site.env, plan.kernel.toolchain)
-    return RECIPE, installation, plan.binding.symbols, plan.site.target.name, plan.site.env
+def _context(plan: KernelPlan) -> object:
+    return RECIPE, plan.installation, plan.binding.symbols, plan.site.target.name, plan.site.env
 
 
 def job_key(specialization: Specialization) -> str:

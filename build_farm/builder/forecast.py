@@ -12,7 +12,7 @@ from build_farm.model.errors import ReleaseNotFoundError, StoreError, UsageError
 from build_farm.model.release import Contents
 from build_farm.model.results import Forecast, Plan
 from build_farm.model.variants import Built
-from build_farm.planner.plan import KernelPlan, plan
+from build_farm.planner.plan import KernelPlan, make_plan
 from build_farm.store.backends.base import Storage
 from build_farm.store.backends.files import FileRemote
 from build_farm.store.backends.registry import open_storage
@@ -32,24 +32,22 @@ def run_plan(
     warnings_as_errors: bool,
 ) -> Plan:
     with Pool(usable_cores(), timeout) as pool:
-        planned = plan(manifests, pool, targets=targets, only=None, warnings_as_errors=warnings_as_errors)
-        forecast = _forecast_for(planned.kernel_plans, pool, store, against)
-    variants = tuple(variant for kernel_plan in planned.kernel_plans for variant in kernel_plan.variants)
+        planned = make_plan(manifests, pool, targets, None, warnings_as_errors)
+    forecast = _forecast_for(planned.kernel_plans, store, against)
+    variants = tuple(variant for plan in planned.kernel_plans for variant in plan.variants)
     shares = explain(variants, pool.local_cache.seconds())
     return Plan(variants, planned.warnings, shares, pool.jobs, planned.traced, forecast)
 
 
-def _forecast_for(
-    kernel_plans: Sequence[KernelPlan], pool: Pool, location: Location, against: str | None
-) -> Forecast | None:
+def _forecast_for(kernel_plans: Sequence[KernelPlan], location: Location, against: str | None) -> Forecast | None:
     try:
         storage = open_storage(location)
         store = Store(FileRemote(storage).require_existing())  # Nothing is served, so signatures do not matter.
-        names = sorted({kernel_plan.manifest.name for kernel_plan in kernel_plans})
+        names = sorted({plan.manifest.name for plan in kernel_plans})
         if against and len(names) > 1:
             raise UsageError(f"--against names one release, and there are several manifests: {listing(names)}.")
         releases = {name: _contents(store, against or name, needed=bool(against)) for name in names}
-        return _forecast(kernel_plans, pool, storage, releases)
+        return _forecast(kernel_plans, storage, releases)
     except StoreError:
         if location or against:
             raise
@@ -65,22 +63,14 @@ def _contents(store: Store, ref: str, *, needed: bool) -> Contents | None:
         return None
 
 
-def _forecast(
-    kernel_plans: Sequence[KernelPlan], pool: Pool, storage: Storage, releases: dict[str, Contents | None]
-) -> Forecast:
+def _forecast(kernel_plans: Sequence[KernelPlan], storage: Storage, releases: dict[str, Contents | None]) -> Forecast:
     cache = Cache(storage)
     planned: dict[str, dict[Member, str]] = {name: {} for name in releases}
     cached: dict[Member, object] = {}
-    for kernel_plan in kernel_plans:
-        installation = pool.installation(kernel_plan.site.env, kernel_plan.kernel.toolchain)
-        results = cache.read(cache_keys.group_key(kernel_plan, pool)) if storage.listable else {}
-        inputs = (
-            kernel_plan.site.target,
-            kernel_plan.kernel,
-            fingerprint(kernel_plan.site.env),
-            (installation.toolchain,),
-        )
-        for variant in kernel_plan.variants:
+    for plan in kernel_plans:
+        results = cache.read(cache_keys.group_key(plan)) if storage.listable else {}
+        inputs = (plan.site.target, plan.kernel, fingerprint(plan.site.env), (plan.installation.toolchain,))
+        for variant in plan.variants:
             member = Member(*inputs, variant.specialization, variant.origin)
             planned[variant.release][member] = variant.id
             cached[member] = results.get(cache_keys.job_key(variant.specialization))
@@ -89,9 +79,9 @@ def _forecast(
         intact = Objects(storage, Claim(None)).intact(intact)
     missing = {m for m, hit in cached.items() if hit is None or (isinstance(hit, Built) and hit.digest not in intact)}
     causes = {
-        ids[member]: own
+        ids[member]: reasons
         for name, ids in planned.items()
-        for member, own in why_compiled(releases[name], list(ids), missing.intersection(ids)).items()
+        for member, reasons in why_compiled(releases[name], list(ids), missing.intersection(ids)).items()
     }
     against = {name: release.digest if release else None for name, release in releases.items()}
     return Forecast(storage.location, against, causes)

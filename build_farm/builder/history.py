@@ -22,7 +22,7 @@ class CompileHistory:
         self._jobs = jobs
         self._local_cache = pool.local_cache
         plans = {id(plan): plan for plan, _ in jobs.values()}
-        self._lineages = {at: cache_keys.lineage_key(plan, pool) for at, plan in plans.items()}
+        self._lineages = {at: cache_keys.lineage_key(plan) for at, plan in plans.items()}
         stored = {lineage: self._local_cache.history(lineage) for lineage in set(self._lineages.values())}
         self._last = {key: result for key in jobs if (result := stored[self._lineage(key)].get(key[1]))}
         self._intact = objects.intact({r.outcome.digest for r in self._last.values() if isinstance(r.outcome, Built)})

@@ -66,7 +66,7 @@ class Jobs:
     def results(self, requests: Sequence[Request]) -> list[VariantResult]:
         """Each is built, cached or failed. The drop rules come later."""
         plans = {id(request.plan): request.plan for request in requests}
-        groups = {at: cache_keys.group_key(plan, self._pool) for at, plan in plans.items()}
+        groups = {at: cache_keys.group_key(plan) for at, plan in plans.items()}
         keys = [(groups[id(request.plan)], cache_keys.job_key(request.variant.specialization)) for request in requests]
         hits = self._cached(keys)
         missing: dict[Key, Request] = {}

@@ -7,16 +7,18 @@ from build_farm.model.release import RELEASE_FORMAT, Dropped, Shard, Variant
 from build_farm.model.results import VariantResult
 from build_farm.planner.plan import KernelPlan
 
+PlanResults = tuple[KernelPlan, Sequence[VariantResult]]
 
-def shards_of(kernel_plans: Iterable[tuple[KernelPlan, Sequence[VariantResult]]]) -> list[Shard]:
-    grouped: dict[str, list[tuple[KernelPlan, Sequence[VariantResult]]]] = {}
-    for kernel_plan, results in kernel_plans:
-        key = canonical((kernel_plan.site.target.name, kernel_plan.kernel, kernel_plan.site.env))
-        grouped.setdefault(key, []).append((kernel_plan, results))
+
+def shards_of(built: Iterable[PlanResults]) -> list[Shard]:
+    grouped: dict[str, list[PlanResults]] = {}
+    for plan, results in built:
+        key = canonical((plan.site.target.name, plan.kernel, plan.site.env))
+        grouped.setdefault(key, []).append((plan, results))
     return list(map(_shard, grouped.values()))
 
 
-def _shard(members: Sequence[tuple[KernelPlan, Sequence[VariantResult]]]) -> Shard:
+def _shard(members: Sequence[PlanResults]) -> Shard:
     same: dict[str, list[VariantResult]] = {}
     dropped = []
     for result in (result for _, results in members for result in results):
@@ -26,10 +28,10 @@ def _shard(members: Sequence[tuple[KernelPlan, Sequence[VariantResult]]]) -> Sha
             dropped.append(Dropped(*what, result.failure.kind, result.dropped_by, substitute))
         else:
             same.setdefault(variant.specialization.key, []).append(result)
-    winners = {canonical(winner): winner for kernel_plan, _ in members for winner in kernel_plan.binding.winners}
+    winners = {canonical(winner): winner for plan, _ in members for winner in plan.binding.winners}
     first = members[0][0]
     places = {key: at for at, key in enumerate(sorted(same))}
-    proofs = {kernel_plan.proof.op.name: kernel_plan.proof for kernel_plan, _ in members if kernel_plan.proof}
+    proofs = {plan.proof.op.name: plan.proof for plan, _ in members if plan.proof}
     return Shard(
         RELEASE_FORMAT,
         first.site.target.name,

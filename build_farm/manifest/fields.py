@@ -1,7 +1,7 @@
 """The nodes of a manifest, and typed reads of them. Reading continues after an error, to report them all."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -56,11 +56,16 @@ def fatal(code: Code, at: Position, cause: str, remedy: str, /, **details: objec
     return ManifestError([Problem.of(code, at, cause, remedy, **details)])
 
 
+# Takes a variable of `env` and its value, and says why a manifest may not set that, if it may not.
+WhyReserved = Callable[[str, str], str | None]
+
+
 class Fields:
     """Reads the values of one manifest, and collects its problems. `what` names a value in messages."""
 
-    def __init__(self, problems: list[Problem], folder: Path) -> None:
+    def __init__(self, problems: list[Problem], folder: Path, why_reserved: WhyReserved) -> None:
         self.problems = problems
+        self.why_reserved = why_reserved
         self.warnings: list[Problem] = []
         # The manifest's folder, as the user spelled it.
         self.folder = folder

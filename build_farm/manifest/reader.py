@@ -9,21 +9,23 @@ from pathlib import Path
 from build_farm.manifest.document import read_document
 from build_farm.manifest.entries import KINDS
 from build_farm.manifest.entries.common import Kind, common_fields
-from build_farm.manifest.fields import Fields, Mapping, Node, Scalar, is_absent
+from build_farm.manifest.fields import Fields, Mapping, Node, Scalar, WhyReserved, is_absent
 from build_farm.manifest.keys import Section
 from build_farm.manifest.schema import KERNEL_KINDS, TOP_LEVEL, VERSION
 from build_farm.model.errors import ManifestError, Position, Problem
 from build_farm.model.manifest import MAX_VARIANTS, Entry, KernelEntry, Manifest, OpSpec, RecordedEntry
 
 
-def read_manifests(paths: Iterable[str | os.PathLike[str]]) -> tuple[list[Manifest], list[Problem]]:
+def read_manifests(
+    paths: Iterable[str | os.PathLike[str]], why_reserved: WhyReserved = lambda *_: None
+) -> tuple[list[Manifest], list[Problem]]:
     """Return the manifests, as far as they could be read, and all their problems.
 
     Problems are not raised, so that those which need the kernels can join them in one report. Only too many variants
     raise ManifestError, since they must not be expanded.
     """
     problems: list[Problem] = []
-    manifests = [manifest for path in _files(paths, problems) if (manifest := _read(path, problems))]
+    manifests = [manifest for path in _files(paths, problems) if (manifest := _read(path, problems, why_reserved))]
     _check_unique([(manifest.name, manifest.at) for manifest in manifests], "manifest", problems)
     check_variant_count(manifests, problems)
     return manifests, problems
@@ -61,8 +63,8 @@ def _files(paths: Iterable[str | os.PathLike[str]], problems: list[Problem]) -> 
     return list(unique.values())
 
 
-def _read(path: Path, problems: list[Problem]) -> Manifest | None:
-    fields = Fields(problems, path.parent)
+def _read(path: Path, problems: list[Problem], why_reserved: WhyReserved) -> Manifest | None:
+    fields = Fields(problems, path.parent, why_reserved)
     root = read_document(path, fields)
     if root is None or not _check_version(root, fields):
         return None

@@ -3,13 +3,15 @@
 import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import compress
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from build_farm.manifest.reader import read_manifests
 from build_farm.model.encoding import digest_of
-from build_farm.model.errors import ManifestError, Position, Problem, UsageError, did_you_mean, listing
+from build_farm.model.errors import ManifestError, Position, Problem, UsageError, closest, did_you_mean, listing
 from build_farm.model.manifest import CallEntry, Entry, Manifest, OpEntry
 from build_farm.model.results import PlannedVariant, variant_id
 from build_farm.model.targets import TARGETS, Target, target_name
@@ -17,7 +19,8 @@ from build_farm.model.variants import Kernel
 from build_farm.planner.expansion import expand
 from build_farm.planner.ops.op_entries import expand_ops
 from build_farm.planner.ops.proof import Proof, prove, with_op_remedies
-from build_farm.toolchains.base import Binding, Bound
+from build_farm.toolchains.base import Binding, Bound, Installation
+from build_farm.toolchains.registry import why_reserved
 from build_farm.workers import protocol
 from build_farm.workers.pool import Pool
 
@@ -29,12 +32,18 @@ class KernelPlan(Struct, frozen=True, dict=True):
     entry: Entry
     site: protocol.Site
     kernel: Kernel
+    installation: Installation
     binding: Binding
     # These two are in step, and may be fewer than the binding's.
     bounds: tuple[Bound, ...]
     variants: tuple[PlannedVariant, ...]
     # Set where the entry follows from an op, and the same for all of that op's kernel plans on the target.
     proof: Proof | None = None
+
+    def narrowed(self, ids: Collection[str | None]) -> "KernelPlan":
+        """Only the variants that have one of these ids."""
+        keep = [variant.id in ids for variant in self.variants]
+        return replace(self, bounds=tuple(compress(self.bounds, keep)), variants=tuple(compress(self.variants, keep)))
 
     @cached_property
     def scope(self) -> str:
@@ -49,16 +58,15 @@ class Planned(Struct, frozen=True):
     traced: int
 
 
-def plan(
+def make_plan(
     paths: Iterable[str | os.PathLike[str]],
     pool: Pool,
-    *,
     targets: Collection[str],
-    only: str | None,
+    only: str | None = None,
     warnings_as_errors: bool = False,
 ) -> Planned:
     """Raises ManifestError with every problem of every manifest."""
-    manifests, problems = read_manifests(paths)
+    manifests, problems = read_manifests(paths, why_reserved)
     manifests = expand_ops(manifests, problems)
     wanted = set() if problems else _wanted(targets, manifests)
     # An entry with no target that we know is still looked at, for the sake of its other problems.
@@ -75,15 +83,20 @@ def plan(
     settled = set()
     warnings = {warning for manifest in manifests for warning in manifest.warnings}
     proofs = _proofs(work, bindings, problems)
-    for (manifest, entry, site), own in zip(work, bindings, strict=True):
-        for binding in own:
+    for (manifest, entry, site), entry_bindings in zip(work, bindings, strict=True):
+        for binding in entry_bindings:
             problems += with_op_remedies(entry, binding) if isinstance(entry, OpEntry) else binding.problems
             warnings.update(binding.warnings)
             if binding.problems or binding.variants or wanted:
                 settled.add(id(entry))
-            kernel_plans += filter(
-                None, [_kernel_plan(manifest, entry, site, binding, only, proofs.get(id(getattr(entry, "op", None))))]
-            )
+            if (kernel := binding.kernel) and binding.variants:
+                proof = proofs[id(entry.op)] if isinstance(entry, OpEntry) else None
+                bounds = tuple(proof.labelled(binding.variants) if proof else binding.variants)
+                variants = tuple(planned(manifest, site.target, kernel, bound) for bound in bounds)
+                installation = pool.installation(site.env, kernel.toolchain)
+                plan = KernelPlan(manifest, entry, site, kernel, installation, binding, bounds, variants, proof)
+                kernel_plans.append(plan if only in (None, entry.name) else plan.narrowed([only]))
+    kernel_plans = [plan for plan in kernel_plans if plan.variants]
     for entry in (entry for _, entry, _ in work if id(entry) not in settled and entry.targets):
         cause = f"the entry `{entry.name}` yields nothing: `exclude` removes every variant"
         problems.append(Problem(entry.at, cause, "loosen `exclude`, or remove the entry", "empty"))
@@ -105,19 +118,20 @@ def _proofs(
 ) -> dict[int, Proof | None]:
     """For each op on each target, by the identity of the value that its entries share."""
     parts: dict[int, list[tuple[OpEntry, Binding]]] = {}
-    for (_, entry, _), own in zip(work, bindings, strict=True):
+    for (_, entry, _), entry_bindings in zip(work, bindings, strict=True):
         if isinstance(entry, OpEntry):
-            parts.setdefault(id(entry.op), []).append((entry, own[0]))
-    return {key: prove(own, problems) for key, own in parts.items()}
+            parts.setdefault(id(entry.op), []).append((entry, entry_bindings[0]))
+    return {key: prove(entries, problems) for key, entries in parts.items()}
 
 
 def _wanted(targets: Collection[str], manifests: Sequence[Manifest]) -> set[str]:
     listed = {target.name for manifest in manifests for entry in manifest.entries for target in entry.targets}
     for text in targets:
         if target_name(text) not in listed:
-            hint = "" if target_name(text) in TARGETS else f" {did_you_mean(target_name(text), listed, ' ')}"
+            meant = target_name(text) not in TARGETS and closest(target_name(text), listed)
+            hint = f" did you mean `{meant}`?" if meant else ""
             raise UsageError(
-                f"--target {text}: no entry lists this target. They list: {listing(sorted(listed))}.{hint}".strip()
+                f"--target {text}: no entry lists this target. They list: {listing(sorted(listed))}.{hint}"
             )
     return set(map(target_name, targets))
 
@@ -135,26 +149,15 @@ def _unknown_names(kernel_plans: Sequence[KernelPlan]) -> Iterator[Problem]:
     kernels: dict[Position, tuple[Entry, list[Kernel]]] = {}
     for kernel_plan in kernel_plans:
         kernels.setdefault(kernel_plan.entry.at, (kernel_plan.entry, []))[1].append(kernel_plan.kernel)
-    for entry, own in kernels.values():
-        known = {"target", "kernel"}.union(*((*k.options, *k.foreign_options) for k in own))
-        known |= {parameter.name for kernel in own for parameter in kernel.parameters if parameter.constexpr}
+    for entry, kernels_of_entry in kernels.values():
+        known = {"target", "kernel"}.union(*((*k.options, *k.foreign_options) for k in kernels_of_entry))
+        known |= {
+            parameter.name for kernel in kernels_of_entry for parameter in kernel.parameters if parameter.constexpr
+        }
         for name, setting in (item for rule in entry.known_failures for item in rule.settings.items()):
             if name not in known:
                 cause = f"unknown key `{name}` in `known_failures`"
                 yield Problem.of("unknown-key", setting.at, cause, did_you_mean(name, known), name=name)
-
-
-def _kernel_plan(
-    manifest: Manifest, entry: Entry, site: protocol.Site, binding: Binding, only: str | None, proof: Proof | None
-) -> KernelPlan | None:
-    kernel = binding.kernel
-    if kernel is None:
-        return None
-    found = proof.labelled(binding.variants) if proof else binding.variants
-    pairs = [(bound, planned(manifest, site.target, kernel, bound)) for bound in found]
-    pairs = [(bound, variant) for bound, variant in pairs if only in (None, variant.id, entry.name)]
-    bounds, variants = tuple(bound for bound, _ in pairs), tuple(variant for _, variant in pairs)
-    return KernelPlan(manifest, entry, site, kernel, binding, bounds, variants, proof) if pairs else None
 
 
 def planned(manifest: Manifest, target: Target, kernel: Kernel, bound: Bound) -> PlannedVariant:

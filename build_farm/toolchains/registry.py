@@ -19,3 +19,9 @@ def toolchain_named(name: str) -> ToolchainSpec:
 
 def toolchains_for(entry_kind: str) -> tuple[str, ...]:
     return tuple(name for name, spec in TOOLCHAINS.items() if entry_kind in spec.entry_kinds)
+
+
+def why_reserved(variable: str, value: str) -> str | None:
+    """Why a manifest's `env` may not give this variable this value, if it may not."""
+    reasons = (spec.reserved_env.get(variable) for spec in TOOLCHAINS.values() if spec.env.get(variable) != value)
+    return "`python_path` says where modules are" if variable == "PYTHONPATH" else next(filter(None, reasons), None)

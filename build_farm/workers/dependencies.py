@@ -130,14 +130,14 @@ def state_of(item: str) -> str:
         if how == "stat":
             with suppress(OSError):  # What was asked may be where a link leads.
                 return f"{_readlink(path)!r} {os.path.exists(path) and _stat(path).st_size}"
-        found = _stat(path)
-        if not stat.S_ISREG(found.st_mode):
+        status = _stat(path)
+        if not stat.S_ISREG(status.st_mode):
             return "present"
         if how == "stat":
-            return str(found.st_size)
-        if found.st_size > _HASHED_BYTES or _is_installed(path):
+            return str(status.st_size)
+        if status.st_size > _HASHED_BYTES or _is_installed(path):
             # The change time cannot be set back, and an installed file is not edited twice within a tick.
-            return f"{found.st_size} {found.st_ctime_ns} {found.st_ino}"
+            return f"{status.st_size} {status.st_ctime_ns} {status.st_ino}"
         with open(path, "rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()[:24]
     except (OSError, ValueError):

@@ -55,8 +55,8 @@ def read_log(descriptor: int) -> str:
 
 def error_lines(native: str) -> list[str]:
     lines: dict[str, None] = {}
-    for found in _ERROR.finditer(native):
-        line = re.sub(r"<unknown>:0(:0)?: |^\S+:\d+:\d+: ", "", found[0])
+    for match in _ERROR.finditer(native):
+        line = re.sub(r"<unknown>:0(:0)?: |^\S+:\d+:\d+: ", "", match[0])
         # Keep an assertion's file and condition, and drop the C++ signature between them.
         line = re.sub(r"^\S+: (?:\S*/)?(\S+:\d+): .*: (Assertion )", r"\1: \2", line)
         if not any(echo in line for echo in _ECHOES):
@@ -79,8 +79,8 @@ def unreported_error(native: str) -> Failed | None:
 
 def explain(failure: Failed, native: str, memory_bytes: int) -> Failed:
     """Exceptions such as "PassManager::run failed" leave the real message on descriptor 2."""
-    if found := _NO_MEMORY.search(f"{failure.message}\n{native[:100_000]}" if failure.kind != "source" else ""):
-        return out_of_memory(found[0], memory_bytes)
+    if match := _NO_MEMORY.search(f"{failure.message}\n{native[:100_000]}" if failure.kind != "source" else ""):
+        return out_of_memory(match[0], memory_bytes)
     if printed := unreported_error(native):
         return msgspec.structs.replace(
             printed, kind=failure.kind, skippable=failure.skippable, cacheable=failure.cacheable
@@ -88,9 +88,9 @@ def explain(failure: Failed, native: str, memory_bytes: int) -> Failed:
     return msgspec.structs.replace(failure, remedy=failure.remedy or _AVOID)
 
 
-def out_of_memory(said: str, memory_bytes: int) -> Failed:
+def out_of_memory(line: str, memory_bytes: int) -> Failed:
     cause = f"ran out of memory at the cap of {memory_bytes / 2**30:g} GiB"
-    return Failed("memory", f"{cause}: {said[:_MAX_LINE]}", cause, "raise --memory, or unroll less", cacheable=False)
+    return Failed("memory", f"{cause}: {line[:_MAX_LINE]}", cause, "raise --memory, or unroll less", cacheable=False)
 
 
 def timed_out(seconds: float) -> Failed:
@@ -105,8 +105,8 @@ def ending(code: int) -> str:
 
 
 def died(code: int, native: str, python: str, memory_bytes: int) -> Failed:
-    if found := _NO_MEMORY.search(f"{native[:100_000]}\n{split_log(python)[0][-2000:]}"):
-        return out_of_memory(found[0], memory_bytes)
+    if match := _NO_MEMORY.search(f"{native[:100_000]}\n{split_log(python)[0][-2000:]}"):
+        return out_of_memory(match[0], memory_bytes)
     how = f"the compiler {ending(code)}"
     if code == -signal.SIGKILL:
         cause = f"{how} on every try, as happens when the machine runs out of memory"

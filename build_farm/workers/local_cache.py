@@ -100,10 +100,10 @@ class LocalCache:
         )
 
     def _load(self, name: str, key: str, kind: type[T]) -> T | None:
-        found = self._read(name, _Stamped[msgspec.Raw])
-        if found and found.key == key and all(self._state(item) == state for item, state in found.inputs.items()):
+        stamped = self._read(name, _Stamped[msgspec.Raw])
+        if stamped and stamped.key == key and all(self._state(item) == state for item, state in stamped.inputs.items()):
             with contextlib.suppress(msgspec.DecodeError):
-                return msgspec.json.decode(found.value, type=kind)
+                return msgspec.json.decode(stamped.value, type=kind)
         return None
 
     def _read(self, name: str, kind: type[T]) -> T | None:

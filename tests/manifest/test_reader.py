@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from build_farm import ManifestError
 from build_farm.manifest.reader import read_manifests
+from build_farm.toolchains.registry import why_reserved
 
 PLAIN = """\
 version: 1
@@ -50,7 +51,7 @@ def read(tmp_path_factory):
     def read(content):
         path.write_bytes(content.encode() if isinstance(content, str) else content)
         try:
-            return read_manifests([path])
+            return read_manifests([path], why_reserved)
         except ManifestError as error:
             return [], list(error.problems)
 

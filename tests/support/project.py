@@ -9,7 +9,6 @@ import time
 from pathlib import Path
 
 REPOSITORY = Path(__file__).parents[2]
-SHARED = REPOSITORY.parent / "shared"
 HEADER = "import triton\nimport triton.language as tl\n"
 
 SCALE = """

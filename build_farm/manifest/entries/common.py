@@ -42,19 +42,6 @@ class Kind(NamedTuple):
     needs_targets: bool = True
 
 
-_RESERVED_ENV = {
-    "TRITON_DISABLE_LINE_INFO": "line info would put source paths into the code objects",
-    "TRITON_INTERPRET": "the interpreter compiles nothing",
-    "TRITON_OVERRIDE_ARCH": "`targets` chooses the architecture",
-    "TRITON_KERNEL_OVERRIDE": "overridden IR is not part of a kernel's identity",
-    "TRITON_INSTRUMENTATION_MODE": "instrumented kernels need Triton's own launcher",
-    "FLYDSL_GPU_ARCH": "`targets` chooses the architecture",
-    "FLYDSL_DEBUG_ENABLE_DEBUG_INFO": "debug info would put source paths into the code objects",
-    "FLYDSL_COMPILE_LLVM_DIR": "another LLVM is not part of a kernel's identity",
-    "PYTHONPATH": "`python_path` says where modules are",
-}
-
-
 def _env(fields: Fields, node: Node, what: str) -> dict[str, str]:
     mapping, env = fields.mapping(node, what), {}
     for key, value in mapping.items.items():
@@ -63,8 +50,8 @@ def _env(fields: Fields, node: Node, what: str) -> dict[str, str]:
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", key):
             fields.invalid(at, f"invalid environment variable `{key}`", "use letters, digits and `_`", name=key)
             del env[key]
-        elif key in _RESERVED_ENV and (key, env[key]) != ("TRITON_DISABLE_LINE_INFO", "1"):
-            fields.error("unsupported", at, f"`env` cannot set {key}: {_RESERVED_ENV[key]}", "remove it", name=key)
+        elif reason := fields.why_reserved(key, env[key]):
+            fields.error("unsupported", at, f"`env` cannot set {key}: {reason}", "remove it", name=key)
             del env[key]
         # Only a near miss is an error: other text in braces may be meant for the program.
         for word in set(re.findall(r"\{(\w+)\}", env.get(key, ""))) - PLACEHOLDERS.keys():

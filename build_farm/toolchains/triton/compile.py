@@ -27,7 +27,7 @@ from build_farm.toolchains.base import SOURCE_CHANGED, Binding, Compiled, Compil
 from build_farm.toolchains.common.guesses import Discovery
 from build_farm.toolchains.common.imports import import_object
 from build_farm.toolchains.triton import compat, constants
-from build_farm.toolchains.triton.expand import Binder
+from build_farm.toolchains.triton.expand import Expander
 from build_farm.toolchains.triton.identity import Identity, identify
 from build_farm.toolchains.triton.kernels import Decorated, backend_for, describe, undecorate
 from build_farm.toolchains.triton.stages import Lowering
@@ -66,7 +66,7 @@ class TritonCompiler(Compiler):
         return discover(module)
 
     def expand(self, entry: KernelEntry) -> list[Binding]:
-        binding = Binder(entry, *self._identified(entry.kernel), self.target).bind()
+        binding = Expander(entry, *self._identified(entry.kernel), self.target).expand()
         changed = [fingerprint(now)] if (now := compiler_variables()) != self._variables else []
         return [replace(binding, symbols=(*binding.symbols, *changed))]
 
@@ -190,12 +190,12 @@ def _failure(error: Exception, kind: FailureKind) -> Failed:
     # An error in a helper is wrapped once for each caller; the innermost shows the line at fault.
     located = [link for link in chain if isinstance(link, CompilationError)]
     if located:
-        said = located[-1].error_message
-        excerpt = str(located[-1]).removesuffix(said or "").rstrip().splitlines()[-2:]
+        text = located[-1].error_message
+        excerpt = str(located[-1]).removesuffix(text or "").rstrip().splitlines()[-2:]
         # Triton keeps only the text of some exceptions, which for a KeyError is just the key.
         inner = located[-1].__cause__ or located[-1].__context__
-        is_bare = inner and (not said or said in (str(inner), repr(inner)))
-        cause = f"{type(inner).__name__}: {inner}" if is_bare else said or type(located[-1]).__name__
+        is_bare = inner and (not text or text in (str(inner), repr(inner)))
+        cause = f"{type(inner).__name__}: {inner}" if is_bare else text or type(located[-1]).__name__
         return Failed("source", "\n".join([cause, *excerpt]), cause.strip().partition("\n")[0], skippable=skippable)
     message = f"{type(error).__name__}: {error}".partition("\nRepro command")[0].strip()
     cacheable = not isinstance(error, OSError | NotImportableError)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 from triton._C.libtriton import native_specialize_impl
 
 from build_farm.model.arguments import Argument, BadTypeError, Constant, Group, leaves, parse_type
@@ -31,7 +31,7 @@ from build_farm.toolchains.triton.kernels import (
 Settings = dict[str, Setting]
 
 
-class Binder:
+class Expander:
     def __init__(self, entry: KernelEntry, decorated: Decorated, identity: Identity, target: Target) -> None:
         self._entry = entry
         self._decorated = decorated
@@ -48,7 +48,7 @@ class Binder:
             sorted(p.name for p in self._kernel.parameters if p.constexpr and p.name in decorated.heuristics)
         )
 
-    def bind(self) -> Binding:
+    def expand(self) -> Binding:
         self._check_names()
         variants: dict[str, Bound] = {}
         groups: dict[str, dict[str, None]] = {}
@@ -62,19 +62,21 @@ class Binder:
             ]
             for size, bound in enumerate(self._bounds(signature, config, at, pre_hook)):
                 if fallbacks:
-                    bound = msgspec.structs.replace(
-                        bound, fallbacks=tuple(_as_fallback(own[size % len(own)]) for own in fallbacks)
+                    bound = replace(
+                        bound, fallbacks=tuple(_as_fallback(by_size[size % len(by_size)]) for by_size in fallbacks)
                     )
                 variants.setdefault(key := bound.specialization.key, bound)
                 groups.setdefault(f"{launch} {size}", {})[key] = None
                 self._tables.gives(key)
             if len(variants) > MAX_VARIANTS:
-                self._note(self._entry.at, f"the entry yields over {MAX_VARIANTS:,} variants", "shrink `matrix`")
+                self._note(
+                    self._entry.at, f"the entry yields over {MAX_VARIANTS:,} variants", "shrink `matrix`", "over-limit"
+                )
                 break
         winners = self._winners([bound.specialization.settings(self._kernel) for bound in variants.values()])
-        found = () if self._problems else self._tables.with_provenance(_grouped(variants, groups.values()))
-        binding = Binding(self._kernel, found, tuple(self._problems), self._identity.symbols, self._files, winners)
-        return msgspec.structs.replace(binding, warnings=tuple(self._tables.warnings))
+        bounds = () if self._problems else self._tables.with_provenance(_grouped(variants, groups.values()))
+        binding = Binding(self._kernel, bounds, tuple(self._problems), self._identity.symbols, self._files, winners)
+        return replace(binding, warnings=tuple(self._tables.warnings))
 
     def _bounds(self, signature: Settings, config: Settings, at: Position, pre_hook: bool) -> list[Bound]:
         settings = signature | config
@@ -94,10 +96,10 @@ class Binder:
             if exists[key]:
                 winners.append(Winner(when, config))
             elif built and self._entry.kind != "recording" and not self._problems:
-                cause = f"this winner is none of the entry's configs on {self._target.name}"
+                cause = f"this winner is not one of the entry's configs on {self._target.name}"
                 self._note(pin.config.at, cause, "pin a config that is built")
             if self._decorated.autotuner is None and self._entry.kind != "recording":
-                self._note(pin.config.at, f"{self._kernel.name} has no @autotune", "remove `winners`")
+                self._note(pin.config.at, f"{self._kernel.name} has no @autotune", "remove `winners`", "unused")
         return tuple(winners)
 
     def _tensor_as_dtype(self, name: str, value: Value) -> Value:
@@ -114,13 +116,8 @@ class Binder:
         entry, kernel = self._entry, self._kernel.name
         for name, setting in (item for row in entry.signatures for item in row.settings.items()):
             if name in self._options and name not in self._parameters:
-                self._note(
-                    setting.at,
-                    f"`{name}` is a compiler option",
-                    "move it to `configs` or `matrix`",
-                    "unknown-key",
-                    name=name,
-                )
+                remedy = "move it to `configs` or `matrix`"
+                self._note(setting.at, f"`{name}` is a compiler option", remedy, "unknown-key", name=name)
             elif name not in self._parameters:
                 cause = f"unknown argument `{name}`: {kernel} has no such parameter"
                 self._note(setting.at, cause, did_you_mean(name, self._parameters), "unknown-key", name=name)
@@ -135,9 +132,9 @@ class Binder:
         for settings, allowed in rows:
             for name in settings.keys() - allowed:
                 if name in RESERVED_OPTIONS:
-                    self._note(settings[name].at, f"the option `{name}` cannot be set here", "remove it")
+                    self._note(settings[name].at, f"the option `{name}` cannot be set here", "remove it", "unsupported")
                 else:
-                    cause = f"unknown key `{name}`: it is no parameter of {kernel}, and no compiler option"
+                    cause = f"unknown key `{name}`: not a parameter of {kernel}, nor a compiler option"
                     self._note(settings[name].at, cause, did_you_mean(name, allowed), "unknown-key", name=name)
 
     def _combinations(self) -> Iterator[tuple[Settings, Settings, Row, bool, int]]:
@@ -194,7 +191,7 @@ class Binder:
             if key not in self._normalized:
                 self._normalized[key] = constants.normalize(setting.value)
         except NotImportableError as error:
-            self._note(setting.at, str(error), error.remedy)
+            self._note(setting.at, str(error), error.remedy, error.code)
         return self._normalized.get(key)
 
     def _argument(self, parameter: Any, setting: Setting | None, at: Position) -> Argument:
@@ -216,7 +213,7 @@ class Binder:
     def _typed(self, value: Value, at: Position) -> Argument:
         if isinstance(value, str):
             if parse_type(value).kind == "opaque":
-                raise BadTypeError(value, "is no type that Triton has", "write, say, `*bf16:16` or `i32`")
+                raise BadTypeError(value, "is not a type of Triton's", "write, say, `*bf16:16` or `i32`")
             return str(parse_type(value))
         if isinstance(value, list):
             return Group(tuple(self._typed(item, at) for item in value))
@@ -230,21 +227,17 @@ class Binder:
         """Apply annotations and `do_not_specialize` as the JIT does."""
         type_ = parse_type(text)
         if type_.kind == "pointer" and parameter.is_const:
-            type_ = msgspec.structs.replace(type_, base=f"*k{type_.element}")
+            type_ = replace(type_, base=f"*k{type_.element}")
         if parameter.annotation_type not in ("", type_.base):
             cause = f"`{parameter.name}` is annotated as {parameter.annotation_type}, not {type_.base}"
+            expected = parameter.annotation_type
             self._note(
-                at,
-                cause,
-                f"did you mean `{parameter.annotation_type}`?",
-                "type-mismatch",
-                name=parameter.name,
-                expected=parameter.annotation_type,
+                at, cause, f"did you mean `{expected}`?", "type-mismatch", name=parameter.name, expected=expected
             )
         if parameter.do_not_specialize or parameter.do_not_specialize_on_alignment:
-            type_ = msgspec.structs.replace(type_, aligned=False)
+            type_ = replace(type_, aligned=False)
         if parameter.do_not_specialize and type_.kind == "pointer":
-            type_ = msgspec.structs.replace(type_, size="large")
+            type_ = replace(type_, size="large")
         return str(type_)
 
     def _unset(self, parameter: Any, at: Position) -> Argument:
@@ -268,11 +261,7 @@ class Binder:
         else:
             remedy = f'add it to `signature`, as in `{name}: i32` or `{name}: "*bf16:16"`'
             self._note(
-                self._entry.signatures[0].at,
-                f"missing argument `{name}`",
-                remedy,
-                "missing-argument",
-                name=name,
+                self._entry.signatures[0].at, f"missing argument `{name}`", remedy, "missing-argument", name=name
             )
         return Constant(None)
 
@@ -307,7 +296,7 @@ class Binder:
             digests = {path: digest_of(Path(path).read_bytes()) for path in setting.value.values()}
         except (AttributeError, TypeError, OSError) as error:
             remedy = "map each library's name to a file, relative to the manifest"
-            self._note(setting.at, f"`extern_libs` cannot be read: {error}", remedy)
+            self._note(setting.at, f"`extern_libs` cannot be read: {error}", remedy, "unreadable")
             return None
         self._files |= {digest: str(Path(path).absolute()) for path, digest in digests.items()}
         return {name: {"file": digests[path]} for name, path in setting.value.items()} or None
@@ -329,7 +318,7 @@ def _unwrapped(setting: Setting) -> Setting:
 
 
 def _as_fallback(bound: Bound) -> Bound:
-    return msgspec.structs.replace(bound, origin=msgspec.structs.replace(bound.origin, fallback=True))
+    return replace(bound, origin=replace(bound.origin, fallback=True))
 
 
 def _grouped(variants: dict[str, Bound], groups: Iterable[Collection[str]]) -> dict[str, Bound]:
@@ -340,7 +329,7 @@ def _grouped(variants: dict[str, Bound], groups: Iterable[Collection[str]]) -> d
         for key in keys if len(keys) > 1 else ():
             member_of.setdefault(key, []).append(number)
     return variants | {
-        key: msgspec.structs.replace(variants[key], groups=tuple(numbers), optional=key not in alone)
+        key: replace(variants[key], groups=tuple(numbers), optional=key not in alone)
         for key, numbers in member_of.items()
     }
 
@@ -352,7 +341,7 @@ def _with_size(arguments: tuple[Argument, ...], size: str | None) -> tuple[Argum
         if isinstance(argument, Group):
             return Group(_with_size(argument.items, size), argument.fields)
         if isinstance(argument, str) and (type_ := parse_type(argument)).kind == "pointer":
-            return str(msgspec.structs.replace(type_, size=size and (type_.size or size)))
+            return str(replace(type_, size=size and (type_.size or size)))
         return argument
 
     return tuple(map(sized, arguments))

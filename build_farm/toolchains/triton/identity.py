@@ -261,12 +261,12 @@ def _imported(function: FunctionType, name: str, module: str, attribute: str) ->
     if _is_library(module):
         return None
     try:
-        found = importlib.import_module(module, function.__globals__.get("__package__"))
+        imported = importlib.import_module(module, function.__globals__.get("__package__"))
         if not attribute:
-            return sys.modules[name] if module.startswith(f"{name}.") else found
-        if hasattr(found, attribute):
-            return getattr(found, attribute)
-        return importlib.import_module(f"{found.__name__}.{attribute}")
+            return sys.modules[name] if module.startswith(f"{name}.") else imported
+        if hasattr(imported, attribute):
+            return getattr(imported, attribute)
+        return importlib.import_module(f"{imported.__name__}.{attribute}")
     except ImportError:
         return None
 

@@ -27,17 +27,17 @@ class Decorated:
     autotuner: Any
 
 
-def undecorate(found: Any) -> Decorated | None:
+def undecorate(wrapper: Any) -> Decorated | None:
     heuristics: list[str] = []
     autotuner = None
     for _ in range(16):  # Libraries add wrappers of their own, which keep the kernel in `fn` as Triton's do.
-        if isinstance(found, JITFunction):
-            return Decorated(found, tuple(heuristics), autotuner)
-        if isinstance(found, Heuristics):
-            heuristics += found.values
-        elif isinstance(found, Autotuner):
-            autotuner = found
-        found = getattr(found, "fn", None) or getattr(found, "__wrapped__", None)
+        if isinstance(wrapper, JITFunction):
+            return Decorated(wrapper, tuple(heuristics), autotuner)
+        if isinstance(wrapper, Heuristics):
+            heuristics += wrapper.values
+        elif isinstance(wrapper, Autotuner):
+            autotuner = wrapper
+        wrapper = getattr(wrapper, "fn", None) or getattr(wrapper, "__wrapped__", None)
     return None
 
 

@@ -67,7 +67,9 @@ def place_of(jit: Any) -> str | None:
     module = sys.modules.get(jit.__module__)
     if module is None or not os.path.isfile(getattr(module, "__file__", None) or ""):
         return None
-    names = sorted((name for name, found in kernels_in(module) if found is jit), key=lambda n: n != jit.__qualname__)
+    names = sorted(
+        (name for name, candidate in kernels_in(module) if candidate is jit), key=lambda n: n != jit.__qualname__
+    )
     return f"{module_name(jit.__module__)}:{names[0]}" if names else None
 
 

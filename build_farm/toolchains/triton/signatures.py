@@ -96,11 +96,11 @@ def argument_for(parameter: Any, value: Any, *, sized: bool) -> Argument:
         return Constant(encode(value))
     specialize = not parameter.do_not_specialize
     align = specialize and not parameter.do_not_specialize_on_alignment
-    found = _classify(value, sized, const=parameter.is_const, specialize=specialize, align=align)
+    observed = _classify(value, sized, const=parameter.is_const, specialize=specialize, align=align)
     declared: str = parameter.annotation_type
     if not declared:
-        return found
-    hints = found.split(":")[1:] if isinstance(found, str) else []
+        return observed
+    hints = observed.split(":")[1:] if isinstance(observed, str) else []
     if declared.startswith("*"):
         return declared + ":16" * ("16" in hints) + (":small" if "small" in hints else ":large") * sized
     return declared + ":16" * ("16" in hints and declared[0] in "iu" and declared != "u1")

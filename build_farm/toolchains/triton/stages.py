@@ -30,7 +30,7 @@ _NAME = "\0"
 _prepared: set[str] = set()
 
 
-class _Kept(Struct):
+class _StageOutput(Struct):
     key: str
     output: bytes
     # What the stages added.
@@ -48,7 +48,7 @@ class Lowering:
         self._scope = scope
         self._stages = dict(stages)
         self._settings = settings
-        self._new: list[_Kept] = []
+        self._new: list[_StageOutput] = []
 
     def simplify(self, module: Any) -> str:
         """Run the stages that inline and fold. Returns a digest of all that the rest depend on."""
@@ -57,9 +57,9 @@ class Lowering:
         text = self._module.str_nodebug()
         if "tt.assert" in text:  # Its message quotes its location.
             text = str(self._module)
-        found = _ENTRY_POINT.search(text)
+        entry_point = _ENTRY_POINT.search(text)
         # The name is left out only where it does nothing but name the entry point.
-        self._name = found[1] if found and text.count(f"@{found[1]}") == 1 else _NAME
+        self._name = entry_point[1] if entry_point and text.count(f"@{entry_point[1]}") == 1 else _NAME
         self._nameless = self._key(self._scope + self._without_name(text))
         return self._key(text)
 
@@ -101,7 +101,7 @@ class Lowering:
         added = {
             name: value for name, value in self.metadata.items() if name not in before or value is not before[name]
         }
-        self._new.append(_Kept(key, output, added))
+        self._new.append(_StageOutput(key, output, added))
         return output
 
     def _without_name(self, text: str) -> str:
@@ -113,13 +113,13 @@ class Lowering:
     def _path(self, key: str) -> str:
         return f"{self._folder}/{int(key[:8], 16) % _SLOTS}"
 
-    def _read(self, key: str) -> _Kept | None:
+    def _read(self, key: str) -> _StageOutput | None:
         with suppress(OSError, zstandard.ZstdError, msgspec.DecodeError), open(self._path(key), "rb") as file:
-            kept = msgspec.msgpack.decode(zstandard.decompress(file.read()), type=_Kept)
+            kept = msgspec.msgpack.decode(zstandard.decompress(file.read()), type=_StageOutput)
             return kept if kept.key == key else None
         return None
 
-    def _write(self, kept: _Kept) -> None:
+    def _write(self, kept: _StageOutput) -> None:
         # A full disk, or metadata that is not plain data, costs only the saving.
         with suppress(OSError, TypeError, OverflowError):
             data = zstandard.compress(msgspec.msgpack.encode(kept), 1)

@@ -10,6 +10,7 @@ from typing import Any
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction, MockTensor
 
+from build_farm._patch import patch
 from build_farm.model.arguments import Constant, leaves
 from build_farm.model.variants import Kernel
 from build_farm.toolchains.triton import launches
@@ -44,8 +45,8 @@ class Interceptor:
         self._tracer = tracer
         self._target = tracer.target
         self._compiled = _CompiledStandIn()
-        JITFunction.run = lambda jit, /, *args, **kwargs: self._launch(jit, args, kwargs)
-        Autotuner.run = lambda tuner, /, *args, **kwargs: self._tune(tuner, args, kwargs)
+        patch(JITFunction, "run", lambda jit, /, *args, **kwargs: self._launch(jit, args, kwargs))
+        patch(Autotuner, "run", lambda tuner, /, *args, **kwargs: self._tune(tuner, args, kwargs))
         Autotuner.warmup = lambda tuner, /, *args, **kwargs: [
             self._tune(tuner, list(map(MockTensor.wrap_dtype, args)), kwargs | {"warmup": True})
         ]
@@ -97,14 +98,14 @@ class Interceptor:
 
     def _tune(self, tuner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Every config, for every call: Triton would time them once, and then launch only the winner."""
-        own = copy.copy(tuner)
-        own.nargs = dict(zip(tuner.arg_names, args, strict=False))
-        tuner.traced_configs = own.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs
+        private_copy = copy.copy(tuner)
+        private_copy.nargs = dict(zip(tuner.arg_names, args, strict=False))
+        tuner.traced_configs = private_copy.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs
         first = len(self._tracer.groups)
         for config in tuner.traced_configs:
             settings = config.all_kwargs()
             if config.pre_hook:
-                config.pre_hook({**own.nargs, **kwargs, **settings})
+                config.pre_hook({**private_copy.nargs, **kwargs, **settings})
             tuner.fn.run(*args, **kwargs, **settings)
             self._tracer.groups[-1][0].pre_hook |= bool(config.pre_hook)
         self._tracer.join(first)
