@@ -73,4 +73,4 @@ def test_a_recording_pins_the_winners_that_it_saw(library):
 
 def test_a_winner_must_be_a_config_that_is_built(library):
     library.edit("demo.yaml", "config: {BLOCK: 32}", "config: {BLOCK: 256}")
-    assert "this winner is none of the entry's configs on gfx942" in library.problems()[0]
+    assert "this winner is not one of the entry's configs on gfx942" in library.problems()[0]
