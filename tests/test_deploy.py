@@ -74,7 +74,7 @@ def test_the_init_container_fetches_only_what_a_trusted_key_signed(published, tm
     store = {"BUILD_FARM_STORE": tmp_path / "store"}
     published.run("keygen", "stranger")
     assert "is refused" in shell(published, *command, expect=3, BUILD_FARM_TRUSTED_KEYS="stranger.pub", **store)
-    assert "2 code objects: all sound" in shell(published, *command, BUILD_FARM_TRUSTED_KEYS="ci.pub", **store)
+    assert "2 code objects: all intact" in shell(published, *command, BUILD_FARM_TRUSTED_KEYS="ci.pub", **store)
 
 
 @pytest.mark.parametrize("arguments", [[], ["--from", "remote", "demo"], ["demo", "--from", "remote", "--store=other"]])

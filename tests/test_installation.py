@@ -66,7 +66,7 @@ def test_an_install_outside_the_checkout_builds(project, tmp_path, wheel, clone,
 
 def test_a_light_install_verifies_and_launches_and_says_that_it_cannot_build(built, tmp_path, wheel, hip):
     scripts = install(tmp_path / "env", wheel, ["click", "msgspec", "zstandard"])
-    assert "all sound" in run(scripts / "build-farm", "verify", cwd=built.folder)
+    assert "all intact" in run(scripts / "build-farm", "verify", cwd=built.folder)
     launch = """
 import types, build_farm
 array = types.SimpleNamespace(__cuda_array_interface__={"data": (16, False), "typestr": "<f4", "shape": (5,)})

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from build_farm.analysis.occupancy import occupancy
 from build_farm.analysis.pairing import Member, Pair, Pairing, by_entry, members_of, missing_targets
-from build_farm.analysis.rebuild_causes import cause_of_presence, cause_of_reshaping, causes_of_change
+from build_farm.analysis.rebuild_causes import why_added_or_removed, why_changed, why_shapes_changed
 from build_farm.analysis.redefinitions import Redefinition, no_longer_accepted, ops_of, redefinitions
 from build_farm.model.errors import UsageError, did_you_mean, listing
 from build_farm.model.matching import Mismatch, match
@@ -70,15 +70,15 @@ def compare(old: Contents, new: Contents) -> Diff:
     old_entries, new_entries, old_ops, new_ops = _entries(old), _entries(new), ops_of(old), ops_of(new)
     changes: list[Change] = []
     losses = []
-    for (entry, target), (olds, news) in by_entry(before, after).items():
+    for (entry, target), (olds, news) in by_entry(before, after):
         for pair in Pairing(olds, news).pairs():
             if pair.old and pair.new:
                 changes += _change(pair, pair.old, pair.new)
             elif pair.new:
-                cause = cause_of_presence(pair.new, olds, old_entries, "added")
+                cause = why_added_or_removed(pair.new, olds, old_entries, "added")
                 changes.append(Change(None, pair.new, (cause,), pair.gained, _regressions(None, pair.new)))
             elif pair.old:
-                cause = cause_of_presence(pair.old, news, new_entries, "removed")
+                cause = why_added_or_removed(pair.old, news, new_entries, "removed")
                 changes.append(Change(pair.old, None, (cause,), pair.lost, ()))
         if op := old_ops.get((entry, target)):
             losses.append(Loss(entry, target, no_longer_accepted(op, new_ops.get((entry, target)))))
@@ -119,13 +119,13 @@ def violations(diff: Diff, *, spills: bool, coverage: bool, only: Sequence[str])
 def _change(pair: Pair, old: Member, new: Member) -> Iterator[Change]:
     # A new `env` or toolchain that gives the same bytes is not a change. A new source always is.
     recompiled = not pair.same or old.built != new.built or old.kernel.source != new.kernel.source
-    causes = list(causes_of_change(pair)) if recompiled else []
+    causes = list(why_changed(pair)) if recompiled else []
     if recompiled and not causes:
-        refit = Cause("config", "a limit or a drop rule changed")
+        limits = Cause("config", "a limit or a drop rule changed")
         native = Cause("toolchain", "no other input differs, so its native libraries or symbol names changed")
-        causes.append(refit if old.dropped or new.dropped else native)
+        causes.append(limits if old.dropped or new.dropped else native)
     if pair.same and (pair.gained or pair.lost):
-        causes.append(cause_of_reshaping(pair))
+        causes.append(why_shapes_changed(pair))
     if causes:
         shapes = new.origin.shapes if pair.same and recompiled else pair.gained + pair.lost
         yield Change(old, new, tuple(causes), shapes, _regressions(old, new))

@@ -51,8 +51,7 @@ def select(contents: Contents, word: str, target: str | None) -> list[Member]:
 
 
 def _ids(release: str, member: Member) -> list[str]:
-    """Format 1 did not store the entry's kind, so a variant of such a release has the id of either."""
-    origins = (
-        [member.origin] if member.origin.kind else [replace(member.origin, kind=kind) for kind in ("kernel", "call")]
-    )
+    """List a variant's possible ids. Format 1 did not store the entry's kind, on which the id depends."""
+    kinds = [member.origin.kind] if member.origin.kind else ["kernel", "call"]
+    origins = (replace(member.origin, kind=kind) for kind in kinds)
     return [variant_id(release, member.target.name, member.kernel, member.specialization, origin) for origin in origins]

@@ -19,23 +19,9 @@ _RESOURCES = LIMITABLE | {"tensor_memory_columns": ("tensor memory", " columns",
 
 
 class Overrun(Struct, frozen=True):
-    resource: str
-    need: int
-    limit: int
-    # Whose limit it is, as the start of a clause: "gfx942 has".
-    owner: str
-
-    @property
-    def label(self) -> str:
-        return _RESOURCES[self.resource][0]
-
-    @property
-    def remedy(self) -> str:
-        return _RESOURCES[self.resource][2]
-
-    def __str__(self) -> str:
-        unit = _RESOURCES[self.resource][1]
-        return f"{self.label}: needs {self.need:,}{unit}; {self.owner} {self.limit:,}"
+    label: str
+    message: str
+    remedy: str
 
 
 def overruns(usage: Resources, target: Target, limits: Mapping[str, int]) -> list[Overrun]:
@@ -53,8 +39,9 @@ def overruns(usage: Resources, target: Target, limits: Mapping[str, int]) -> lis
         most = 4 * (16_384 // warp_registers) * target.wave_size
         if most < target.max_threads:
             ceilings.append(("threads", most, f"at {usage.registers} registers each, {has} room for"))
-    return [
-        Overrun(name, getattr(usage, name), limit, owner)
-        for name, limit, owner in ceilings
-        if getattr(usage, name) > limit
-    ]
+    exceeded = []
+    for name, limit, owner in ceilings:
+        if (need := getattr(usage, name)) > limit:
+            label, unit, remedy = _RESOURCES[name]
+            exceeded.append(Overrun(label, f"{label}: needs {need:,}{unit}; {owner} {limit:,}", remedy))
+    return exceeded

@@ -1,7 +1,8 @@
 """Pairs each new variant with the old one that it replaces. `diff` and `plan` explain changes from these pairs."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
+from typing import TypeVar
 
 from msgspec import Struct
 
@@ -12,6 +13,9 @@ from build_farm.model.shapes import ENDLESS, Values
 from build_farm.model.targets import Target
 from build_farm.model.values import Config, show_value
 from build_farm.model.variants import Built, Kernel, Origin, Specialization, Toolchain
+
+K = TypeVar("K")
+Sides = tuple[list["Member"], list["Member"]]
 
 # Beyond this many comparisons, variants are paired in their order.
 _MAX_COMPARISONS = 250_000
@@ -31,9 +35,8 @@ class Member(Struct, frozen=True, eq=False, dict=True):
 
     @cached_property
     def arguments(self) -> dict[str, Argument]:
-        return dict(
-            zip((parameter.name for parameter in self.kernel.parameters), self.specialization.arguments, strict=True)
-        )
+        names = (parameter.name for parameter in self.kernel.parameters)
+        return dict(zip(names, self.specialization.arguments, strict=True))
 
     @cached_property
     def signature(self) -> dict[str, str]:
@@ -42,9 +45,8 @@ class Member(Struct, frozen=True, eq=False, dict=True):
     @cached_property
     def settings(self) -> dict[str, str]:
         options = {name: show_value(value) for name, value in self.specialization.options.items()}
-        return options | {
-            name: show_argument(item) for name, item in self.arguments.items() if name not in self.signature
-        }
+        constexprs = {name: show_argument(item) for name, item in self.arguments.items() if name not in self.signature}
+        return options | constexprs
 
     @cached_property
     def cells(self) -> frozenset[tuple[str, str]]:
@@ -58,7 +60,7 @@ class Pair(Struct, frozen=True):
     old: Member | None
     new: Member | None
     same: bool = False
-    # The shapes that moved from `old` to `new`. With `same`, the shapes gained or lost that no other variant traded.
+    # The shapes that moved from `old` to `new`. With `same`, the shapes that no other variant lost or gained.
     gained: tuple[Config, ...] = ()
     lost: tuple[Config, ...] = ()
 
@@ -78,13 +80,17 @@ def missing_targets(contents: Contents) -> set[str]:
     return {shard.target for shard in contents.root.shards} - {shard.target for shard in contents.shards}
 
 
-def by_entry(old: Sequence[Member], new: Sequence[Member]) -> dict[tuple[str, str], tuple[list[Member], list[Member]]]:
+def by_entry(old: Iterable[Member], new: Iterable[Member]) -> list[tuple[tuple[str, str], Sides]]:
     """Group the old and the new members by entry and target."""
-    groups: dict[tuple[str, str], tuple[list[Member], list[Member]]] = {}
+    return sorted(_grouped(old, new, lambda member: (member.origin.entry, member.target.name)).items())
+
+
+def _grouped(old: Iterable[Member], new: Iterable[Member], key: Callable[[Member], K]) -> dict[K, Sides]:
+    groups: dict[K, Sides] = {}
     for side, members in enumerate((old, new)):
         for member in members:
-            groups.setdefault((member.origin.entry, member.target.name), ([], []))[side].append(member)
-    return dict(sorted(groups.items()))
+            groups.setdefault(key(member), ([], []))[side].append(member)
+    return groups
 
 
 class Pairing:
@@ -105,7 +111,7 @@ class Pairing:
         pairs = list(self._moves(unpaired))
         paired = {*self._twins, *(member for pair in pairs for member in (pair.old, pair.new))}
         removed, added = ([member for member in side if member not in paired] for side in (self._old, self._new))
-        edits = dict(self._edits(removed, added, _unedited(removed, added)))
+        edits = dict(self._edits(removed, added, _unchanged_names(removed, added)))
         edited = set(edits.values())
         edits |= self._edits([m for m in removed if m not in edited], [m for m in added if m not in edits], set())
         edited = set(edits.values())
@@ -116,14 +122,9 @@ class Pairing:
 
     def _find_twins(self, key: Callable[[Member], Hashable]) -> None:
         """Pair the old and new members that have the same key and no twin yet."""
-        waiting: dict[Hashable, list[Member]] = {}
-        for member in self._old:
-            if member not in self._twins:
-                waiting.setdefault(key(member), []).append(member)
-        for member in self._new:
-            if member not in self._twins and (candidates := waiting.get(key(member))):
-                twin = candidates.pop(0)
-                self._twins |= {member: twin, twin: member}
+        old, new = ([member for member in side if member not in self._twins] for side in (self._old, self._new))
+        for olds, news in _grouped(old, new, key).values():
+            self._twins.update([*zip(olds, news, strict=False), *zip(news, olds, strict=False)])
 
     def _moves(self, unpaired: dict[Member, ShapeSet]) -> Iterator[Pair]:
         """Pair variants between which shapes moved, and remove those shapes from `unpaired`."""
@@ -151,12 +152,11 @@ class Pairing:
 
     def _edits(self, removed: list[Member], added: list[Member], fixed: set[str]) -> Iterator[tuple[Member, Member]]:
         """Pair each added variant with the most similar removed one that has the same values for `fixed`."""
-        buckets: dict[Hashable, tuple[list[Member], list[Member]]] = {}
-        for side, members in enumerate((removed, added)):
-            for member in members:
-                cells = frozenset(cell for cell in member.cells if cell[0] in fixed)
-                buckets.setdefault((member.kernel.name, member.origin.fallback, cells), ([], []))[side].append(member)
-        for olds, news in buckets.values():
+
+        def key(member: Member) -> Hashable:
+            return member.kernel.name, member.origin.fallback, frozenset(c for c in member.cells if c[0] in fixed)
+
+        for olds, news in _grouped(removed, added, key).values():
             if len(olds) * len(news) > _MAX_COMPARISONS:
                 candidates = list(zip(olds, news, strict=False))
             else:
@@ -175,7 +175,7 @@ def _bounds(values: Values) -> tuple[int, int]:
     return (-ENDLESS, ENDLESS) if values.others else (values.ranges[0][0], max(stop for _, stop, _ in values.ranges))
 
 
-def _unedited(removed: Sequence[Member], added: Sequence[Member]) -> set[str]:
+def _unchanged_names(removed: Sequence[Member], added: Sequence[Member]) -> set[str]:
     """Return the names that have the same values on both sides."""
     before, after = ({cell for member in side for cell in member.cells} for side in (removed, added))
     return {name for name, _ in before} - {name for name, _ in before ^ after}

@@ -12,7 +12,8 @@ from build_farm.model.values import show_value
 from build_farm.model.variants import Toolchain
 
 
-def causes_of_change(pair: Pair) -> Iterator[Cause]:
+def why_changed(pair: Pair) -> Iterator[Cause]:
+    """Yield each input that differs between the two variants of a pair."""
     old, new = pair.old, pair.new
     assert old is not None and new is not None
     if old.kernel.source != new.kernel.source:
@@ -24,10 +25,10 @@ def causes_of_change(pair: Pair) -> Iterator[Cause]:
         yield Cause("source", f"the IR of {new.kernel}: a helper or a value that it reads changed")
     elif pair.same and old.specialization.key != new.specialization.key:
         yield Cause("source", f"a function or file that the config of {new.kernel} names")
-    if edit := _edit(_with_defaults(old, new), _with_defaults(new, old)):
+    if edit := _differences(_with_defaults(old, new), _with_defaults(new, old)):
         rows = [row for row in new.origin.rows if row in old.origin.rows] or new.origin.rows or old.origin.rows
         yield Cause("table row", f"{edit}  ({listing(rows, 2, '; ')})") if rows else Cause("config", edit)
-    if edit := _edit(old.signature, new.signature):
+    if edit := _differences(old.signature, new.signature):
         yield Cause("signature", edit)
     if old.environment != new.environment:
         yield Cause("env", "the manifest's `env`")
@@ -35,14 +36,14 @@ def causes_of_change(pair: Pair) -> Iterator[Cause]:
         yield Cause("toolchain", toolchain_change(old.toolchains, new.toolchains))
 
 
-def cause_of_reshaping(pair: Pair) -> Cause:
+def why_shapes_changed(pair: Pair) -> Cause:
     assert pair.old is not None and pair.new is not None
     moves = (("now also serves", pair.gained), ("no longer serves", pair.lost))
     detail = "; ".join(f"{words} {show_shapes(shapes)}" for words, shapes in moves if shapes)
     return Cause("table row" if pair.old.origin.rows or pair.new.origin.rows else "shapes", detail)
 
 
-def cause_of_presence(member: Member, others: Sequence[Member], entries: set[str], verb: str) -> Cause:
+def why_added_or_removed(member: Member, others: Sequence[Member], entries: set[str], verb: str) -> Cause:
     """Explain an added or removed variant. The other release has `entries`, and `others` for its entry and target."""
     origin = member.origin
     if origin.entry not in entries:
@@ -70,7 +71,7 @@ def _with_defaults(member: Member, other: Member) -> dict[str, str]:
     return {name: show_value(options[name]) for name in other.settings if name in options} | member.settings
 
 
-def _edit(old: Mapping[str, str], new: Mapping[str, str]) -> str:
+def _differences(old: Mapping[str, str], new: Mapping[str, str]) -> str:
     names = (name for name in {**old, **new} if old.get(name) != new.get(name))
     return ", ".join(f"{name} {old.get(name, '(none)')} -> {new.get(name, '(none)')}" for name in sorted(names))
 
@@ -87,14 +88,14 @@ def why_compiled(
     absent = missing_targets(release)
     entries = {entry for shard in release.root.shards for entry in shard.entries}
     causes: dict[Member, tuple[Cause, ...]] = {}
-    for (_, target), (olds, news) in by_entry(list(members_of(release)), planned).items():
+    for (_, target), (olds, news) in by_entry(members_of(release), planned):
         for pair in Pairing(olds, news).pairs() if any(member in missing for member in news) else ():
             if pair.new is None or pair.new not in missing or (pair.new in causes and not pair.same):
                 continue
             if target in absent:
                 causes[pair.new] = (Cause("cache", f"the store does not hold the release for {target}"),)
             elif pair.old is None:
-                causes[pair.new] = (cause_of_presence(pair.new, olds, entries, "added"),)
+                causes[pair.new] = (why_added_or_removed(pair.new, olds, entries, "added"),)
             else:
-                causes[pair.new] = tuple(causes_of_change(pair)) or (_NOT_CACHED,)
+                causes[pair.new] = tuple(why_changed(pair)) or (_NOT_CACHED,)
     return causes

@@ -52,8 +52,6 @@ def no_longer_accepted(old: Op, new: Op | None) -> tuple[Config, ...]:
 
 def _accepted(contract: Contract, optional: list[str]) -> list[Shape]:
     """List a contract's shapes, with its dtypes and the presence of each `optional` tensor as further variables."""
-    tensors = {
-        name: ("absent", "given") if tensor.optional else ("given",) for name, tensor in contract.tensors.items()
-    }
+    tensors = {name: ("absent", "given") if item.optional else ("given",) for name, item in contract.tensors.items()}
     choices = contract.dtypes | {name: tensors.get(name, ("absent",)) for name in optional}
     return [shape | {name: Values(others=words) for name, words in choices.items()} for shape in contract.covers]

@@ -9,22 +9,19 @@ ASSUMED_SECONDS = 1.0
 
 
 def explain(variants: Iterable[PlannedVariant], seconds: Mapping[str, float]) -> tuple[Share, ...]:
-    shares: dict[tuple[str, str, str, str], list[PlannedVariant]] = {}
+    """Count the variants of each release, entry, target and kernel. `seconds` has the known compile times."""
+    groups: dict[tuple[str, str, str, str], list[PlannedVariant]] = {}
     for variant in variants:
-        shares.setdefault((variant.release, variant.name, variant.target.name, str(variant.kernel)), []).append(variant)
-    return tuple(
-        Share(
-            *key,
-            len(group),
-            _multipliers(group),
-            len(group) * seconds.get(group[0].timing_key, ASSUMED_SECONDS),
-            group[0].timing_key in seconds,
-        )
-        for key, group in shares.items()
-    )
+        groups.setdefault((variant.release, variant.name, variant.target.name, str(variant.kernel)), []).append(variant)
+    shares = []
+    for key, group in groups.items():
+        each = seconds.get(timing := group[0].timing_key, ASSUMED_SECONDS)
+        shares.append(Share(*key, len(group), _multipliers(group), len(group) * each, timing in seconds))
+    return tuple(shares)
 
 
 def _multipliers(variants: list[PlannedVariant]) -> dict[str, int]:
+    """For each argument or option that varies, count the variants that would be left if it did not."""
     columns: dict[str, dict[int, str]] = {}
     for at, variant in enumerate(variants):
         names = (parameter.name for parameter in variant.kernel.parameters)

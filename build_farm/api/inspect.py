@@ -10,11 +10,10 @@ from build_farm.analysis.diff import Diff, compare, violations
 from build_farm.analysis.inspection import Inspection, select
 from build_farm.elf.disassembly import disassemble
 from build_farm.model.release import Contents
-from build_farm.model.results import Verification
 from build_farm.report.files import export_objects
 from build_farm.report.files import report as report
-from build_farm.store import verification
 from build_farm.store.store import Location, open_store
+from build_farm.store.verification import verify as verify
 
 
 def show(ref: str, *, store: Location = None) -> Contents:
@@ -29,11 +28,6 @@ def show_variant(ref: str, variant: str, *, store: Location = None, target: str 
     built, name = members[0].built, members[0].target.name
     assert built is not None
     return Inspection(release.digest, tuple(members), *disassemble(release.blob(built.digest, name), name))
-
-
-def verify(ref: str | None = None, *, store: Location = None) -> Verification:
-    """Check one release, or the whole store. The result lists any damage."""
-    return verification.verify(open_store(store), ref)
 
 
 def export(ref: str, to: str | os.PathLike[str], *, store: Location = None) -> Contents:

@@ -157,4 +157,4 @@ def _misfit(plan: KernelPlan, built: Built) -> Failed | None:
     remedy = f"{exceeded[0].remedy}, or exclude this config for {target.name}"
     # The JIT's autotuner skips what the hardware refuses. It knows nothing of the manifest's limits.
     skippable = bool(overruns(built.resources, target, {}))
-    return Failed("resources", "\n".join(map(str, exceeded)), cause, remedy, skippable=skippable)
+    return Failed("resources", "\n".join(overrun.message for overrun in exceeded), cause, remedy, skippable=skippable)

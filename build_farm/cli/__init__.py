@@ -29,9 +29,9 @@ def commands() -> None:
 
 for _command in (*build.COMMANDS, *inspect.COMMANDS, *store.COMMANDS, *serve.COMMANDS, *init.COMMANDS, completion):
     commands.add_command(_command)
-for _name, _command in {"build-farm": commands, **commands.commands}.items():
-    add_examples(_name, _command)
+    add_examples(_command)
     complete_values(_command)
+add_examples(commands)
 
 
 class _InterruptedError(BuildFarmError):

@@ -1,24 +1,32 @@
-"""`build` and `plan`. Options are named after the API's parameters, and a command returns its exit code."""
+"""`build` and `plan`. Their options are named after the API's parameters."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
 
 from build_farm import api
 from build_farm.api.build import DEFAULT_MEMORY_GIB, DEFAULT_TIMEOUT
-from build_farm.cli.ci_reports import github_option, html_option, reporting_errors, write_reports
-from build_farm.cli.output import emit, emit_error, json_option, store_option
+from build_farm.cli.output import emit, emit_error, html_option, store_command
+from build_farm.model.errors import BuildFarmError
+from build_farm.model.results import BuildResult, Plan
 from build_farm.report import json_output, text
 from build_farm.report.progress import shown_progress
 
 _manifests = click.argument("manifests", metavar="MANIFEST...", nargs=-1, required=True)
 _targets = click.option("--target", "targets", metavar="TARGET", multiple=True, help="Only this target. Repeatable.")
 _strict = click.option("--warnings-as-errors", is_flag=True, help="Exit with 2 on a warning about a manifest or table.")
+_github = click.option(
+    "--github/--no-github",
+    default=lambda: os.environ.get("GITHUB_ACTIONS") == "true",
+    help="Annotate lines, and write the step summary. Default: on in GitHub Actions.",
+)
 
 
-@click.command()
+@store_command
 @_manifests
-@store_option
 @_targets
 @click.option("--only", metavar="VARIANT", help="Only the variant with this id, or the entry with this name.")
 @click.option("--tag", metavar="TAG", help="Also point NAME:TAG at the release.")
@@ -34,39 +42,65 @@ _strict = click.option("--warnings-as-errors", is_flag=True, help="Exit with 2 o
 @_strict
 @click.option("--junit", metavar="FILE", help="Write JUnit XML, with a test case for each variant.")
 @html_option
-@json_option
-@github_option
+@_github
 def build(github: bool, junit: str | None, html: str | None, as_json: bool, **options: Any) -> int:
     """Compile and check every variant, and publish a release.
 
     A partial build (--target, --only or --shard) never moves the untagged NAME.
     """
-    with reporting_errors(github, junit, html), shown_progress() as progress:
+    with _reporting_errors(github, junit, html), shown_progress() as progress:
         result = api.build(**options, progress=progress)
     if as_json:
         emit_error("\n".join(text.build_lines(result)))
     emit(as_json, lambda: json_output.build_document(result), lambda: text.build_lines(result))
-    code = write_reports(result, github, junit, html)
+    code = _write_reports(result, github, junit, html)
     return 1 if result.failures else code
 
 
-@click.command()
+@store_command
 @_manifests
-@store_option
 @click.option("--against", metavar="REF", help="The release to compare with. Default: the manifest's NAME.")
 @_targets
 @_strict
-@json_option
-@github_option
+@_github
 def plan(github: bool, as_json: bool, **options: Any) -> int:
     """List the variants without compiling them.
 
     If there is a store, also say which variants a build would compile, and which of their inputs changed.
     """
-    with reporting_errors(github):
+    with _reporting_errors(github):
         result = api.plan(**options)
     emit(as_json, lambda: json_output.plan_document(result), lambda: text.plan_lines(result))
-    return write_reports(result, github)
+    return _write_reports(result, github)
+
+
+@contextmanager
+def _reporting_errors(github: bool, junit: str | None = None, html: str | None = None) -> Iterator[None]:
+    """Write the requested reports also when the command ends in an error."""
+    try:
+        yield
+    except BuildFarmError as error:
+        _write_reports(error, github, junit, html)
+        raise
+
+
+def _write_reports(
+    outcome: BuildResult | Plan | BuildFarmError, github: bool, junit: str | None = None, html: str | None = None
+) -> int:
+    """Write the requested reports, and return an exit code. A failure is printed, so as not to hide the outcome."""
+    from build_farm.report.github import annotations
+
+    # The runner also reads commands from standard error, and standard output may be JSON.
+    for line in annotations(outcome, os.environ.get("GITHUB_WORKSPACE") or ".") if github else ():
+        click.echo(line, err=True)
+    summary = os.environ.get("GITHUB_STEP_SUMMARY") if github else None
+    try:
+        if html or junit or summary:
+            api.report(outcome, html=html, junit=junit, summary=summary)
+    except BuildFarmError as error:
+        emit_error(f"error: {error}")
+        return error.exit_code
+    return 0
 
 
 COMMANDS = (build, plan)

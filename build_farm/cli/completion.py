@@ -45,9 +45,8 @@ def complete_values(command: click.Command) -> None:
 @click.command()
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 @click.pass_context
-def completion(context: click.Context, shell: str) -> int:
+def completion(context: click.Context, shell: str) -> None:
     """Print the script that completes commands, flags, targets and refs in a shell."""
     kind = get_completion_class(shell)
     assert kind is not None
     click.echo(kind(context.find_root().command, {}, "build-farm", "_BUILD_FARM_COMPLETE").source())
-    return 0

@@ -3,19 +3,16 @@
 from typing import Any
 
 import click
-import msgspec
 
 from build_farm import api
-from build_farm.cli.ci_reports import html_option
-from build_farm.cli.output import emit, emit_error, json_option, store_option
+from build_farm.cli.output import emit, emit_error, html_option, store_command
 from build_farm.model.errors import StoreError
 from build_farm.report import json_output, text
 
 
-@click.command()
+@store_command
 @click.argument("old")
 @click.argument("new")
-@store_option
 @click.option("--old-store", metavar="STORE", help="The store of OLD. Default: that of --store.")
 @click.option("--new-store", metavar="STORE", help="The store of NEW. Default: that of --store.")
 @click.option("--fail-on-spills", is_flag=True, help="Exit with 1 if a variant spills more than the one it replaces.")
@@ -24,7 +21,6 @@ from build_farm.report import json_output, text
     "--fail-outside", metavar="ENTRY", multiple=True, help="Exit with 1 if another entry changed. A glob; repeatable."
 )
 @click.option("--markdown", is_flag=True, help="Print Markdown, for a comment on a pull request.")
-@json_option
 def diff(markdown: bool, as_json: bool, **options: Any) -> int:
     """Compare two releases: what changed, why, and what got worse."""
     from build_farm.report import changes
@@ -39,14 +35,12 @@ def diff(markdown: bool, as_json: bool, **options: Any) -> int:
     return 1 if result.violations else 0
 
 
-@click.command()
+@store_command
 @click.argument("ref")
 @click.argument("variant", required=False)
-@store_option
 @click.option("--target", metavar="TARGET", help="The target of VARIANT.")
 @html_option
-@json_option
-def show(ref: str, variant: str | None, store: str | None, target: str | None, html: str | None, as_json: bool) -> int:
+def show(ref: str, variant: str | None, store: str | None, target: str | None, html: str | None, as_json: bool) -> None:
     """List a release's variants, or print one variant's launch data and assembly.
 
     VARIANT is an entry's name, an id from `plan`, or the start of a code object's digest.
@@ -58,37 +52,31 @@ def show(ref: str, variant: str | None, store: str | None, target: str | None, h
 
         result = api.show_variant(ref, variant, store=store, target=target)
         emit(as_json, lambda: inspection_document(result), lambda: inspection_lines(result))
-        return 0
+        return
     contents = api.show(ref, store=store)
     if html:
         api.report(contents, html=html)
     emit(as_json, lambda: json_output.contents_document(contents), lambda: text.contents_lines(contents))
-    return 0
 
 
-@click.command()
+@store_command
 @click.argument("ref", required=False)
-@store_option
-@json_option
 def verify(ref: str | None, store: str | None, as_json: bool) -> int:
     """Check every byte of a release, or of all releases, against its digest."""
     result = api.verify(ref, store=store)
-    emit(as_json, lambda: msgspec.structs.asdict(result), lambda: text.verification_lines(result))
+    emit(as_json, lambda: result, lambda: text.verification_lines(result))
     return StoreError.exit_code if result.damage else 0
 
 
-@click.command()
+@store_command
 @click.argument("ref")
 @click.option("--to", required=True, metavar="DIR", help="The folder to write.")
-@store_option
-@json_option
-def export(ref: str, to: str, store: str | None, as_json: bool) -> int:
+def export(ref: str, to: str, store: str | None, as_json: bool) -> None:
     """Write plain .hsaco and .cubin files, and their launch data."""
     contents = api.export(ref, to, store=store)
     objects = {variant.built.digest for shard in contents.shards for variant in shard.variants}
     line = f"Wrote {text.counted(len(objects), 'code object')} and launch.json to {to}"
     emit(as_json, lambda: json_output.contents_document(contents), lambda: [line])
-    return 0
 
 
 COMMANDS = (diff, show, verify, export)

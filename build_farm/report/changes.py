@@ -13,7 +13,7 @@ from build_farm.model.encoding import hex_of
 from build_farm.model.errors import listing
 from build_farm.model.shapes import show_shapes
 from build_farm.report import markdown
-from build_farm.report.json_output import Document
+from build_farm.report.json_output import Document, built_document, release_document
 from build_farm.report.markdown import code
 from build_farm.report.text import config_line, counted, drop_reason, labelled, table
 
@@ -55,13 +55,9 @@ def diff_markdown(diff: Diff) -> Iterator[str]:
 
 
 def diff_document(diff: Diff) -> Document:
-    old, new = (
-        {"name": side.root.name, "digest": side.digest, "toolchains": msgspec.to_builtins(side.root.toolchains)}
-        for side in (diff.old, diff.new)
-    )
     return {
-        "old": old,
-        "new": new,
+        "old": release_document(diff.old),
+        "new": release_document(diff.new),
         "counts": _counts(diff),
         "changes": [
             {
@@ -97,12 +93,7 @@ def _side(member: Member) -> Document:
     if member.dropped:
         return document | {"dropped_by": member.dropped.rule, "kind": member.dropped.kind}
     assert member.built is not None
-    return document | {
-        "digest": member.built.digest,
-        "size": member.built.size,
-        "resources": msgspec.to_builtins(member.built.resources),
-        "occupancy": occupancy(member.built.resources, member.target),
-    }
+    return document | built_document(member.built) | {"occupancy": occupancy(member.built.resources, member.target)}
 
 
 def _split(diff: Diff) -> tuple[list[Change], list[Change]]:
@@ -174,7 +165,7 @@ def _change_lines(change: Change) -> Iterator[str]:
     yield from labelled(
         {
             "cause": "\n".join(map(str, change.causes)),
-            "config": config_line(member.origin, member.specialization, rows=False),
+            "config": config_line(member, rows=False),
             "shapes": _shapes(change),
             "dropped": drop_reason(member),
             "usage": usage if any(side and side.built for side in (change.old, change.new)) else "",
@@ -191,7 +182,7 @@ def _change_row(change: Change) -> Sequence[str]:
         causes.append(f"dropped {code(drop_reason(member))}")
     return (
         "<br>".join([change.kind, *remarks]),
-        f"{where}<br>{code(config_line(member.origin, member.specialization, rows=False))}",
+        f"{where}<br>{code(config_line(member, rows=False))}",
         "<br>".join(causes),
         code(_shapes(change)),
         *_figures(change, " → "),

@@ -9,6 +9,7 @@ from build_farm.analysis.pairing import Member, members_of
 from build_farm.model import results
 from build_farm.model.errors import BuildFarmError, ManifestError, Problem
 from build_farm.model.release import Contents
+from build_farm.model.variants import Built
 
 Document = dict[str, Any]
 
@@ -38,24 +39,25 @@ def build_document(result: results.BuildResult) -> Document:
     }
 
 
+def release_document(contents: Contents) -> Document:
+    root = contents.root
+    return {"name": root.name, "digest": contents.digest, "toolchains": msgspec.to_builtins(root.toolchains)}
+
+
+def built_document(built: Built) -> Document:
+    return {"digest": built.digest, "size": built.size, "resources": msgspec.to_builtins(built.resources)}
+
+
 def variant_document(member: Member) -> Document:
     built = member.built
     assert built is not None
-    return _variant(member) | {
-        "digest": built.digest,
-        "size": built.size,
-        "resources": msgspec.to_builtins(built.resources),
-        "launch": msgspec.to_builtins(built.launch.flattened()),
-    }
+    return _variant(member) | built_document(built) | {"launch": msgspec.to_builtins(built.launch.flattened())}
 
 
 def contents_document(contents: Contents) -> Document:
     members = list(members_of(contents))
-    return {
+    return release_document(contents) | {
         "format": contents.root.format,
-        "name": contents.root.name,
-        "digest": contents.digest,
-        "toolchains": msgspec.to_builtins(contents.root.toolchains),
         "targets": [target.name for target in contents.root.targets],
         "variants": [variant_document(member) for member in members if member.built],
         "dropped": [
@@ -121,14 +123,8 @@ def _result(result: results.VariantResult) -> Document:
     if result.built:
         document["resources"] = msgspec.to_builtins(result.built.resources)
     if failure := result.failure:
-        document["failure"] = {
-            "kind": failure.kind,
-            "message": failure.message,
-            "log": failure.log,
-            "ir": failure.ir,
-            "lacks": failure.lacks,
-            "rebuild": result.rebuild,
-        }
+        public = ("kind", "message", "log", "ir", "lacks")
+        document["failure"] = {name: getattr(failure, name) for name in public} | {"rebuild": result.rebuild}
     elif result.built:
         document["digest"] = result.built.digest
     return document

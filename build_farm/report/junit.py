@@ -41,7 +41,7 @@ def junit_xml(outcome: BuildResult | BuildFarmError, logs: Mapping[str, str]) ->
 
 def _variant(suite: Element, result: VariantResult, log: str) -> None:
     variant, failure = result.variant, result.failure
-    name = f"{config_line(variant.origin, variant.specialization, rows=False)} [{variant.id}]"
+    name = f"{config_line(variant, rows=False)} [{variant.id}]"
     case = _case(suite, f"{suite.attrib['name']}.{variant.name}", name, variant.at, result.seconds)
     if failure and result.dropped_by:
         _child(case, "skipped", failure_text(result), message=f"dropped by `{result.dropped_by}`: {failure.cause}")

@@ -10,8 +10,7 @@ from importlib.util import find_spec
 
 from build_farm.model.results import PlannedVariant, Progress
 from build_farm.model.variants import Built, Failed
-from build_farm.report.text import as_text, config_line, counted
-from build_farm.report.transfers import shown_size
+from build_farm.report.text import as_text, config_line, counted, shown_size
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -88,8 +87,7 @@ class _BuildProgress:
         if isinstance(outcome, Failed):
             self._failed += 1
             self._display.label = f"compiling, {self._failed:,} failed"
-            config = config_line(variant.origin, variant.specialization)
-            line = f"failed ({outcome.kind}): {variant.name} on {variant.target.name}  {config}"
+            line = f"failed ({outcome.kind}): {variant.name} on {variant.target.name}  {config_line(variant)}"
         self._display.moved(1, line if self._failures else "")
 
 

@@ -1,6 +1,7 @@
 """Results as plain lines, for a terminal or a CI log."""
 
 import re
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from shlex import quote
@@ -10,11 +11,11 @@ from build_farm.model import results
 from build_farm.model.arguments import leaves, parse_type
 from build_farm.model.encoding import hex_of
 from build_farm.model.errors import Problem, listing
-from build_farm.model.release import Contents, Ref, parse_ref
+from build_farm.model.release import Contents, Ref, Tag, parse_ref
 from build_farm.model.results import BuildResult, Plan, VariantResult
 from build_farm.model.shapes import show_shapes
 from build_farm.model.values import show_config
-from build_farm.model.variants import Origin, Specialization
+from build_farm.model.variants import Specialization
 
 _VERBS = {
     "source": "is rejected by the front end",
@@ -42,8 +43,8 @@ def size_classes(specialization: Specialization) -> str:
     return "+".join(sorted({type_.size for type_ in types if type_.size}))
 
 
-def config_line(origin: Origin, specialization: Specialization, *, rows: bool = True) -> str:
-    sizes = size_classes(specialization)
+def config_line(variant: results.PlannedVariant | Member, *, rows: bool = True) -> str:
+    origin, sizes = variant.origin, size_classes(variant.specialization)
     source = f"  ({listing(origin.rows, 2, '; ')})" if rows and origin.rows else ""
     return f"{show_config(origin.config) or '(no config)'}{f'  ({sizes} tensors)' if sizes else ''}{source}"
 
@@ -57,7 +58,7 @@ def plan_lines(plan: Plan) -> Iterator[str]:
     yield from _warning_lines(plan.warnings)
     for v in variants:
         shapes = f"  for {show_shapes(v.origin.shapes)}" if v.origin.covers else ""
-        rows.append((v.id, v.release, v.name, v.target.name, config_line(v.origin, v.specialization) + shapes))
+        rows.append((v.id, v.release, v.name, v.target.name, config_line(v) + shapes))
     yield from table(("id", "release", "entry", "target", "config"), rows)
     yield ""
     for share in plan.shares:
@@ -66,11 +67,8 @@ def plan_lines(plan: Plan) -> Iterator[str]:
     by_target = Counter(variant.target.name for variant in variants)
     yield f"{counted(len(variants), 'variant')}: {', '.join(f'{n:,} on {t}' for t, n in by_target.items())}"
     seconds = plan.estimated_seconds
-    basis = (
-        "judging by earlier builds on this machine"
-        if all(share.measured for share in plan.shares)
-        else "assuming 1 s for a new kernel"
-    )
+    is_measured = all(share.measured for share in plan.shares)
+    basis = "judging by earlier builds on this machine" if is_measured else "assuming 1 s for a new kernel"
     duration = f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:,.0f} min"
     yield f"A cold build takes about {duration} on {counted(plan.cores, 'core')}, {basis}."
     if forecast := plan.forecast:
@@ -141,7 +139,7 @@ def failure_fields(result: VariantResult) -> dict[str, str]:
     variant, failure = result.variant, result.failure
     assert failure is not None
     return {
-        "config": config_line(variant.origin, variant.specialization),
+        "config": config_line(variant),
         "kernel": str(variant.kernel) if variant.origin.covers else "",
         "shapes": show_shapes(variant.origin.shapes),
         "error": failure.message,
@@ -171,9 +169,8 @@ def spilling(result: BuildResult) -> list[VariantResult]:
 
 
 def spill_line(result: VariantResult) -> str:
-    variant = result.variant
-    config = config_line(variant.origin, variant.specialization)
-    return f"{variant.name} on {variant.target.name} spills {counted(spill_count(result), 'register')}  {config}"
+    variant, registers = result.variant, counted(spill_count(result), "register")
+    return f"{variant.name} on {variant.target.name} spills {registers}  {config_line(variant)}"
 
 
 def drop_reason(member: Member, subject: str = "") -> str:
@@ -193,11 +190,7 @@ def contents_lines(contents: Contents) -> Iterator[str]:
     yield ""
     rows, dropped = [], []
     for member in sorted(members_of(contents), key=lambda member: (member.origin.entry, member.target.name)):
-        entry, target, config = (
-            member.origin.entry,
-            member.target.name,
-            config_line(member.origin, member.specialization),
-        )
+        entry, target, config = member.origin.entry, member.target.name, config_line(member)
         if member.built:
             usage = member.built.resources
             figures = (f"{usage.lds_bytes:,}", str(usage.registers), str(usage.spills))
@@ -211,7 +204,7 @@ def contents_lines(contents: Contents) -> Iterator[str]:
 def verification_lines(verification: results.Verification) -> Iterator[str]:
     yield from verification.damage
     checked = f"{counted(verification.releases, 'release')} and {counted(verification.objects, 'code object')}"
-    yield f"Checked {checked}: {counted(len(verification.damage), 'fault') if verification.damage else 'all sound'}."
+    yield f"Checked {checked}: {counted(len(verification.damage), 'error') if verification.damage else 'all intact'}."
 
 
 def preflight_lines(findings: Sequence[results.Finding]) -> Iterator[str]:
@@ -240,3 +233,37 @@ def table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str
     widths = [max(len(row[column]) for row in (heading, *rows)) for column in range(len(heading))]
     for row in (heading, *rows):
         yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+
+
+def shown_size(count: int) -> str:
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return counted(count, "byte")
+
+
+def transfer_lines(done: results.Transfer) -> Iterator[str]:
+    moved = f"{counted(done.moved, 'code object')} moved ({shown_size(done.bytes)}), {done.reused:,} already there"
+    yield f"{done.source} -> {done.destination}: {moved}, for {', '.join(done.targets)}"
+    if done.lacking:
+        yield f"{done.destination} does not hold this release for {', '.join(done.lacking)}"
+    yield f"signed by {done.signed_by[:16]}" if done.signed_by else "no signature was checked or added"
+    yield f"{done.ref} -> {done.release}" if done.ref else f"{done.release}; no ref was moved"
+
+
+def tag_lines(tags: Sequence[Tag]) -> Iterator[str]:
+    width = max((len(tag.ref) for tag in tags), default=0)
+    for tag in tags:
+        yield f"{tag.ref:{width}}  {tag.release}{f'  ({len(tag.history)} earlier)' if tag.history else ''}"
+    if not tags:
+        yield "The store has no refs."
+
+
+def collected_lines(done: results.Collected) -> Iterator[str]:
+    verb = "Would remove" if done.dry_run else "Removed"
+    yield from done.releases
+    if done.claimed_since:
+        since = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(done.claimed_since))
+        yield f"Files newer than {since} are kept for a running writer. If it was killed, delete its claims/keep-*."
+    what = f"{counted(len(done.releases), 'release')}, {counted(len(done.files), 'file')}, {shown_size(done.bytes)}"
+    yield f"{verb} {what}; {counted(done.kept, 'release')} kept"

@@ -79,8 +79,8 @@ def claimed(storage: Storage, now: float) -> tuple[set[str], float]:
 
 
 @contextmanager
-def removing(storage: Storage, files: Collection[str]) -> Iterator[Callable[[], None]]:
-    """Post a notice of removal. Yields a check, to call before each deletion, that the notice has not expired."""
+def removing(storage: Storage, files: Collection[str]) -> Iterator[Callable[[str], None]]:
+    """Post a notice of removal. Yields a function that deletes a file, unless the notice has expired."""
     name, data = f"claims/remove-{os.urandom(12).hex()}", encode(_Files(FORMAT, tuple(sorted(files))))
     posted, done = time.monotonic(), threading.Event()
 
@@ -95,14 +95,15 @@ def removing(storage: Storage, files: Collection[str]) -> Iterator[Callable[[], 
                 storage.write(name, data, durable=False)
                 posted = started if is_live() else posted  # A writer may have ignored an expired notice.
 
-    def check() -> None:
+    def delete(file: str) -> None:
         if not is_live():
             raise StoreError(f"gc stalled for too long to continue safely in {storage.location}. Run it again.")
+        storage.delete(file)
 
     storage.write(name, data, durable=False)
     (thread := threading.Thread(target=renew, daemon=True)).start()
     try:
-        yield check
+        yield delete
     finally:
         done.set()
         thread.join()

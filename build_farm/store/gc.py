@@ -2,8 +2,8 @@
 
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
 from itertools import compress
 
 from build_farm.model.errors import DamagedStoreError, StoreError, UsageError
@@ -45,25 +45,23 @@ def gc(
     age = float(match[1]) * _SECONDS[match[2]] if match[1] else 0
     storage, now = open_storage(store), time.time()
     backend = FileRemote(storage).require_existing().require_writable()
-    garbage, kept, claimed_since = _survey(backend, keep, age, now)
-    if garbage and not dry_run:
-        with ExitStack() as stack:
-            check = _post_notice(storage, garbage, stack)
-
-            def remove(name: str) -> None:
-                check()
-                storage.delete(name)
-
-            # Writers see the notice from here on. A second survey finds those that began before it.
-            confirmed, kept, claimed_since = _survey(backend, keep, age, now)
-            garbage = {name: size for name, size in garbage.items() if name in confirmed or _is_expendable(name)}
-            for folder in _FOLDERS:
-                for_each(storage, remove, _under(garbage, folder))
+    try:
+        garbage, kept, claimed_since = _survey(backend, keep, age, now)
+        if garbage and not dry_run:
+            with ExitStack() as stack:
+                delete = _post_notice(storage, garbage, stack)
+                # Writers see the notice from here on. A second survey finds those that began before it.
+                confirmed, kept, claimed_since = _survey(backend, keep, age, now)
+                garbage = {name: size for name, size in garbage.items() if name in confirmed or _is_expendable(name)}
+                for folder in _FOLDERS:
+                    for_each(storage, delete, _under(garbage, folder))
+    except DamagedStoreError as error:
+        raise DamagedStoreError(f"gc removed nothing, since it cannot tell what is needed: {error}") from None
     releases = tuple(map(_digest, _under(garbage, Part.ROOT)))
     return Collected(dry_run, releases, tuple(garbage), sum(garbage.values()), kept, claimed_since)
 
 
-def _post_notice(storage: Storage, garbage: dict[str, int], stack: ExitStack) -> Callable[[], None]:
+def _post_notice(storage: Storage, garbage: dict[str, int], stack: ExitStack) -> Callable[[str], None]:
     """Post the notice of removal. If the store is full, first make room by deleting expendable files."""
     names = set(map(_as_claimed, garbage))
     with suppress(StoreError):
@@ -88,8 +86,7 @@ def _survey(store: FileRemote, keep: int, age: float, now: float) -> tuple[dict[
     """Return the size of each unneeded file, the number of releases kept, and when the oldest running writer began."""
     # Claims, then refs, then files: a writer gives up its claim only after it has moved its ref.
     needed, since = claimed(store.storage, now)
-    with _abort_on_damage():
-        releases = {digest for ref in read_refs(store) for digest in (ref.release, *ref.history[:keep])}
+    releases = {digest for ref in read_refs(store) for digest in (ref.release, *ref.history[:keep])}
     files = {
         f"{folder}/{name}": stat
         for folder, pattern in _FOLDERS.items()
@@ -112,8 +109,7 @@ def _packs(store: FileRemote, digest: str, has_root: bool) -> set[str]:
     # Another `gc` may have just removed both.
     if data is None and not (has_root and store.get_release(digest, Part.ROOT)):
         return set()
-    with _abort_on_damage():
-        return {f"packs/{name}" for names in parse_layout(digest, data).values() for name in names}
+    return {f"packs/{name}" for names in parse_layout(digest, data).values() for name in names}
 
 
 def _useful_segments(store: FileRemote, segments: list[str], kept: set[str]) -> set[str]:
@@ -132,14 +128,6 @@ def _useful_segments(store: FileRemote, segments: list[str], kept: set[str]) -> 
         return set()
     code = set(map(_digest, _under(kept, "staged"))).union(*for_each(store, blobs, _under(kept, "packs")))
     return set(compress(segments, for_each(store, is_useful, segments)))
-
-
-@contextmanager
-def _abort_on_damage() -> Iterator[None]:
-    try:
-        yield
-    except DamagedStoreError as error:
-        raise DamagedStoreError(f"gc removed nothing, since it cannot tell what is needed: {error}") from None
 
 
 def _under(names: Iterable[str], *folders: str) -> list[str]:

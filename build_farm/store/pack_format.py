@@ -4,6 +4,7 @@ import bisect
 import hashlib
 import struct
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate
 
 import zstandard
@@ -75,7 +76,7 @@ class Pack:
         if (file := store.open_pack(name)) is None:
             raise damaged(self._what, "it is missing")
         self.file = file
-        self._frames: dict[int, bytes] = {}
+        self._frame = lru_cache(_FRAMES_KEPT)(lambda offset, size: decompress(file.read(offset, size), f"packs/{name}"))
         self._places: dict[str, Place] | None = None
         if file.size < _HEADER.size + _TRAILER.size:
             raise damaged(self._what, "it is truncated")
@@ -112,9 +113,9 @@ class Pack:
         if place is None:
             return None
         try:
-            return self.extract(self._frame(place.offset, place.size, f"{digest} in {self._what}"), digest, place)
+            return self.extract(self._frame(place.offset, place.size), digest, place)
         except DamagedStoreError:
-            self._frames = {}
+            self._frame.cache_clear()
             raise
 
     def extract(self, frame: bytes, digest: str, place: Place) -> bytes:
@@ -132,12 +133,3 @@ class Pack:
 
     def _record(self, position: int) -> bytes:
         return self.file.read(self._index + position * _RECORD.size, _RECORD.size)
-
-    def _frame(self, offset: int, size: int, what: str) -> bytes:
-        frames = self._frames
-        if offset in frames:
-            return frames[offset]
-        frame = decompress(self.file.read(offset, size), what)
-        # Replaced, not changed, so that other threads need no lock.
-        self._frames = dict([*frames.items(), (offset, frame)][-_FRAMES_KEPT:])
-        return frame

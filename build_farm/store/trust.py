@@ -100,9 +100,7 @@ def verify_signature(store: Remote, digest: str, name: str | None, trusted: froz
     if valid:
         why = f"it was signed as `{valid[0].name}`, not as `{name}`. Someone has pointed the ref at another release."
     elif by_trusted:
-        why = (
-            f"the signature of the key {by_trusted[0].key[:16]} does not match it. It was changed after it was signed."
-        )
+        why = f"the signature of the key {by_trusted[0].key[:16]} does not match it. It changed after it was signed."
     elif signatures:
         why = (
             f"it is signed only by {listing(item.key[:16] for item in signatures)}, and the trusted keys are "

@@ -9,24 +9,24 @@ from build_farm.store.backends.remote import Part
 from build_farm.store.documents import damaged
 from build_farm.store.pack_format import Pack
 from build_farm.store.releases import StoredRelease
-from build_farm.store.store import Store
+from build_farm.store.store import Location, open_store
 from build_farm.store.trust import is_invalid, read_signatures
 
 
-def verify(store: Store, ref: str | None) -> Verification:
-    """Read every shard and code object of one release, or of all, and check each against its digest."""
-    backend, damage, objects = store.backend, list[str](), set[str]()
+def verify(ref: str | None = None, *, store: Location = None) -> Verification:
+    """Check every byte of one release, or of the whole store, against its digest. The result lists any damage."""
+    opened = open_store(store)
+    backend, damage, objects = opened.backend, list[str](), set[str]()
     releases: dict[str, dict[str, tuple[str, ...]]] = {}
     # A release may be removed after it was listed.
     removed = [ReleaseNotFoundError] if ref is None else []
     for name in [*map(str, backend.list_refs()), *backend.list_releases()] if ref is None else [ref]:
         with suppress(*removed), _collect(damage):
-            release = store.release(name)
+            release = opened.release(name)
             release.messages()
             if any(is_invalid(item, release.digest) for item in read_signatures(backend, release.digest)):
-                damage.append(
-                    str(damaged(Part.SIGNATURES.path(release.digest), "a signature does not match the release"))
-                )
+                error = damaged(Part.SIGNATURES.path(release.digest), "a signature does not match the release")
+                damage.append(str(error))
             if release.digest not in releases:
                 releases[release.digest] = release.layout
                 _check_blobs(release, objects, damage)

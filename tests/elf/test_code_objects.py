@@ -67,4 +67,4 @@ def test_cubins_report_spills_and_may_print(project):
 )
 def test_an_overrun_names_need_and_limit(target, usage, limits, message):
     exceeded = overruns(msgspec.structs.replace(Resources(0, 64, 8, 0, 0), **usage), TARGETS[target], limits)
-    assert [message in str(overrun) for overrun in exceeded] == ([True] if message else [])
+    assert [message in overrun.message for overrun in exceeded] == ([True] if message else [])
