@@ -23,7 +23,7 @@ def read_object(data: bytes) -> CodeObject:
     try:
         elf = ELFFile(io.BytesIO(data))
         if elf["e_shoff"] + elf["e_shnum"] * elf["e_shentsize"] > len(data):
-            raise InvalidObjectError("it is cut short")
+            raise InvalidObjectError("it is truncated")
         if elf["e_machine"] == "EM_AMDGPU":
             return read_hsaco(elf)
         if elf["e_machine"] == "EM_CUDA":

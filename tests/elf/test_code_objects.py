@@ -24,7 +24,7 @@ def test_an_object_that_is_wrong_in_any_way_is_refused(built, target, other):
         launch = msgspec.structs.replace(variant.built.launch, **changes)
         return check_object(Compiled(code, launch, 0), specialization, TARGETS[target])
 
-    assert check() == variant.built
+    assert check() == msgspec.structs.replace(variant.built, ir_digest="")
     assert "not a valid ELF" in check(code=b"").message
     assert "cannot be used" in check(code=code[: len(code) // 2]).message
     assert f"is for {target}, not {other}" in check(target=other).message

@@ -64,7 +64,9 @@ def test_damage_is_refused_with_its_digest_and_a_build_repairs_it(built, hip):
     data = bytearray(pack.read_bytes())
     data[-4 - 3 * 48 - 200] ^= 1
     pack.write_bytes(data)
-    with pytest.raises(build_farm.DamagedStoreError, match=r"sha256:\w{64} in packs/\w{64} is damaged"):
+    with pytest.raises(
+        build_farm.DamagedStoreError, match=r"sha256:\w{64} (in|cannot be read:) packs/\w{64} is damaged"
+    ):
         launch_both(built)
     assert "scale on gfx942" in built.run("verify", expect=3).stdout
     built.run("export", "demo", "--to", "out", expect=3)

@@ -110,7 +110,7 @@ def test_bad_files_and_keys_are_manifest_errors(shelf):
         """
     )
     assert [problem.partition(" |")[0][:60] for problem in shelf.problems()] == [
-        "6: cut.co cannot be used: it is cut short",
+        "6: cut.co cannot be used: it is truncated",
         "6: pointer.co cannot be used: it is not a valid ELF file: Ma",
         "7: `larg.co` matches no .co, .hsaco or .cubin file",
         "8: the files are for gfx950, and the entry is for gfx942",
