@@ -1,31 +1,54 @@
 """Reading and replacing the private names of torch, Triton and FlyDSL, which any release of theirs may remove."""
 
+import importlib
+import re
 import sys
+from types import ModuleType
 from typing import Any
 
-from build_farm.model.errors import UsageError
+from build_farm.model.errors import NotImportableError, UsageError
 
 # The releases that CI or a GPU has run: the oldest and the newest.
 SUPPORTED = {"torch": ("2.11", "2.13"), "triton": ("3.6", "3.9"), "flydsl": ("0.3.1", "0.5")}
 
 
+class UnsupportedVersionError(NotImportableError, UsageError):
+    """A library is too old or too new. A build reports it as a problem of the entry that needs the library."""
+
+    def __init__(self, library: str, missing: str = "") -> None:
+        version = getattr(sys.modules.get(library), "__version__", "of unknown version")
+        cause = f"unsupported {library} {version}" + (f": `{missing}` not found" if missing else "")
+        if library in SUPPORTED:
+            cause += "; build-farm supports {} to {}".format(*SUPPORTED[library])
+        super().__init__(cause, f"install a supported version of {library}", "unsupported")
+
+
+def release_of(version: str) -> tuple[int, ...]:
+    """Return the major and minor number of a version."""
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def is_supported(library: ModuleType) -> bool:
+    oldest, newest = map(release_of, SUPPORTED[library.__name__])
+    return oldest <= release_of(library.__version__) <= newest
+
+
 def private(owner: Any, path: str) -> Any:
-    """Return the attribute at the dotted `path` of a module or class. Raises UsageError if it is gone."""
+    """Return the attribute or submodule at the dotted `path`. Raises UnsupportedVersionError if it is gone."""
     value = owner
     try:
         for name in path.split("."):
-            value = getattr(value, name)
-    except AttributeError:
-        place = owner.__name__ if isinstance(owner, type(sys)) else f"{owner.__module__}.{owner.__qualname__}"
-        library = place.partition(".")[0]
-        version = getattr(sys.modules.get(library), "__version__", "of unknown version")
-        remedy = "Install {} {} to {}.".format(library, *SUPPORTED[library]) if library in SUPPORTED else ""
-        raise UsageError(f"unsupported {library} {version}: it has no `{place}.{path}`. {remedy}".strip()) from None
+            is_submodule = isinstance(value, ModuleType) and not hasattr(value, name)
+            value = importlib.import_module(f"{value.__name__}.{name}") if is_submodule else getattr(value, name)
+    except (AttributeError, ModuleNotFoundError):
+        kind = owner if isinstance(owner, type) else type(owner)
+        place = owner.__name__ if isinstance(owner, ModuleType) else f"{kind.__module__}.{kind.__qualname__}"
+        raise UnsupportedVersionError(place.partition(".")[0], f"{place}.{path}") from None
     return value
 
 
 def patch(owner: Any, name: str, replacement: Any) -> Any:
-    """Replace an attribute of a module or class, and return the original. Raises UsageError if there is none."""
+    """Replace an attribute, and return the original. Raises UnsupportedVersionError if there is none."""
     original = private(owner, name)
     setattr(owner, name, replacement)
     return original

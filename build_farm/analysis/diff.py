@@ -14,7 +14,7 @@ from build_farm.model.errors import UsageError, did_you_mean, listing
 from build_farm.model.matching import Mismatch, match
 from build_farm.model.release import Contents
 from build_farm.model.results import Cause
-from build_farm.model.shape_set import ShapeSet, main_variable
+from build_farm.model.shapes import ShapeSet, main_variable
 from build_farm.model.values import Config
 
 Regression = Literal["spills", "dropped", "occupancy"]

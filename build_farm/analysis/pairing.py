@@ -8,8 +8,7 @@ from msgspec import Struct
 
 from build_farm.model.arguments import Argument, show_argument
 from build_farm.model.release import Contents, Dropped
-from build_farm.model.shape_set import ShapeSet, main_variable
-from build_farm.model.shapes import ENDLESS, Values
+from build_farm.model.shapes import ENDLESS, ShapeSet, Values, main_variable
 from build_farm.model.targets import Target
 from build_farm.model.values import Config, show_value
 from build_farm.model.variants import Built, Kernel, Origin, Specialization, Toolchain

@@ -6,8 +6,7 @@ from msgspec import Struct
 
 from build_farm.model.ops import Contract, Op
 from build_farm.model.release import Contents
-from build_farm.model.shape_set import ShapeSet, main_variable
-from build_farm.model.shapes import Shape, Values
+from build_farm.model.shapes import Shape, ShapeSet, Values, main_variable
 from build_farm.model.values import Config
 from build_farm.model.variants import Winner
 

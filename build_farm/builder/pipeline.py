@@ -1,5 +1,6 @@
 """A whole build: plan, compile, and, if all is well, publish."""
 
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 
@@ -9,7 +10,6 @@ from build_farm.builder.jobs import Jobs
 from build_farm.builder.options import BuildOptions
 from build_farm.builder.runner import open_runner
 from build_farm.builder.shards import PlanResults, shards_of
-from build_farm.builder.stopwatch import Stopwatch
 from build_farm.builder.workdir import WorkDir, open_workdir
 from build_farm.model.release import Ref
 from build_farm.model.results import BuildResult, Progress
@@ -22,7 +22,7 @@ from build_farm.workers.pool import Pool, usable_cores
 def run_build(options: BuildOptions, progress: Progress | None) -> BuildResult:
     store = open_storage(options.store).require_writable()
     cache = open_storage(options.cache) if options.cache else None
-    threads, stopwatch = options.jobs or usable_cores(), Stopwatch(progress)
+    threads, started = options.jobs or usable_cores(), time.monotonic()
     # The work folder is opened only for a valid manifest, and closed only after the workers have ended.
     with ExitStack() as stack:
         with Pool(threads, options.timeout) as pool, open_runner(pool, options.limits, options.scheduler) as runner:
@@ -31,8 +31,9 @@ def run_build(options: BuildOptions, progress: Progress | None) -> BuildResult:
             workdir = stack.enter_context(
                 open_workdir(store, cache, read_only=options.cache_read_only, threads=threads)
             )
-            jobs = Jobs(pool, workdir, runner, stopwatch)
+            jobs, planned_at = Jobs(pool, workdir, runner, progress), time.monotonic()
             by_plan = compile_all(plans, jobs, afresh=options.only is not None, whole=not options.shard)
+            compiled_at = time.monotonic()
         results = [result for plan_results in by_plan for result in plan_results]
         releases: dict[str, str] = {}
         if not options.shard and all(result.status != "failed" for result in results):
@@ -48,8 +49,10 @@ def run_build(options: BuildOptions, progress: Progress | None) -> BuildResult:
             workdir.check_kept()
         moved = tuple(str(Ref(name, tag)) for name in releases for tag in tags)
         warnings = (*workdir.warnings(), *planned.warnings)
+    phases = {"planning": planned_at - started, "compiling": compiled_at - planned_at}
+    phases["publishing"] = time.monotonic() - compiled_at
     flags = [*(["--store", store.location] if options.store else []), *options.flags]
-    return BuildResult(releases, moved, jobs.compiled, with_advice(results, flags), warnings, stopwatch.phases())
+    return BuildResult(releases, moved, jobs.compiled, with_advice(results, flags), warnings, phases)
 
 
 def _share_of(plans: Sequence[KernelPlan], part: int, parts: int) -> list[KernelPlan]:

@@ -1,4 +1,4 @@
-"""Where a build keeps its work. That is always a folder: for a remote store, a temporary one, which is then pushed."""
+"""The folder in which a build works. For a remote store it is a temporary one, which is then pushed."""
 
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -33,12 +33,12 @@ class WorkDir:
             cache.push(self.results, threads)
 
     def check_kept(self) -> None:
-        """For a build that leaves nothing but its cache."""
+        """Raise if the cache could not be pushed, for a build that produces nothing else."""
         if self._store.remote and self.caches[0].error:
             raise self.caches[0].error
 
     def deliver(self, digest: str, refs: Sequence[Ref]) -> None:
-        """Make a release that was published in `objects` the store's, and point `refs` at it."""
+        """Move a release that was published in `objects` to the store, and point `refs` at it."""
         local = self.objects.store
         if self._store.remote:
             copy(Store(local).release(digest), FileRemote(self._store), refs, trim=True)
@@ -47,12 +47,12 @@ class WorkDir:
                 move_ref(local, ref, digest)
 
     def warnings(self) -> list[Problem]:
-        remedy = "mend that, so that other machines need not compile the same; this build's results are the same"
-        return [
-            Problem(Position(cache.location, 0), f"the build went on without the shared cache: {cache.error}", remedy)
-            for cache in self.caches
-            if cache.error
-        ]
+        cause, remedy = (
+            "the build went on without the shared cache",
+            "fix that, so that other machines can reuse its work",
+        )
+        failed = [(cache.location, cache.error) for cache in self.caches if cache.error]
+        return [Problem.of("cache-unavailable", Position(at, 0), f"{cause}: {e}", remedy, cache=at) for at, e in failed]
 
 
 @contextmanager

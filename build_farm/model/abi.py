@@ -105,21 +105,21 @@ class Passed(Struct, frozen=True):
 
 
 def passed(arguments: Sequence[Argument], descriptors: Sequence[Descriptor]) -> list[Passed]:
-    found, remaining = [], iter(descriptors)
+    result, remaining = [], iter(descriptors)
     for path, leaf in leaves(arguments):
         if not isinstance(leaf, str):
             continue
         type_ = parse_type(leaf)
         if type_.kind == "descriptor":
             descriptor = next(remaining)
-            found.append(Passed(path, leaf, _descriptor_codes(descriptor, len(type_.block)), descriptor))
+            result.append(Passed(path, leaf, _descriptor_codes(descriptor, len(type_.block)), descriptor))
         else:
-            found.append(Passed(path, leaf, (POINTER if type_.kind == "pointer" else _CODES[type_.element],)))
-    return found
+            result.append(Passed(path, leaf, (POINTER if type_.kind == "pointer" else _CODES[type_.element],)))
+    return result
 
 
 def slot_codes(arguments: Sequence[Passed]) -> list[str]:
-    """Two hidden pointers follow the arguments: the workspace, and a profiler's, which is always null."""
+    """List all slots. The last two are hidden pointers: the workspace, and a profiler's, which is always null."""
     return [*(code for argument in arguments for code in argument.codes), POINTER, POINTER]
 
 

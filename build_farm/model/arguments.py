@@ -58,13 +58,13 @@ class BadTypeError(ValueError):
 @cache
 def parse_type(text: str) -> Type:
     text = text.strip()
-    if "<" in text and (found := re.fullmatch(r"tensordesc<(\w+)\[(\d+(?:, *\d+){0,4})\](,.+)?>", text)):
-        element, block = _element(text, found[1]), tuple(map(int, found[2].split(",")))
-        return Type("descriptor", f"tensordesc<{element}{list(block)}{found[3] or ''}>", element, block=block)
+    if "<" in text and (match := re.fullmatch(r"tensordesc<(\w+)\[(\d+(?:, *\d+){0,4})\](,.+)?>", text)):
+        element, block = _element(text, match[1]), tuple(map(int, match[2].split(",")))
+        return Type("descriptor", f"tensordesc<{element}{list(block)}{match[3] or ''}>", element, block=block)
     if re.fullmatch(r"stream|pointer|(tensor|pointer|scalar|object|bytes)<.+>", text):
         return Type("opaque", text, "")
     if text.startswith("tensordesc"):
-        raise BadTypeError(text, "is no descriptor type that can be launched", "write tensordesc<bf16[64, 64]>")
+        raise BadTypeError(text, "is not a supported descriptor type", "write tensordesc<bf16[64, 64]>")
 
     head, *hints = (part.strip() for part in text.split(":"))
     prefix = "*k" if head.startswith("*k") else "*" if head.startswith("*") else ""
@@ -95,7 +95,7 @@ def _element(text: str, name: str) -> str:
 
 
 def leaves(arguments: Sequence[Argument], prefix: Path = ()) -> Iterator[tuple[Path, str | Constant]]:
-    """Every argument that is no tuple, with the indexes that lead to it."""
+    """Yield every argument that is not a tuple, with the indexes that lead to it."""
     for index, argument in enumerate(arguments):
         if isinstance(argument, Group):
             yield from leaves(argument.items, (*prefix, index))

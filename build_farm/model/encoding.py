@@ -1,4 +1,4 @@
-"""The one canonical encoding, on which every digest rests."""
+"""The canonical encoding, from which every digest is computed."""
 
 import hashlib
 import json
@@ -12,7 +12,7 @@ _ENCODER = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=Fal
 
 
 def canonical(value: object) -> str:
-    """JSON that is equal exactly for equal values of equal types: `1`, `True` and `1.0` all differ."""
+    """Return JSON that is equal exactly for equal values of equal types: `1`, `True` and `1.0` all differ."""
     return _ENCODER.encode(msgspec.to_builtins(value))
 
 

@@ -76,7 +76,7 @@ class ManifestError(UsageError):
 
 
 class ReleaseNotFoundError(UsageError):
-    """The store is sound, but has no such ref."""
+    """The store is valid, but has no such ref."""
 
 
 class StoreError(BuildFarmError):
@@ -146,7 +146,7 @@ class DriverError(LaunchError):
 
 
 def closest(word: str, known: Iterable[str]) -> str | None:
-    """The one of `known` that `word` is most likely a misspelling of."""
+    """Return the word of `known` that `word` is most likely a misspelling of."""
     import difflib
 
     spellings = {name.lower(): name for name in sorted(known)}
@@ -154,7 +154,7 @@ def closest(word: str, known: Iterable[str]) -> str | None:
 
 
 def did_you_mean(word: str, known: Iterable[str], otherwise: str = "") -> str:
-    """A remedy for a word that is not among `known`: the closest one, else `otherwise`, else the list."""
+    """Return a remedy for an unknown word: the closest known one, else `otherwise`, else the list."""
     names = sorted(known)
     if match := closest(word, names):
         return f"did you mean `{match}`?"

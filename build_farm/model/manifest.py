@@ -1,20 +1,109 @@
 """A validated manifest, with the source position of all that a later stage may find fault with."""
 
+from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import ClassVar, TypeAlias
+from itertools import product
+from typing import Any, ClassVar, Literal, TypeAlias
 
 from msgspec import Struct
 
-from build_farm.model.calls import Call
 from build_farm.model.errors import Position, Problem
 from build_farm.model.expressions import parse_formula
 from build_farm.model.ops import Contract, Op
-from build_farm.model.tables import TableRow, row_names
+from build_farm.model.shapes import ENDLESS, Shape, Values
 from build_farm.model.targets import Target
 from build_farm.model.values import Config, Value, value_key
 from build_farm.model.variants import EntryKind
 
 MAX_VARIANTS = 250_000
+
+
+def span(first: int, last: int | None) -> Values:
+    """The values from `first` to `last`, both included. None is unbounded."""
+    return Values(((first, ENDLESS if last is None else last + 1, 1),))
+
+
+class TableRow(Struct, frozen=True):
+    # Relative to the manifest, since it goes into the release.
+    file: str
+    # A JSON table's bucket. A CSV row has none, and is named by its line.
+    bucket: str
+    line: int
+    # None serves every target.
+    target: str | None
+    # The sizes other than M.
+    shape: dict[str, int]
+    # One range. It is None if the row has no M, or if no M reaches its bucket.
+    m: Values | None
+
+    @property
+    def label(self) -> str:
+        return self.bucket or f"line {self.line}"
+
+    @property
+    def least_m(self) -> int:
+        return 0 if self.m is None else self.m.ranges[0][0]
+
+    def serves(self, target: str) -> bool:
+        return self.target in (None, target)
+
+
+def row_names(rows: Iterable[TableRow]) -> tuple[str, ...]:
+    """Name rows for `Origin.rows`. Buckets sort by M and not by line, so that reformatting changes no release."""
+    ordered = sorted(rows, key=lambda row: (row.file, row.least_m if row.bucket else row.line))
+    return tuple(dict.fromkeys(f"{row.file}, {row.label}" for row in ordered))
+
+
+def row_shapes(rows: Iterable[TableRow]) -> tuple[Shape, ...]:
+    """The shapes for `Origin.covers`. Rows that differ only in M make one shape."""
+    runs: dict[tuple[tuple[str, int], ...], list[tuple[int, int, int]]] = {}
+    for row in sorted((row for row in rows if row.shape or row.m is not None), key=lambda row: row.least_m):
+        joined = runs.setdefault(tuple(sorted(row.shape.items())), [])
+        for start, stop, _ in () if row.m is None else row.m.ranges:
+            if joined and start <= joined[-1][1]:
+                start, stop = joined[-1][0], max(stop, joined.pop()[1])
+            joined.append((start, stop, 1))
+    return tuple(
+        ({"M": Values(tuple(runs[rest]))} if runs[rest] else {}) | {name: span(n, n) for name, n in rest}
+        for rest in sorted(runs)
+    )
+
+
+class TensorOperand(Struct, frozen=True, tag=True):
+    """A tensor argument. `dtype` may be a shape variable. `shape` and `strides` are formulas that give tuples."""
+
+    dtype: str
+    shape: str
+    strides: str | None = None
+    transposed: bool = False
+    unaligned: bool = False
+    large: bool = False
+    # None leaves it to `backward`.
+    grad: bool | None = None
+
+
+class Operand(Struct, frozen=True, tag=True):
+    kind: Literal["literal", "formula", "dtype", "ref"]
+    value: Any
+
+
+class Collection(Struct, frozen=True, tag=True):
+    kind: Literal["tuple", "list", "dict"]
+    items: "dict[str, TensorOperand | Operand | Collection]"
+
+
+AnyOperand: TypeAlias = TensorOperand | Operand | Collection
+
+
+class Call(Struct, frozen=True):
+    """The calls to trace. Each argument is a list of alternatives, and every combination is called at every point."""
+
+    positional: tuple[tuple[AnyOperand, ...], ...]
+    named: dict[str, tuple[AnyOperand, ...]]
+    shapes: tuple[Shape, ...]
+    backward: bool
+    # The values to try where host code reads a tensor, by `file.py:LINE`, `file.py`, function name, or `*`.
+    data: dict[str, tuple[Operand, ...]]
 
 
 class Setting(Struct, frozen=True):
@@ -82,6 +171,17 @@ class KernelEntry(_Entry, frozen=True, kw_only=True, tag="kernel"):
     excludes: tuple[Row, ...] = ()
     winners: tuple[Pin, ...] = ()
     fallbacks: tuple[Row, ...] = ()
+
+    def combinations(self, target: Target) -> Iterator[tuple[dict[str, Setting], dict[str, Setting], Row]]:
+        """Yield the types, the config and the config's row for each signature, config and point of the matrix."""
+        rows = [row for row in self.configs if row.serves(target)]
+        for signature, row, point in product(self.signatures, rows, product(*self.matrix.values())):
+            types = {name: item for name, item in signature.settings.items() if item.value != "constexpr"}
+            yield types, row.settings | dict(zip(self.matrix, point, strict=True)), row
+
+    def is_excluded(self, settings: dict[str, Setting], target: Target, defaults: Config | None = None) -> bool:
+        values = (defaults or {}) | {name: setting.value for name, setting in settings.items()}
+        return any(rule.matches(values | {"target": target.name}) for rule in self.excludes)
 
 
 class RecordedEntry(KernelEntry, frozen=True, kw_only=True, tag="recording"):

@@ -82,13 +82,13 @@ class Ref(Struct, frozen=True):
 
 
 def is_name(text: str) -> bool:
-    # No pattern, since compiling one would cost every start.
+    # No regular expression, since compiling one would slow every start.
     is_spelled_right = text.isascii() and text[:1].isalnum() and all(it.isalnum() or it in "_.-" for it in text)
     return is_spelled_right and len(text) <= 100 and text != "sha256"
 
 
 def parse_ref(text: str) -> Ref | str:
-    """A movable name, or a release's digest."""
+    """Parse a movable name, or a release's digest."""
     if is_digest(text):
         return text
     parts = text.split(":")

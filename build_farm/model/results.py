@@ -111,7 +111,7 @@ class VariantResult(Struct, frozen=True):
     # The targets of this build on which the same config is fine, and the command that builds just this one.
     builds_on: tuple[str, ...] = ()
     rebuild: str = ""
-    # How long it took to compile; 0 where the cache, or an equal variant of this build, spared that.
+    # How long it took to compile; 0 where the cache, or an equal variant of this build, had the result.
     seconds: float = 0.0
 
 
@@ -130,7 +130,7 @@ class BuildResult(Struct, frozen=True):
 
 
 class Progress(Protocol):
-    """Told of a build's course, from one thread."""
+    """Receives a build's progress, from one thread."""
 
     def planned(self, variants: int, to_compile: int) -> None: ...
 
@@ -167,7 +167,7 @@ DEFAULT_AGE = "1d"
 
 
 class TransferProgress(Protocol):
-    """Told of a transfer's course, in bytes, from any thread."""
+    """Receives a transfer's progress, in bytes, from any thread."""
 
     def planned(self, size: int) -> None: ...
 
@@ -204,7 +204,7 @@ class Collected(Struct, frozen=True):
     files: tuple[str, ...]
     bytes: int
     kept: int
-    # When the oldest writer that is running, or was killed within a day, began. All that is younger was spared.
+    # When the oldest writer that is running, or was killed within a day, began. Newer files were kept.
     claimed_since: float | None
 
 

@@ -64,13 +64,13 @@ def backend_of(name: str) -> Backend:
 
 
 def wave_size_of(name: str) -> int:
-    """Of the code that Triton makes: waves are 64 wide up to gfx9, and 32 elsewhere."""
+    """Return the wave size of Triton's code: 64 up to gfx9, and 32 elsewhere."""
     return 64 if name.startswith("gfx") and len(name) == len("gfx942") else 32
 
 
 def target_name(text: str) -> str:
-    """Our name for an architecture as people and drivers spell it: `GFX942`, `gfx942:xnack-`, `sm_90a`."""
-    if text in TARGETS:  # A start is spared compiling the patterns.
+    """Normalize an architecture as people and drivers spell it: `GFX942`, `gfx942:xnack-`, `sm_90a`."""
+    if text in TARGETS:  # Avoids compiling the patterns at start-up.
         return text
     name = re.sub(r"(:(xnack|sramecc)[+-]?)+$", "", text.strip().lower())
     return re.sub(r"^sm_?(\d+)a?$", r"sm_\1", name)

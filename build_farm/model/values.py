@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from build_farm.model.encoding import canonical
 
-# None, bool, int, finite float and str stand for themselves, a list for a tuple, and a dict is tagged.
+# None, bool, int, finite float and str are kept as they are, a tuple becomes a list, and a dict is tagged.
 # Python holds 1 == True == 1.0, so compare values by `value_key`, never by `==`.
 Value: TypeAlias = Any
 Config: TypeAlias = dict[str, Value]
@@ -26,6 +26,10 @@ DTYPES = {
     "float8_e5m2fnuz": "fp8e5b16",
 }
 ELEMENTS = frozenset(DTYPES.values())
+# torch's name for each dtype that a manifest may write. `fp8` is the target's own 8-bit float.
+TORCH_DTYPES = {short: name for name, short in DTYPES.items() if not name.startswith(("float8e", "int1", "bool"))}
+TORCH_DTYPES |= {"u1": "bool", "i1": "bool", "i16": "int16", "fp8": "fp8"}
+TORCH_DTYPES |= {name: name for name in (*TORCH_DTYPES.values(), "float8_e8m0fnu", "float4_e2m1fn_x2")}
 
 
 def element_of(dtype: object) -> str | None:
@@ -43,7 +47,7 @@ def from_float(number: float) -> Value:
 
 
 def value_key(value: object) -> str:
-    """Equal for values that compile alike. Where a function or class was imported from does not count."""
+    """Return a key that is equal for values that compile alike, wherever they were imported from."""
     text = canonical(value)
     if '"ref":' not in text:
         return text

@@ -13,8 +13,7 @@ from build_farm.model.encoding import hex_of
 from build_farm.model.errors import BuildFarmError, ManifestError, Problem
 from build_farm.model.release import Contents
 from build_farm.model.results import BuildResult, PlannedVariant
-from build_farm.model.shape_set import main_variable
-from build_farm.model.shapes import ENDLESS, Shape, points, show_shapes, shown_shapes, size
+from build_farm.model.shapes import ENDLESS, Shape, main_variable, points, show_shapes, shown_shapes, size
 from build_farm.model.targets import Target
 from build_farm.model.values import show_value
 from build_farm.model.variants import Built

@@ -2,15 +2,16 @@
 
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from types import FrameType
 from typing import Any, NoReturn
 
-_NOT_USERS = ("torch", "triton", "flydsl", "build_farm", "contextlib", "functools")
+_LIBRARIES = ("torch", "triton", "flydsl", "build_farm", "contextlib", "functools")
 
 
 class TraceError(Exception):
-    """The trace cannot be right."""
+    """The trace would be wrong, or cannot go on."""
 
     def __init__(self, cause: str, remedy: str, example: str = "") -> None:
         """Errors are grouped by `cause`, so what differs from point to point goes into `example`."""
@@ -19,24 +20,31 @@ class TraceError(Exception):
         self.example = example
 
 
-def is_users(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] not in _NOT_USERS
+def _is_user_code(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES
 
 
-def users_frame() -> FrameType:
+def user_frame() -> FrameType:
+    """Return the innermost frame of the user's code."""
     frame = sys._getframe(1)
-    while not is_users(frame) and frame.f_back:
+    while not _is_user_code(frame) and frame.f_back:
         frame = frame.f_back
     return frame
 
 
-def shown_place(file: str, line: int) -> str:
-    relative = os.path.relpath(file)
+def raised_at(error: BaseException) -> str | None:
+    """Return the innermost line of the user's code in an error's traceback."""
+    frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if _is_user_code(frame)]
+    return _place(*frames[-1]) if frames else None
+
+
+def _place(frame: FrameType, line: int) -> str:
+    relative = os.path.relpath(file := frame.f_code.co_filename)
     return f"{file if relative.startswith('..') else relative}:{line}"
 
 
-class Choices:
-    """One call is made once for each combination of answers. A place gives the same answer throughout a call."""
+class Branches:
+    """Gives each run of a call another combination of answers. Within a run, a place keeps its answer."""
 
     def __init__(self) -> None:
         # Kept here as well as raised, because host code may swallow an exception and carry on wrongly.
@@ -53,8 +61,8 @@ class Choices:
         return self._answers[place]
 
     def refuse(self, what: str, remedy: str) -> NoReturn:
-        frame = users_frame()
-        self.refusal = TraceError(f"{shown_place(frame.f_code.co_filename, frame.f_lineno)} {what}", remedy)
+        frame = user_frame()
+        self.refusal = TraceError(f"{_place(frame, frame.f_lineno)} {what}", remedy)
         raise self.refusal
 
     def reset(self) -> None:
@@ -71,5 +79,5 @@ class Choices:
         return bool(self._path)
 
 
-# One for the process, like the torch that it guards.
-CHOICES = Choices()
+# One per process, like the patches to torch.
+BRANCHES = CHOICES = Branches()

@@ -4,18 +4,22 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from build_farm.trace.branches import CHOICES, users_frame
-from build_farm.trace.dispatch_bypass import SHORTCUTS
+from build_farm._patch import patch, private
+from build_farm.trace.branches import BRANCHES, user_frame
+from build_farm.trace.dispatch_bypass import bypass_if_safe
 from build_farm.trace.virtual_gpu import on_gpu
 
-_CUDA = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_DispatchMode: Any = private(torch, "utils._python_dispatch.TorchDispatchMode")
+_CUDA = private(torch, "_C.DispatchKeySet")(private(torch, "_C.DispatchKey.CUDA"))
+_COMPOSITE = private(torch, "_C.DispatchKey.CompositeImplicitAutograd")
+_PYTHON_KERNELS = private(torch, "library._impls")
+_has_kernel = private(torch, "_C._dispatch_has_kernel_for_dispatch_key")
+_ITEM = private(torch, "ops.aten._local_scalar_dense.default")
 _KEYS = ("CUDA", "CompositeExplicitAutograd", "CompositeImplicitAutograd", "")
 
 
@@ -23,10 +27,10 @@ _KEYS = ("CUDA", "CompositeExplicitAutograd", "CompositeImplicitAutograd", "")
 def _kind(operator: Any) -> str:
     name = operator.name().partition("::")[2]
     if operator.namespace not in ("aten", "prims"):
-        # One in native code cannot launch a Python kernel, and its fake implementation gives the shapes.
-        in_python = any(f"{operator.namespace}/{name}/{key}" in torch.library._impls for key in _KEYS)
+        # A native operator cannot launch a Python kernel, and its fake implementation gives the shapes.
+        in_python = any(f"{operator.namespace}/{name}/{key}" in _PYTHON_KERNELS for key in _KEYS)
         return "custom" if in_python else "plain"
-    if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), _COMPOSITE):
+    if _has_kernel(operator.name(), _COMPOSITE):
         return "composite"
     if torch.Tag.data_dependent_output in operator.tags:
         return "scalar"
@@ -35,19 +39,19 @@ def _kind(operator: Any) -> str:
     return name if name in ("_to_copy", "copy_") else "plain"
 
 
-class Tracing(TorchDispatchMode):  # type: ignore[misc]
+class TracingMode(_DispatchMode):  # type: ignore[misc]
     def __init__(self, data: Mapping[str, Callable[[], Sequence[Any]]]) -> None:
         super().__init__()
         self._data = data
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # Else torch imports its compiler, and goes through it for every operator.
+        return False  # Otherwise torch imports Dynamo, and goes through it for every operator.
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kind, kwargs = _kind(operator), kwargs or {}
         if kind == "plain":
-            SHORTCUTS.offer(operator)
+            bypass_if_safe(operator)
             return operator(*args, **kwargs)
         if kind == "custom":
             # On meta tensors torch would run the fake implementation: no launch, and no error.
@@ -56,10 +60,10 @@ class Tracing(TorchDispatchMode):  # type: ignore[misc]
         if kind == "composite":
             # Under inference_mode these arrive whole, and a read of data may be inside.
             with self:
-                return operator._op_dk(_COMPOSITE, *args, **kwargs)
+                return private(operator, "_op_dk")(_COMPOSITE, *args, **kwargs)
         if kind == "scalar" and on_gpu(args[0]):
             value = self._read()
-            return bool(value) if operator is not torch.ops.aten._local_scalar_dense.default else _as(args[0], value)
+            return bool(value) if operator is not _ITEM else _scalar_like(args[0], value)
         if kind == "_to_copy" and on_gpu(args[0]) and getattr(kwargs.get("device"), "type", "") == "cpu":
             return self._filled(args[0], kwargs.get("dtype"))
         if kind == "copy_" and on_gpu(args[1]) and not on_gpu(args[0]):
@@ -71,17 +75,17 @@ class Tracing(TorchDispatchMode):  # type: ignore[misc]
             if kind != "shape" or (masks and all(item.dtype not in (torch.bool, torch.uint8) for item in masks)):
                 raise
         remedy = "name a function that passes tensors of that shape on, or use a recording"
-        return CHOICES.refuse(f"calls {operator}, whose shape depends on data that a trace lacks", remedy)
+        return BRANCHES.refuse(f"calls {operator}, whose shape depends on data that a trace lacks", remedy)
 
     def _read(self) -> Any:
-        frame = users_frame()
+        frame = user_frame()
         file, line = frame.f_code.co_filename, frame.f_lineno
         places = sorted(self._data, key=lambda place: (":" not in place, place == "*"))
         for place in places:
             if place in ("*", frame.f_code.co_name) or any(n.endswith(f"/{place}") for n in (f"{file}:{line}", file)):
-                return CHOICES.choose((file, line, frame.f_lasti), self._data[place]())
+                return BRANCHES.choose((file, line, frame.f_lasti), self._data[place]())
         remedy = f'list the values to try, as in `data: {{"{os.path.basename(file)}:{line}": [0, 1]}}`'
-        return CHOICES.refuse("depends on a tensor's data, which a trace lacks", remedy)
+        return BRANCHES.refuse("depends on a tensor's data, which a trace lacks", remedy)
 
     def _filled(self, tensor: Any, dtype: Any) -> Any:
         values = torch.tensor(self._read(), dtype=dtype or tensor.dtype, device="cpu")
@@ -89,26 +93,23 @@ class Tracing(TorchDispatchMode):  # type: ignore[misc]
 
 
 @contextmanager
-def threads_too() -> Iterator[None]:
-    """A dispatch mode is its thread's alone, so each thread that host code starts gets one."""
-    start = threading.Thread.start
+def traced_threads() -> Iterator[None]:
+    """Give each thread that host code starts a dispatch mode, since modes are thread-local."""
+
+    def run_traced(run: Callable[[], None]) -> None:
+        with TracingMode({}):
+            run()
 
     def start_traced(thread: Any) -> None:
-        run = thread.run
-
-        def traced() -> None:
-            with Tracing({}):
-                run()
-
-        thread.run = traced
+        thread.run = partial(run_traced, thread.run)
         start(thread)
 
-    threading.Thread.start = start_traced  # type: ignore[method-assign, assignment]
+    start = patch(threading.Thread, "start", start_traced)
     try:
         yield
     finally:
-        threading.Thread.start = start  # type: ignore[method-assign]
+        patch(threading.Thread, "start", start)
 
 
-def _as(tensor: Any, value: Any) -> Any:
+def _scalar_like(tensor: Any, value: Any) -> Any:
     return bool(value) if tensor.dtype == torch.bool else float(value) if tensor.is_floating_point() else int(value)

@@ -1,26 +1,20 @@
 """Calling a host function at a range of points, once for each alternative and each path through its data."""
 
 import itertools
-import traceback
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
-from build_farm.model.calls import Call
+from build_farm._patch import private
+from build_farm.model.manifest import Call
 from build_farm.model.shapes import points
 from build_farm.model.targets import Target
 from build_farm.model.values import Config
-from build_farm.trace.branches import CHOICES, TraceError, is_users, shown_place
-from build_farm.trace.dispatch_mode import Tracing, threads_too
+from build_farm.trace.branches import BRANCHES, TraceError, raised_at
+from build_farm.trace.dispatch_mode import TracingMode, traced_threads
 from build_farm.trace.operands import Operands
-
-
-class Listener(Protocol):
-    """A toolchain, which counts the launches that it catches."""
-
-    launches: int
+from build_farm.trace.tracer import Tracer
 
 
 def call_over(
@@ -28,7 +22,7 @@ def call_over(
     call: Call,
     target: Target,
     numbers: range,
-    listener: Listener,
+    tracer: Tracer,
     resolve: Callable[[str], Any],
 ) -> Iterator[tuple[int, int, Config, list[TraceError]]]:
     """Yield each point's number, row and variables, and what went wrong at it, after its calls."""
@@ -37,40 +31,41 @@ def call_over(
     point: Config = {}
 
     def reader(values: Any) -> Callable[[], list[Any]]:
-        own = list(map(operands.maker, values))
-        return lambda: [make(point) for make in own]
+        candidates = list(map(operands.maker, values))
+        return lambda: [make(point) for make in candidates]
 
-    cut = len(call.positional)
-    mode = Tracing({place: reader(values) for place, values in call.data.items()})
+    positional = len(call.positional)
+    mode = TracingMode({place: reader(values) for place, values in call.data.items()})
 
     def attempt(combination: tuple[Any, ...]) -> TraceError | None:
         try:
             values = [make(point) for make in combination]
-            result = function(*values[:cut], **dict(zip(call.named, values[cut:], strict=True)))
+            result = function(*values[:positional], **dict(zip(call.named, values[positional:], strict=True)))
             if call.backward:
                 _backward(result)
         except TraceError as error:
             return error
         except (Exception, SystemExit) as error:
-            return CHOICES.refusal or _raised(error)
-        return CHOICES.refusal
+            return BRANCHES.refusal or _raised(error)
+        return BRANCHES.refusal
 
-    with mode, threads_too():
+    with mode, traced_threads():
         for number, row, point in points(call.shapes, numbers.start, numbers.stop):
             errors: list[TraceError] = []
             for combination in itertools.product(*makers):
-                before, own = listener.launches, [attempt(combination)]
-                while CHOICES.advance():
-                    own.append(attempt(combination))
-                if listener.launches == before and not any(own):
+                before, outcomes = tracer.launches, [attempt(combination)]
+                while BRANCHES.advance():
+                    outcomes.append(attempt(combination))
+                if tracer.launches == before and not any(outcomes):
                     remedy = "check that this path reaches a @jit kernel on this target, or narrow `shapes`"
-                    own.append(TraceError("the call launches no kernel", remedy))
-                errors += filter(None, own)
+                    outcomes.append(TraceError("the call launches no kernel", remedy))
+                errors += filter(None, outcomes)
             yield number, row, point, errors
 
 
 def _backward(result: Any) -> None:
-    outputs = [item for item in tree_leaves(result) if isinstance(item, torch.Tensor) and item.requires_grad]
+    leaves = private(torch, "utils._pytree.tree_leaves")(result)
+    outputs = [item for item in leaves if isinstance(item, torch.Tensor) and item.requires_grad]
     if not outputs:
         remedy = "return the outputs, from a function that autograd follows, or remove `backward`"
         raise TraceError("`backward` is set, and the call returns no tensor that has a gradient", remedy)
@@ -78,10 +73,8 @@ def _backward(result: Any) -> None:
 
 
 def _raised(error: BaseException) -> TraceError:
-    frames = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__) if is_users(f)]
-    said = str(error).strip().partition("\n")[0]
+    message = str(error).strip().partition("\n")[0]
     remedy = "fix the arguments, or leave these shapes out"
-    if "multiprocessor_count" in said:
+    if "multiprocessor_count" in message:
         remedy = "give this target's `compute_units` under `define_targets`"
-    where = shown_place(*frames[-1]) if frames else "the call"
-    return TraceError(f"{where} raises {type(error).__name__}", remedy, said)
+    return TraceError(f"{raised_at(error) or 'the call'} raises {type(error).__name__}", remedy, message)

@@ -1,6 +1,6 @@
-"""Making torch look as it does on a target. A tensor "on the GPU" is a meta tensor, which has no memory.
+"""Patches torch to look as it does on a target. A tensor "on the GPU" is a meta tensor, which has no memory.
 
-Only users' code is deceived. torch's own code gets the truth, since it would act on the lie.
+The patches apply only to callers outside torch, whose own code would otherwise try to use the GPU.
 """
 
 import contextlib
@@ -11,11 +11,11 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-import torch.utils._device
 
+from build_farm._patch import patch, private
 from build_farm.model.targets import Target
-from build_farm.trace.branches import CHOICES
-from build_farm.trace.dispatch_bypass import SHORTCUTS
+from build_farm.trace.branches import BRANCHES
+from build_farm.trace.dispatch_bypass import end_bypass_in
 
 _MEMORY_BYTES = 192 * 2**30
 _FACTORIES = (
@@ -27,23 +27,33 @@ _FACTORIES = (
 _METHODS = ("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", "new_empty_strided")
 _TORCH = torch.__file__.removesuffix("__init__.py")
 _GPU, _META = torch.device("cuda", 0), torch.device("meta")
-TRUE_ADDRESSES = dict.fromkeys((torch.Tensor, torch.nn.Parameter), torch._C.TensorBase.data_ptr)
+_BASE = private(torch, "_C.TensorBase")
+_DeviceContext = private(torch, "utils._device.DeviceContext")
+_count_modes = private(torch, "_C._len_torch_function_stack")
+_modes = private(torch, "overrides._get_current_function_mode_stack")
+_storage_address, _is_meta = private(torch.UntypedStorage, "_cdata").__get__, _BASE.is_meta.__get__
+TRUE_ADDRESSES = dict.fromkeys((torch.Tensor, torch.nn.Parameter), _BASE.data_ptr)
 
 
 def emulate(target: Target) -> None:
-    is_amd = target.backend == "hip"
-    torch.version.hip, torch.version.cuda = ("7.0.0", None) if is_amd else (None, "12.8")
-    _pose_cuda(target)
-    _pose_tensors()
-    _pose_operators()
-    SHORTCUTS.watch_for_subclasses()
+    torch.version.hip, torch.version.cuda = ("7.0.0", None) if target.backend == "hip" else (None, "12.8")
+    _patch_cuda(target)
+    _patch_tensors()
+    _patch_operators()
+    for name in ("_make_wrapper_subclass", "_make_subclass"):
+        end_bypass_in(name)
     for name in _FACTORIES:
-        setattr(torch, name, _on_meta(getattr(torch, name), follows_default=not name.endswith("_like")))
+        _allocate_on_meta(torch, name, follows_default=not name.endswith("_like"))
     for name in _METHODS:
-        setattr(torch.Tensor, name, _on_meta(getattr(torch.Tensor, name), follows_default=False))
+        _allocate_on_meta(torch.Tensor, name, follows_default=False)
 
 
-def _asked_by_torch() -> bool:
+def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> Any:
+    """Replace a function with a wrapper that keeps its name and signature. Returns the original."""
+    return patch(owner, name, functools.wraps(private(owner, name))(wrapper))
+
+
+def _called_by_torch() -> bool:
     return sys._getframe(2).f_code.co_filename.startswith(_TORCH)
 
 
@@ -53,7 +63,7 @@ def _is_gpu(device: Any) -> bool:
     return type(device) is int or (isinstance(device, str) and device.startswith("cuda"))
 
 
-class _Idle(contextlib.nullcontext[None]):
+class _NoOp(contextlib.nullcontext[None]):
     """A stream, an event, or a change of device: with no GPU, nothing has to wait for anything."""
 
     cuda_stream = 0
@@ -62,7 +72,7 @@ class _Idle(contextlib.nullcontext[None]):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
 
-    def _nothing(self, *args: Any, **kwargs: Any) -> "_Idle":
+    def _nothing(self, *args: Any, **kwargs: Any) -> "_NoOp":
         return self
 
     synchronize = record = wait = wait_stream = wait_event = record_event = _nothing
@@ -74,10 +84,10 @@ class _Properties(SimpleNamespace):
             raise AttributeError(name)
         # A guess would give wrong kernels, and so would the fallback of code that catches an AttributeError.
         remedy = "give `compute_units` under `define_targets`" if name == "multi_processor_count" else "use a recording"
-        CHOICES.refuse(f"reads the device's `{name}`, which a trace does not know", remedy)
+        BRANCHES.refuse(f"reads the device's `{name}`, which a trace does not know", remedy)
 
 
-def _pose_cuda(target: Target) -> None:
+def _patch_cuda(target: Target) -> None:
     name, is_amd = target.name, target.backend == "hip"
     capability = (int(name[3:-2]), int(name[-2], 16)) if is_amd else divmod(int(name[3:]), 10)
     properties = _Properties(
@@ -105,110 +115,90 @@ def _pose_cuda(target: Target) -> None:
         "get_device_properties": properties,
         "mem_get_info": (_MEMORY_BYTES, _MEMORY_BYTES),
         **dict.fromkeys(("init", "set_device", "synchronize", "empty_cache"), None),
-        **dict.fromkeys(("current_stream", "default_stream", "stream"), _Idle()),
+        **dict.fromkeys(("current_stream", "default_stream", "stream"), _NoOp()),
     }
     for function, answer in answers.items():
-        setattr(torch.cuda, function, _answering(getattr(torch.cuda, function), answer))
-    for module, function, answer in (
-        (torch.backends.cuda, "is_built", True),
-        (torch.accelerator, "is_available", True),
-        (torch.accelerator, "current_accelerator", torch.device("cuda")),
-        (torch.accelerator, "current_device_index", 0),
-    ):
-        setattr(module, function, _answering(getattr(module, function), answer))
+        _answer(torch.cuda, function, answer)
+    _answer(torch.backends.cuda, "is_built", True)
+    _answer(torch.accelerator, "is_available", True)
+    _answer(torch.accelerator, "current_accelerator", torch.device("cuda"))
+    _answer(torch.accelerator, "current_device_index", 0)
     torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = torch.cuda.nvtx.mark = lambda *args: 0
-    torch.cuda.device = torch.cuda.device_of = torch.cuda.Stream = torch.cuda.Event = _Idle
+    torch.cuda.device = torch.cuda.device_of = torch.cuda.Stream = torch.cuda.Event = _NoOp
 
 
-def _answering(true: Callable[..., Any], answer: Any) -> Callable[..., Any]:
-    @functools.wraps(true)
-    def function(*args: Any, **kwargs: Any) -> Any:
-        return true(*args, **kwargs) if _asked_by_torch() else answer
-
-    return function
+def _answer(module: Any, name: str, answer: Any) -> None:
+    original = _wrap(module, name, lambda *args, **kwargs: original(*args, **kwargs) if _called_by_torch() else answer)
 
 
-def _pose_tensors() -> None:
-    base = torch._C.TensorBase
-    is_meta, to = base.is_meta.__get__, base.to
-
-    def posed(true: Callable[[Any], Any], answer: Any) -> Callable[[Any], Any]:
-        return lambda tensor: answer if is_meta(tensor) and not _asked_by_torch() else true(tensor)
+def _patch_tensors() -> None:
+    def on_meta(original: Callable[[Any], Any], answer: Any) -> Callable[[Any], Any]:
+        return lambda tensor: answer if _is_meta(tensor) and not _called_by_torch() else original(tensor)
 
     def move(tensor: Any, *args: Any, **kwargs: Any) -> Any:
         if args and _is_gpu(args[0]):
             args = (_META, *args[1:])
         if _is_gpu(kwargs.get("device")):
             kwargs["device"] = _META
-        return to(tensor, *args, **kwargs)
+        return _BASE.to(tensor, *args, **kwargs)
 
     def data_ptr(tensor: Any) -> int:
-        """Every meta storage starts at 0, and host code compares addresses, or passes them as 64-bit integers."""
-        offset: int = base.data_ptr(tensor)
-        if not is_meta(tensor) or not tensor.numel() or _asked_by_torch():
+        """Make up an address: every meta storage starts at 0, and host code compares or passes addresses."""
+        offset: int = _BASE.data_ptr(tensor)
+        if not _is_meta(tensor) or not tensor.numel() or _called_by_torch():
             return offset
-        return offset + 2**46 + (int(tensor.untyped_storage()._cdata) % 2**32 << 12)
+        return offset + 2**46 + (int(_storage_address(tensor.untyped_storage())) % 2**32 << 12)
 
     def type_(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        found = base.type(tensor, *args, **kwargs)
-        return found.replace(".meta.", ".cuda.") if isinstance(found, str) and not _asked_by_torch() else found
+        result = _BASE.type(tensor, *args, **kwargs)
+        return result.replace(".meta.", ".cuda.") if isinstance(result, str) and not _called_by_torch() else result
 
     torch.Tensor.data_ptr, torch.Tensor.type = data_ptr, type_
     for name, answer in (("device", _GPU), ("is_cuda", True), ("is_meta", False)):
-        setattr(torch.Tensor, name, property(posed(getattr(base, name).__get__, answer)))
-    torch.Tensor.get_device = posed(base.get_device, 0)
+        setattr(torch.Tensor, name, property(on_meta(getattr(_BASE, name).__get__, answer)))
+    torch.Tensor.get_device = on_meta(_BASE.get_device, 0)
     torch.Tensor.to = move
-    torch.Tensor.cuda = lambda tensor, *args, **kwargs: to(tensor, _META)
+    torch.Tensor.cuda = lambda tensor, *args, **kwargs: _BASE.to(tensor, _META)
     torch.Tensor.pin_memory = lambda tensor, *args, **kwargs: tensor
     torch.Tensor.record_stream = lambda tensor, stream: None
 
 
-def _pose_operators() -> None:
-    """Where an operator does something else on a GPU than on meta tensors."""
-    functional, autocast = torch.nn.functional, torch.amp.autocast_mode.autocast
-    attend, make, enter = functional.scaled_dot_product_attention, autocast.__init__, autocast.__enter__
+def _patch_operators() -> None:
+    """Patch the operators that behave differently on a GPU and on meta tensors."""
 
-    @functools.wraps(attend)
     def attention(query: Any, *args: Any, **kwargs: Any) -> Any:
         out = attend(query, *args, **kwargs)
         # The fused back ends keep a query's [batch, position, head] order in memory.
         swapped = query.dim() == 4 and query.stride(1) < query.stride(2)
         return out.transpose(1, 2).contiguous().transpose(1, 2) if swapped else out
 
-    @functools.wraps(make)
-    def make_autocast(
-        self: Any, device_type: str, dtype: Any = None, enabled: bool = True, *args: Any, **kw: Any
-    ) -> None:
+    def init(self: Any, device_type: str, dtype: Any = None, enabled: bool = True, *args: Any, **kw: Any) -> None:
         self._casts_on_gpu = enabled and device_type == "cuda"
         make(self, device_type, dtype, enabled and device_type != "cuda", *args, **kw)
 
-    @functools.wraps(enter)
     def enter_autocast(self: Any) -> Any:
         if self._casts_on_gpu:
             remedy = "pass tensors of the dtypes that it would cast to, or use a recording"
-            CHOICES.refuse("uses torch.autocast, which a trace cannot follow", remedy)
+            BRANCHES.refuse("uses torch.autocast, which a trace cannot follow", remedy)
         return enter(self)
 
-    functional.scaled_dot_product_attention = attention
-    autocast.__init__, autocast.__enter__ = make_autocast, enter_autocast
+    attend = _wrap(torch.nn.functional, "scaled_dot_product_attention", attention)
+    make, enter = _wrap(torch.autocast, "__init__", init), _wrap(torch.autocast, "__enter__", enter_autocast)
 
 
-def _on_meta(factory: Callable[..., Any], *, follows_default: bool) -> Callable[..., Any]:
-
-    @functools.wraps(factory)
+def _allocate_on_meta(owner: Any, name: str, *, follows_default: bool) -> None:
     def make(*args: Any, **kwargs: Any) -> Any:
         device = kwargs.get("device")
-        if device is None and follows_default and torch._C._len_torch_function_stack():
+        if device is None and follows_default and _count_modes():
             # Inside `with torch.device(...)`, which does not know our wrappers for factories.
-            modes = reversed(torch.overrides._get_current_function_mode_stack())
-            device = next((mode.device for mode in modes if isinstance(mode, torch.utils._device.DeviceContext)), None)
+            device = next((mode.device for mode in reversed(_modes()) if isinstance(mode, _DeviceContext)), None)
         if device is not None:
             kwargs["device"] = _META if device is _GPU or _is_gpu(device) else device
         kwargs.pop("pin_memory", None)
         return factory(*args, **kwargs)
 
-    return make
+    factory = _wrap(owner, name, make)
 
 
 def on_gpu(tensor: Any) -> bool:
-    return not isinstance(tensor, torch.Tensor) or bool(torch._C.TensorBase.is_meta.__get__(tensor))
+    return not isinstance(tensor, torch.Tensor) or bool(_is_meta(tensor))

@@ -6,8 +6,7 @@ import random
 import msgspec
 import pytest
 
-from build_farm.model.shape_set import ShapeSet
-from build_farm.model.shapes import ENDLESS, Box, Values, points, shown_shapes, size
+from build_farm.model.shapes import ENDLESS, Box, ShapeSet, Values, points, shown_shapes, size
 
 
 def values(*parts):

@@ -8,8 +8,8 @@ import pytest
 
 from build_farm import ManifestError, api
 from build_farm.manifest.reader import read_manifests
+from build_farm.model.manifest import row_shapes
 from build_farm.model.shapes import shown_shapes
-from build_farm.model.tables import row_shapes
 from tests.support.project import SCALE, Project
 
 CSV = "gfx,cu_num,M,N,BLOCK,EVEN,EPS,us\ngfx942,304,16,2048,128,true,0.5,7.25\ngfx950,256,32,2048,64,false,1,9.5\n"

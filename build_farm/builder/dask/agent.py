@@ -13,7 +13,7 @@ import msgspec
 import zstandard
 from distributed import get_worker
 
-from build_farm.builder.dask.libraries import own_code
+from build_farm.builder.dask.libraries import package_digest
 from build_farm.builder.dask.payload import Payload, RemotePool
 from build_farm.builder.runner import Task
 from build_farm.model.errors import BuildFarmError
@@ -23,21 +23,19 @@ _pools: dict[str, RemotePool] = {}
 
 
 def serve(lease: bytes, code: str | None, message: bytes) -> str | bytes | None:
-    """A lease's first message is a payload, with the coordinator's `own_code`. Each later one is a task."""
+    """Handle a message. A lease's first is a payload, with the coordinator's `package_digest`; the rest are tasks."""
     return _admit(lease.decode(), code, message) if code else _run(lease.decode(), message)
 
 
 def _admit(lease: str, code: str, payload: bytes) -> str:
     """Set up for a build, or say why not. All is undone when the scheduler drops the key `lease`."""
-    if code != own_code():
+    if code != package_digest():
         return "it has another version of build-farm"
     worker = get_worker()
     folder = tempfile.mkdtemp(prefix="build-farm-", dir=worker.local_directory)
     try:
-        remote_pool = _pools[lease] = RemotePool(
-            msgspec.json.decode(zstandard.decompress(payload), type=Payload), folder
-        )
-        return remote_pool.incompatibility()
+        _pools[lease] = RemotePool(msgspec.json.decode(zstandard.decompress(payload), type=Payload), folder)
+        return _pools[lease].incompatibility()
     except BuildFarmError as error:
         return str(error).partition("\n")[0]
     finally:
@@ -45,7 +43,7 @@ def _admit(lease: str, code: str, payload: bytes) -> str:
 
 
 def _run(lease: str, task: bytes) -> bytes | None:
-    """None if the lease has ended."""
+    """Run a task. None if the lease has ended."""
     remote_pool = _pools.get(lease)
     try:
         reply = remote_pool.run(*msgspec.json.decode(task, type=Task)) if remote_pool else None

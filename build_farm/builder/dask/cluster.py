@@ -1,15 +1,15 @@
 """The runner for a Dask cluster."""
 
-import asyncio
 import logging
-import math
 import os
-import queue
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache
+from contextlib import contextmanager, suppress
+from functools import cache, partial
+from typing import Any
 
-from build_farm.builder.dask.connection import connected
+import dask.config
+from distributed import Client
+
 from build_farm.builder.dask.dispatcher import Dispatcher
 from build_farm.builder.dask.payload import payload_for
 from build_farm.builder.runner import JobLimits, Runner, Store, Task, run_locally
@@ -19,60 +19,68 @@ from build_farm.toolchains.base import JobResult
 from build_farm.workers.pool import Pool
 
 _WAIT_SECONDS = "60"
+_CLOSE_SECONDS = 5
+# The sources travel in a task's arguments, once for each worker.
+_SETTINGS = {"distributed.admin.large-graph-warning-threshold": "1 TB"}
 
 
 @contextmanager
 def cluster_runner(pool: Pool, limits: JobLimits, address: str) -> Iterator[Runner]:
-    wait_seconds, warn_once = _wait_seconds(), cache(_warn)
-    with connected(address) as (client, loop):
+    wait_seconds, warn = _wait_seconds(), cache(partial(logging.getLogger("build_farm").warning, "warning: %s"))
 
-        def run(tasks: Sequence[Task], store: Store) -> Iterator[tuple[int, JobResult]]:
-            dispatcher = Dispatcher(client, payload_for(pool, limits, tasks), tasks, wait_seconds, warn_once)
-            yield from _run_on_cluster(dispatcher, loop, store)
-            # A job that the cluster gave back, and that fails here too, has failed for reasons of its own.
-            returned, reasons = sorted(dispatcher.returned), []
-            local = [tasks[index] for index in returned]
-            for at, result in run_locally(pool, limits, local, lambda at, result: store(returned[at], result)):
-                if isinstance(result.outcome, Built):
-                    reasons.append(dispatcher.returned[returned[at]])
-                yield returned[at], result
-            if reasons:
-                _warn(f"the cluster left {len(reasons):,} of {len(tasks):,} compiles to this machine: {reasons[0]}")
+    def run(tasks: Sequence[Task], store: Store) -> Iterator[tuple[int, JobResult]]:
+        dispatcher = Dispatcher(client, payload_for(pool, limits, tasks), tasks, wait_seconds, warn)
+        yield from dispatcher.results(store)
+        # A returned job that also fails here was not the cluster's fault, so it needs no warning.
+        returned, reasons = sorted(dispatcher.returned), []
+        local = [tasks[index] for index in returned]
+        for at, result in run_locally(pool, limits, local, lambda at, result: store(returned[at], result)):
+            if isinstance(result.outcome, Built):
+                reasons.append(dispatcher.returned[returned[at]])
+            yield returned[at], result
+        if reasons:
+            warn(f"the cluster left {len(reasons):,} of {len(tasks):,} compiles to this machine: {reasons[0]}")
 
-        yield run
-
-
-def _run_on_cluster(
-    dispatcher: Dispatcher, loop: asyncio.AbstractEventLoop, store: Store
-) -> Iterator[tuple[int, JobResult]]:
-    finished: queue.SimpleQueue[tuple[int, JobResult] | Exception | None] = queue.SimpleQueue()
-
-    def deliver(index: int, result: JobResult) -> None:
+    with dask.config.set(_SETTINGS), _silenced():
+        client = _connect(address)
         try:
-            finished.put((index, store(index, result)))
-        except Exception as error:
-            finished.put(error)
-
-    running = asyncio.run_coroutine_threadsafe(dispatcher.run(deliver), loop)
-    running.add_done_callback(lambda _: finished.put(None))
-    while item := finished.get():
-        if isinstance(item, Exception):
-            running.cancel()
-            raise item
-        yield item
-    running.result()
+            yield run
+        finally:
+            with suppress(OSError):  # The scheduler may be gone.
+                client.close(_CLOSE_SECONDS)
 
 
 def _wait_seconds() -> float:
     text = os.environ.get("BUILD_FARM_WORKER_WAIT") or _WAIT_SECONDS
+    with suppress(ValueError):
+        if float(text) >= 0:
+            return float(text)
+    raise UsageError(f"invalid BUILD_FARM_WORKER_WAIT `{text}`: give a number of seconds.")
+
+
+def _connect(address: str) -> Any:
     try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not seconds >= 0:
-        raise UsageError(f"BUILD_FARM_WORKER_WAIT cannot be `{text}`: give a number of seconds.")
-    return seconds
+        return Client(address, set_as_default=False, direct_to_workers=False)
+    except Exception as error:  # Dask raises many kinds for a bad address or certificate.
+        cause = f"{error} ({error.__cause__})" if str(error.__cause__ or "") else str(error)
+    remedy = "Give the address that `dask scheduler` prints, such as tcp://HOST:8786."
+    if address.startswith("tls://"):
+        remedy = (
+            "Check the address, and the files named by DASK_DISTRIBUTED__COMM__TLS__CA_FILE, "
+            "DASK_DISTRIBUTED__COMM__TLS__CLIENT__CERT and DASK_DISTRIBUTED__COMM__TLS__CLIENT__KEY."
+        )
+    raise UsageError(f"cannot reach the Dask scheduler `{address}`: {cause}\n{remedy}")
 
 
-def _warn(message: str) -> None:
-    logging.getLogger("build_farm").warning("warning: %s", message)
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """Silence Dask, which logs a traceback for each error that it also raises."""
+    loggers = map(logging.getLogger, ("distributed", "distributed.client", "tornado.application", "tornado.general"))
+    levels = {logger: logger.level for logger in loggers}
+    for logger in levels:
+        logger.setLevel(logging.CRITICAL + 1)
+    try:
+        yield
+    finally:
+        for logger, level in levels.items():
+            logger.setLevel(level)

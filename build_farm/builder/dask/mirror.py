@@ -26,7 +26,7 @@ class Sources(Struct):
 
 
 def pack(inputs: Iterable[tuple[str, str]], roots: Collection[str], named: Iterable[str]) -> Sources:
-    """`roots` are the folders where modules are found, and `named` the files that jobs name."""
+    """Pack the inputs. `roots` are the folders where modules are found, and `named` the files that jobs name."""
     used = {*inputs, *(("list", root) for root in roots)}
     sources = Sources()
     # Any other file was reached by an absolute path, which on a worker leads to the worker's own.
@@ -53,7 +53,7 @@ def _add(sources: Sources, how: str, path: str) -> None:
 
 
 def split(item: str) -> tuple[str, str]:
-    """How an input of `trace.inputs` was used, and its path."""
+    """Split an input of `workers.dependencies` into how it was used, and its path."""
     how, _, path = item.partition(":")
     return how, os.path.normpath(path)
 
@@ -81,14 +81,14 @@ class Mirror:
         return self._root + os.path.normpath(original)
 
     def original(self, text: str) -> str:
-        """`text` with the coordinator's paths in place of ours."""
+        """Return `text` with the coordinator's paths in place of ours."""
         return text.replace(self._root, "")
 
     def read_outside(self, inputs: Iterable[str]) -> list[str]:
         return [path for how, path in map(split, inputs) if how == "read" and not path.startswith(f"{self._root}/")]
 
     def unsent(self, inputs: Iterable[str]) -> str | None:
-        """One of these inputs for which the mirror may have answered otherwise than the coordinator's disk."""
+        """Return an input that was not sent, so that it may differ from the coordinator's."""
         for how, path in (split(self.original(item)) for item in inputs if f":{self._root}/" in item):
             if not (path in (self._listings if how == "list" else self._known) or self._is_absent(path)):
                 return path

@@ -4,26 +4,18 @@ import contextlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
-from build_farm.builder.dask.libraries import (
-    Libraries,
-    foreign_module,
-    installed_folders,
-    libraries_among,
-    library_differences,
-    value_differences,
-)
+from build_farm.builder.dask import libraries
 from build_farm.builder.dask.mirror import Mirror, Sources, pack, split
 from build_farm.builder.runner import JobLimits, Slot, Task
 from build_farm.model.errors import NotImportableError, UsageError
 from build_farm.model.manifest import CallEntry
 from build_farm.model.variants import Failed
-from build_farm.toolchains.base import Job, JobResult
+from build_farm.toolchains.base import Installation, Job, JobResult
 from build_farm.trace.results import Trace
 from build_farm.workers import protocol
 from build_farm.workers.pool import Pool, retried
@@ -32,12 +24,12 @@ from build_farm.workers.processes import EndedError, module_path
 
 class Payload(Struct):
     limits: JobLimits
-    installations: list[tuple[protocol.Env, str, Any]]
+    installations: list[tuple[protocol.Env, str, Installation]]
     sites: list[protocol.Site]
     # The folders on the coordinator's own module path that hold sources, as an editable install does.
     module_path: list[str]
     sources: Sources
-    libraries: Libraries
+    imported: libraries.Libraries
 
 
 def payload_for(pool: Pool, limits: JobLimits, tasks: Sequence[Task]) -> Payload:
@@ -46,14 +38,14 @@ def payload_for(pool: Pool, limits: JobLimits, tasks: Sequence[Task]) -> Payload
         by_site.setdefault(site, []).append(job)
     pool.expect(by_site)
     inputs = set(map(split, set().union(*pool.threads.map(lambda site: _inputs(pool, site, by_site[site]), by_site))))
-    installed = installed_folders()
+    installed = libraries.installed_folders()
     editable = [path for path in module_path() if os.path.isdir(path) and not f"{path}/".startswith(installed)]
     roots = {*editable, *(root for site in by_site for root in _roots(site))}
     sources = pack(inputs, roots, (path for _, job in tasks for path in job.files.values()))
     installations = [(*pair, pool.installation(*pair)) for pair in {(site.env, job.toolchain) for site, job in tasks}]
     in_use = [path for path in dict.fromkeys(editable) if any(file.startswith(f"{path}/") for file in sources.files)]
-    libraries = libraries_among(path for how, path in inputs if how == "read")
-    return Payload(limits, installations, list(by_site), in_use, sources, libraries)
+    imported = libraries.libraries_among(path for how, path in inputs if how == "read")
+    return Payload(limits, installations, list(by_site), in_use, sources, imported)
 
 
 def _roots(site: protocol.Site) -> Iterator[str]:
@@ -62,7 +54,7 @@ def _roots(site: protocol.Site) -> Iterator[str]:
 
 
 def _inputs(pool: Pool, site: protocol.Site, jobs: list[Job]) -> list[str]:
-    """The files that the site's imports use, and those of the host functions that these jobs will call."""
+    """List the files that the site's imports use, and those of the host functions that these jobs will call."""
     calls = {(job.replay[0].at, job.replay[0].name, job.replay[1]): job.replay for job in jobs if job.replay}
 
     def dry_run(calls: Iterable[tuple[CallEntry, int]]) -> list[str]:
@@ -96,11 +88,15 @@ class RemotePool:
         self._pool.__exit__()
 
     def incompatibility(self) -> str:
-        """Why this machine might not give the coordinator's bytes. Empty if it will."""
+        """Say why this machine might not give the coordinator's bytes. Empty if it will."""
         for env, toolchain, expected in self._payload.installations:
-            if differences := value_differences(self._pool.installation(env, toolchain), expected):
-                return f"it has another toolchain: {differences}"
-        if differences := library_differences(self._payload.libraries):
+            installations = (self._pool.installation(env, toolchain), expected)
+            there, here = (asdict(item.toolchain) | {"native code": item.native} for item in installations)
+            if differing := [
+                f"{k} is {there[k]:.19} there and {here[k]:.19} here" for k in here if there[k] != here[k]
+            ]:
+                return f"it has another toolchain: {toolchain} {'; '.join(differing)}"
+        if differences := libraries.library_differences(self._payload.imported):
             return f"it has other versions of libraries that the kernels import: {differences}"
         return ""
 
@@ -128,14 +124,14 @@ class RemotePool:
         return msgspec.json.decode(self._mirror.original(msgspec.json.encode(result).decode()), type=JobResult)
 
     def _check_imports(self, site: protocol.Site) -> None:
-        """Raises UsageError: an import that crashes here is this machine's fault, not the job's."""
+        """Import the site's modules. A crash is this machine's fault and not the job's, so it raises UsageError."""
         if site in self._checked:
             return
         try:
             inputs = self._pool.ask(site, protocol.Used(), list[str])
         except EndedError as ended:
             raise UsageError(f"importing the kernels {ended.describe(self._pool.timeout)}") from None
-        if module := foreign_module(self._mirror.read_outside(inputs), self._payload.libraries):
+        if module := libraries.foreign_module(self._mirror.read_outside(inputs), self._payload.imported):
             raise UsageError(f"it imports {module} for the kernels, and this machine does not")
         self._checked.add(site)
 

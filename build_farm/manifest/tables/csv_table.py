@@ -6,8 +6,7 @@ from collections.abc import Collection
 from build_farm.manifest.fields import Fields, Scalar
 from build_farm.manifest.tables.csv_cells import read_column, read_sheet
 from build_farm.manifest.tables.sources import File, Record, Source
-from build_farm.model.manifest import Setting
-from build_farm.model.tables import TableRow, span
+from build_farm.model.manifest import Setting, TableRow, span
 from build_farm.model.targets import is_architecture, target_name
 from build_farm.model.values import value_key
 

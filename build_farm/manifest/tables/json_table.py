@@ -8,9 +8,8 @@ from typing import Any
 from build_farm.manifest.fields import MAX_DEPTH, Fields, Scalar, fatal
 from build_farm.manifest.tables.sources import File, Record, Source
 from build_farm.model.errors import Position, Problem, did_you_mean, listing
-from build_farm.model.manifest import Setting
+from build_farm.model.manifest import Setting, TableRow, span
 from build_farm.model.shapes import Values
-from build_farm.model.tables import TableRow, span
 from build_farm.model.values import Value
 
 _BUCKET = re.compile(r"M_[LG]EQ_([1-9]\d{0,17})")

@@ -9,8 +9,7 @@ from build_farm.manifest.fields import Fields, Mapping, Node, items_of
 from build_farm.manifest.input_files import find_files
 from build_farm.manifest.keys import ROW, SCALAR, TEXT, Key, Section, Type, integer, list_of, mapping_of, section_schema
 from build_farm.model.errors import Position, Problem
-from build_farm.model.manifest import Setting
-from build_farm.model.tables import TableRow
+from build_farm.model.manifest import Setting, TableRow
 from build_farm.model.targets import is_architecture, target_name
 from build_farm.model.values import Value
 

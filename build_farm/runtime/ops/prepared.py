@@ -8,12 +8,11 @@ from operator import itemgetter
 from typing import Any
 
 from build_farm.model.arguments import ALIGNMENT, SMALL_BYTES
-from build_farm.model.calls import TORCH_DTYPES
 from build_farm.model.errors import ArgumentError
 from build_farm.model.ops import Choices, Contract, Op, element_on, elements_spanned
 from build_farm.model.release import Shard
 from build_farm.model.targets import backend_of
-from build_farm.model.values import element_bytes
+from build_farm.model.values import TORCH_DTYPES, element_bytes
 from build_farm.runtime.catalog import Catalog
 from build_farm.runtime.facts import address_of
 from build_farm.runtime.ops.dispatch import dispatch

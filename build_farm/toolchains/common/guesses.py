@@ -1,4 +1,4 @@
-"""What `init` finds in a module, and what it makes of that."""
+"""The kernels and host functions that `init` finds in a module, with guessed arguments."""
 
 from collections.abc import Iterator
 
@@ -24,7 +24,7 @@ class Guess(Struct, frozen=True):
     tuned: Config
 
     def alternatives(self) -> Iterator["Guess"]:
-        """Guesses that mend this one's usual faults: tiles too large or too small, and other elements."""
+        """Yield guesses that fix the usual mistakes: tiles too large or too small, and wrong element types."""
         for size, floats, integers in ((16, "*fp32", "*i64"), (128, "*bf16", "*i32"), (FIRST_SIZE, "*i8", "*i32")):
             types = {"*fp32:16": f"{floats}:16", "*i32:16": f"{integers}:16"}
             signature = {n: t if "scale" in n.lower() else types.get(t, t) for n, t in self.signature.items()}

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def when_imported(name: str, action: Callable[[], None]) -> None:
-    """If `action` raises, so does the import."""
+    """Run `action` once the module is imported. If it raises, so does the import."""
     if name in sys.modules:
         action()
     else:

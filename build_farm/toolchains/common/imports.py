@@ -8,7 +8,7 @@ import pkgutil
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
@@ -58,28 +58,17 @@ def import_module(place: str) -> ModuleType:
 
 def import_object(name: str) -> Any:
     place, _, attributes = name.rpartition(":")
-    found: Any = import_module(place)
+    value: Any = import_module(place)
     for attribute in attributes.split("."):
-        if not hasattr(found, attribute):
-            remedy = did_you_mean(attribute, (name for name in dir(found) if not name.startswith("__")))
+        if not hasattr(value, attribute):
+            remedy = did_you_mean(attribute, (name for name in dir(value) if not name.startswith("__")))
             raise NotImportableError(f"`{place}` has no `{attributes}`", remedy, "not-found")
-        found = getattr(found, attribute)
-    return found
-
-
-def remake(place: str, form: dict[Any, Any], decode: Callable[[Any], Any]) -> Any:
-    """The object at `place`, or the `member` of that enum, or an instance of that class with these `fields`."""
-    found = import_object(place)
-    try:
-        if "member" in form:
-            return found[form["member"]]
-        return found(**{name: decode(item) for name, item in form["fields"].items()}) if "fields" in form else found
-    except Exception as error:
-        raise NotImportableError(f"`{place}` cannot be made: {error!r}", "check its fields") from None
+        value = getattr(value, attribute)
+    return value
 
 
 def module_name(name: str) -> str:
-    """The name under which another process imports a module. Only the main one has two."""
+    """Return the name under which another process imports a module. Only the main one has two."""
     if name not in ("__main__", "__mp_main__"):
         return name
     module = sys.modules.get(name)

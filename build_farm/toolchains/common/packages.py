@@ -31,10 +31,10 @@ def toolchain_of(package: str, *, ignored: str = "") -> Toolchain:
 
 
 def files_digest(files: Iterable[Path]) -> str:
-    return fingerprint(list(map(_file_hash, files)))
+    return fingerprint(list(map(file_hash, files)))
 
 
-def _file_hash(path: Path) -> str:
+def file_hash(path: str | Path) -> str:
     # In one call, because every step would wait for the interpreter lock.
     with open(path, "rb") as file:
         if not os.fstat(file.fileno()).st_size:

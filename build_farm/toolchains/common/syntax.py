@@ -37,25 +37,25 @@ def syntax_of_source(source: str) -> Syntax:
 
 
 def syntax_of_function(function: FunctionType) -> Syntax | None:
-    """None for a function that has no source, such as one that `exec` made."""
+    """Parse a function. None if it has no source, as when `exec` made it."""
     code = function.__code__
     source = "".join(linecache.getlines(code.co_filename, function.__globals__))
-    nodes = [node for node in _functions(source).get(code.co_firstlineno, ()) if _holds(node, code)]
+    nodes = [node for node in _functions(source).get(code.co_firstlineno, ()) if _is_source_of(node, code)]
     return _syntax(nodes[-1]) if nodes else None
 
 
 @cache
 def _functions(source: str) -> dict[int, list[Function]]:
-    """A file's functions by first line, outer before inner."""
-    found: dict[int, list[Function]] = {}
+    """Return a file's functions by first line, outer before inner."""
+    by_line: dict[int, list[Function]] = {}
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, Function):
             first = min(part.lineno for part in [node, *getattr(node, "decorator_list", ())])
-            found.setdefault(first, []).append(node)
-    return found
+            by_line.setdefault(first, []).append(node)
+    return by_line
 
 
-def _holds(node: Function, code: CodeType) -> bool:
+def _is_source_of(node: Function, code: CodeType) -> bool:
     if isinstance(node, ast.FunctionDef):
         return node.name == code.co_name
     # Several lambdas may share a line: ours is the one whose body has the code's instructions.
@@ -93,7 +93,7 @@ def _encode(node: Any) -> Any:
 
 
 def _encode_pieces(node: ast.JoinedStr) -> list[Any]:
-    """Python versions cut the text of an f-string into pieces in different places."""
+    """Encode an f-string with its text joined, since Python versions split it in different places."""
     pieces: list[Any] = [""]
     for piece in node.values:
         if isinstance(piece, ast.Constant):

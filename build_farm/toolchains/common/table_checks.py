@@ -1,19 +1,18 @@
-"""What can be said of a tuned table's rows only once the kernel is known."""
+"""Checks a tuned table's rows against their kernel, and records which rows lead to each variant."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import msgspec
 
 from build_farm.model.errors import Position, Problem, did_you_mean, listing
-from build_farm.model.manifest import KernelEntry, Row
-from build_farm.model.tables import TableRow, row_names, row_shapes
+from build_farm.model.manifest import KernelEntry, Row, TableRow, row_names, row_shapes
 from build_farm.model.values import show_value
 from build_farm.model.variants import Kernel
 from build_farm.toolchains.base import Bound
 
 
 class TableChecks:
-    """Follows a binder through one entry's rows on one target."""
+    """Tracks the rows of one entry on one target while it is expanded."""
 
     def __init__(self, entry: KernelEntry, kernel: Kernel, target: str) -> None:
         self._kernel = kernel
@@ -30,30 +29,31 @@ class TableChecks:
                     self._options.setdefault(table.file, {}).setdefault(name, example)
 
     def unknown_keys(self, known: Collection[str]) -> Iterator[Problem]:
-        """One problem for each file and key, however many rows have it."""
+        """Yield one problem for each file and key, however many rows have it."""
         unknown: dict[tuple[str, str], list[tuple[Position, str]]] = {}
         for row, table in self._rows:
             for name in (name for name in row.settings if name not in known):
                 unknown.setdefault((table.file, name), []).append((row.settings[name].at, table.label))
         for (_, name), places in unknown.items():
             rows = listing((label for _, label in places), 3)
-            cause = f"unknown key `{name}` in {rows}: it is no parameter of {self._kernel.name}, and no compiler option"
+            cause = f"unknown key `{name}` in {rows}: not a parameter of {self._kernel.name} or a compiler option"
             guess = did_you_mean(name, known, " ").strip()
             remedy = "list it under `ignore` if only the host reads it, or map it to a parameter with `rename`"
-            yield Problem(places[0][0], cause, f"{guess} Else {remedy}" if guess else remedy)
+            remedy = f"{guess} If not, {remedy}" if guess else remedy
+            yield Problem.of("unknown-key", places[0][0], cause, remedy, name=name)
 
     def enter(self, row: Row, given: Collection[str]) -> None:
-        """The binder turns to `row`, with these names set by it and by the rest of the entry."""
+        """Make `row` the current row. `given` has the names that it and the rest of the entry set."""
         self._current = row
         if row.table:
             for name, example in self._options.get(row.table.file, {}).items():
                 if name not in given:
-                    default = show_value(self._kernel.options[name])
+                    remedy = f"set it in this row too; its default is {show_value(self._kernel.options[name])}"
                     cause = f"{row.table.label} lacks the compiler option `{name}`, which {example}"
-                    self.warnings.add(Problem(row.at, cause, f"set it in this row too; its default is {default}"))
+                    self.warnings.add(Problem.of("missing-key", row.at, cause, remedy, name=name))
 
     def located(self, problem: Problem) -> Problem:
-        """The problem with its bucket, if it lies in the current row."""
+        """Prefix a problem with its bucket, if it is in the current row."""
         row = self._current
         if row and row.table and row.table.bucket and problem.at.file == row.at.file:
             return msgspec.structs.replace(problem, cause=f"{row.table.bucket}: {problem.cause}")
@@ -65,7 +65,7 @@ class TableChecks:
         return None
 
     def gives(self, key: str) -> None:
-        """The current row leads to the variant with this key."""
+        """Record that the current row leads to the variant with this key."""
         if self._current and self._current.table:
             self._sources.setdefault(key, []).append(self._current.table)
 

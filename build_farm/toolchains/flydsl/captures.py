@@ -1,6 +1,6 @@
-"""What a function can read now, so that a trace need not run FlyDSL's front end again for a call like the last.
+"""Snapshots all that a function can read, so that a trace can skip FlyDSL's front end for a repeated call.
 
-It only saves time within one process. It is no identity: it holds addresses.
+A snapshot holds addresses, so it is valid only within one process.
 """
 
 import sys
@@ -11,11 +11,12 @@ from typing import Any
 
 from flydsl.compiler.kernel_function import KernelFunction
 
+from build_farm._patch import private
 from build_farm.toolchains.flydsl.compat import jit_function
 
 _LIBRARIES = frozenset({"flydsl", "torch", "numpy", "triton", "pandas", "builtins", "logging", "typing", "enum", "abc"})
 _SCALARS = frozenset({bool, int, float, str, bytes, type(None)})
-# An address stands for an object only while that lives.
+# Keeps objects alive, so that their addresses are not reused.
 _alive: dict[int, object] = {}
 
 
@@ -23,7 +24,7 @@ def state_of(value: object) -> Hashable:
     return _state(value, {}, frozenset())
 
 
-def _state(value: Any, met: dict[int, tuple[int, object]], names: frozenset[str]) -> Hashable:
+def _state(value: Any, visited: dict[int, tuple[int, object]], names: frozenset[str]) -> Hashable:
     kind = type(value)
     if kind in _SCALARS:
         return repr(value)
@@ -31,16 +32,16 @@ def _state(value: Any, met: dict[int, tuple[int, object]], names: frozenset[str]
         return repr(value)
     if kind is ModuleType and not _is_library(value.__name__, getattr(value, "__file__", None)):
         members = vars(value)
-        # Which members count depends on who reads the module, so it is met anew by each function.
-        return tuple(_state(members[name], met, names - {name}) for name in sorted(names & members.keys()))
-    if id(value) in met:
-        return met[id(value)][0]
-    met[id(value)] = len(met), value
+        # Which members count depends on who reads the module, so each function visits it again.
+        return tuple(_state(members[name], visited, names - {name}) for name in sorted(names & members.keys()))
+    if id(value) in visited:
+        return visited[id(value)][0]
+    visited[id(value)] = len(visited), value
     parts = _parts(value)
     if parts is None:
         return "at", id(_alive.setdefault(id(value), value))
     code = value.__code__ if kind is FunctionType else None
-    state: tuple[Any, ...] = kind, code, tuple(_state(part, met, _names(code) if code else names) for part in parts)
+    state: tuple[Any, ...] = kind, code, tuple(_state(part, visited, _names(code) if code else names) for part in parts)
     return state
 
 
@@ -48,7 +49,7 @@ def _parts(value: Any) -> list[Any] | None:
     if isinstance(value, jit_function.JitFunction):
         return [value.func, value.compile_hints]
     if isinstance(value, KernelFunction):
-        return [value._func, value._name, value._known_block_size]
+        return [private(value, name) for name in ("_func", "_name", "_known_block_size")]
     if isinstance(value, tuple | list | set | frozenset | dict):
         return [*value, *value.values()] if isinstance(value, dict) else list(value)
     if isinstance(value, partial):
@@ -64,14 +65,8 @@ def _parts(value: Any) -> list[Any] | None:
         wrapped = getattr(value, "__dict__", {}).get("__wrapped__") if module == "functools" else None
         return None if wrapped is None else [wrapped]
     if isinstance(value, FunctionType):
-        scope = value.__globals__
-        cells = [_content(cell) for cell in value.__closure__ or ()]
-        return [
-            value.__defaults__,
-            value.__kwdefaults__,
-            *cells,
-            *map(scope.get, sorted(_names(value.__code__) & scope.keys())),
-        ]
+        read = map(value.__globals__.get, sorted(_names(value.__code__) & value.__globals__.keys()))
+        return [value.__defaults__, value.__kwdefaults__, *map(_content, value.__closure__ or ()), *read]
     if isinstance(value, type):
         return [*value.__bases__, *(getattr(member, "__func__", member) for member in vars(value).values())]
     return [type(value), *vars(value), *vars(value).values()] if hasattr(value, "__dict__") else None

@@ -9,7 +9,7 @@ import traceback
 from functools import partial
 from typing import TYPE_CHECKING
 
-from build_farm._patch import private
+from build_farm._patch import UnsupportedVersionError, private
 from build_farm.model.manifest import Entry, KernelEntry
 from build_farm.model.variants import Failed
 from build_farm.toolchains.base import SOURCE_CHANGED, Binding, Compiled, Compiler, Ir, Job, KeepIr
@@ -31,7 +31,7 @@ class FlyDslCompiler(Compiler):
         from build_farm.toolchains.flydsl import compat, trace
 
         if not compat.SUPPORTED:
-            raise ImportError(compat.UNSUPPORTED)
+            raise UnsupportedVersionError("flydsl")
         self._interceptor = trace.Interceptor(self.tracer)
 
     def owns(self, entry: Entry) -> bool:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+from build_farm._patch import patch
 from build_farm.toolchains.flydsl.compat import jit_function
 
-_INSIDE = ".<locals>."
 _made: ContextVar[list[Any] | None] = ContextVar("made", default=None)
 
 
@@ -23,20 +23,20 @@ class FactoryCall:
 
 
 def watch() -> None:
-    initialize = jit_function.JitFunction.__init__
+    """Record on each new @jit function the call of the factory that makes it."""
 
-    def noting(jit: Any, function: Any, *args: Any, **kwargs: Any) -> None:
+    def initialize(jit: Any, function: Any, *args: Any, **kwargs: Any) -> None:
         name = function.__qualname__
-        initialize(jit, function, *args, **kwargs)
-        jit._build_farm_making = _making(name, function.__globals__, sys._getframe(1))
+        original(jit, function, *args, **kwargs)
+        jit._build_farm_factory_call = _enclosing_call(name, function.__globals__, sys._getframe(1))
         if (made := _made.get()) is not None:
             made.append(jit)
 
-    jit_function.JitFunction.__init__ = noting
+    original = patch(jit_function.JitFunction, "__init__", initialize)
 
 
 def factory_call_of(jit: Any) -> FactoryCall | None:
-    factory_call: FactoryCall | None = getattr(jit, "_build_farm_making", None)
+    factory_call: FactoryCall | None = getattr(jit, "_build_farm_factory_call", None)
     return factory_call
 
 
@@ -45,8 +45,8 @@ def defaults_of(factory: Any) -> dict[str, Any]:
     return {p.name: p.default for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
 
 
-def _making(name: str, scope: dict[str, Any], frame: FrameType | None) -> FactoryCall | None:
-    outer, inside, _ = name.partition(_INSIDE)
+def _enclosing_call(name: str, scope: dict[str, Any], frame: FrameType | None) -> FactoryCall | None:
+    outer, inside, _ = name.partition(".<locals>.")
     if not inside or not callable(factory := scope.get(outer)):
         return None
     while frame and not (frame.f_globals is scope and frame.f_code.co_qualname == outer):
@@ -58,21 +58,16 @@ def _making(name: str, scope: dict[str, Any], frame: FrameType | None) -> Factor
 
 
 def make(factory: Any, arguments: Mapping[str, Any], name: str) -> Any | None:
-    """The @jit function of this name that the factory makes, whether it returns it or wraps it."""
+    """Call a factory, and return the @jit function of this name that it returns or wraps."""
     made: list[Any] = []
     token = _made.set(made)
     try:
-        result = factory(**arguments)
-        if not _among(_held_by(result) + made, name) and hasattr(factory, "__wrapped__"):
-            result = inspect.unwrap(factory)(**arguments)  # A cache has answered.
+        # A caching decorator may answer without running the factory.
+        for function in dict.fromkeys((factory, inspect.unwrap(factory))):
+            result = function(**arguments)
+            for jit in (*(result if isinstance(result, tuple | list) else [result]), *made):
+                if isinstance(jit, jit_function.JitFunction) and jit.func.__name__ == name:
+                    return jit
+        return None
     finally:
         _made.reset(token)
-    return _among(_held_by(result) + made, name)
-
-
-def _held_by(result: Any) -> list[Any]:
-    return list(result) if isinstance(result, tuple | list) else [result]
-
-
-def _among(found: list[Any], name: str) -> Any | None:
-    return next((j for j in found if isinstance(j, jit_function.JitFunction) and j.func.__name__ == name), None)

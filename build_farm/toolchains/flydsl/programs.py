@@ -1,4 +1,4 @@
-"""The point between FlyDSL's front end and its compiler, at which we take over.
+"""Intercepts the IR that FlyDSL's front end passes to its compiler.
 
 A kernel is arbitrary Python, so no walk of its source could tell all that it depends on. Its IR can.
 """
@@ -8,18 +8,19 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from flydsl.compiler import get_backend
 from flydsl.compiler.kernel_function import CompilationContext
 from flydsl.utils import env
 
+from build_farm._patch import patch, private
 from build_farm.model.encoding import digest_of, fingerprint
 from build_farm.toolchains.flydsl import compat, factories
 from build_farm.toolchains.flydsl.constants import encode
-from build_farm.toolchains.flydsl.launches import Request
+from build_farm.toolchains.flydsl.launches import LaunchRequest
 
-_compile = compat.jit_function.MlirCompiler.compile
+_compile = private(compat.jit_function, "MlirCompiler.compile")
 
 
 @dataclass(frozen=True)
@@ -46,19 +47,19 @@ class Program:
             return _compile(compat.as_source(self.located), **self.keywords)
 
 
-# Returns what stands for the compiled module.
-Taker = Callable[[Program], Any]
-TAKER: ContextVar[Taker | None] = ContextVar("taker", default=None)
+# Takes the place of FlyDSL's compiler.
+Handler = Callable[[Program], Any]
+HANDLER: ContextVar[Handler | None] = ContextVar("handler", default=None)
+TAKER = HANDLER
 _libraries: ContextVar[tuple[str, ...]] = ContextVar("libraries", default=())
 
 
 class _StopError(BaseException):
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    """Carries a program out of the call that made it."""
 
 
-def install(otherwise: Taker) -> None:
-    """`otherwise` takes a program that comes from no call of a @jit function."""
+def install(default: Handler) -> None:
+    """Replace FlyDSL's compiler. `default` handles a program that does not come from a call of a @jit function."""
     compiler, jit = compat.jit_function.MlirCompiler, compat.jit_function.JitFunction
 
     def compile_(source: Any, **keywords: Any) -> Any:
@@ -66,34 +67,34 @@ def install(otherwise: Taker) -> None:
         text, located = (operation.get_asm(enable_debug_info=positions) for positions in (False, True))
         libraries = tuple(keywords.get("link_libs") or _libraries.get())
         program = Program(text, located, get_backend().target.arch, hints, libraries, keywords)
-        return (TAKER.get() or otherwise)(program)
+        return (HANDLER.get() or default)(program)
 
-    compiler.compile = staticmethod(compile_)
+    patch(compiler, "compile", staticmethod(compile_))
     if prepare := getattr(compiler, "prepare", None):
 
-        def noting_libraries(module: Any, **keywords: Any) -> Any:
+        def record_libraries(module: Any, **keywords: Any) -> Any:
             _libraries.set(tuple(keywords.get("link_libs") or ()))
             return prepare(module, **keywords)
 
-        compiler.prepare = staticmethod(noting_libraries)
+        compiler.prepare = staticmethod(record_libraries)
     # FlyDSL's disk cache holds pickles, keeps a binary that came with an error, and would hide a launch from us.
-    jit._ensure_cache_manager = lambda self, owner=None: setattr(self, "cache_manager", None)
-    type(env.runtime).run_only = False
+    patch(jit, "_ensure_cache_manager", lambda self, owner=None: setattr(self, "cache_manager", None))
+    patch(type(env.runtime), "run_only", False)
     factories.watch()
 
 
-def front_end(request: Request) -> Program:
-    """Raises whatever the kernel's own code does."""
+def front_end(request: LaunchRequest) -> Program:
+    """Run FlyDSL's front end alone. Raises whatever the kernel's code raises."""
 
     def stop(program: Program) -> NoReturn:
         raise _StopError(program)
 
-    token = TAKER.set(stop)
+    token = HANDLER.set(stop)
     try:
         with CompilationContext.compile_hints(request.hints):
-            compat.call_afresh(request.jit, (*request.owner, *request.call.args), request.call.kwargs)
+            compat.call_uncached(request.jit, (*request.owner, *request.call.args), request.call.kwargs)
     except _StopError as stopped:
-        return stopped.program
+        return cast(Program, stopped.args[0])
     finally:
-        TAKER.reset(token)
-    raise RuntimeError(f"FlyDSL {compat.VERSION} made no IR of {request.jit.func.__name__}")
+        HANDLER.reset(token)
+    raise RuntimeError(f"FlyDSL {compat.VERSION} produced no IR for {request.jit.func.__name__}")

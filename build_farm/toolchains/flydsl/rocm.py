@@ -1,4 +1,4 @@
-"""What FlyDSL looks for in a ROCm, made from parts of Triton, and the variables that name a target to it."""
+"""Assembles the parts of ROCm that FlyDSL needs from Triton's, and sets the variables that choose its target."""
 
 import os
 import shlex

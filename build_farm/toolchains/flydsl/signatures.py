@@ -1,4 +1,4 @@
-"""The run-time arguments of a @jit function as a manifest spells them, and stand-ins made from that spelling."""
+"""Converts a @jit function's run-time arguments to a manifest's types, and those types to placeholder arguments."""
 
 import re
 from typing import Any
@@ -10,9 +10,9 @@ from flydsl.compiler.jit_argument import JitArgumentRegistry, MemRefJitArg, Poin
 from flydsl.compiler.protocol import JitArgument
 from flydsl.expr import numeric
 
+from build_farm._patch import private
 from build_farm.model.arguments import BadTypeError, parse_type
-from build_farm.model.calls import TORCH_DTYPES
-from build_farm.model.values import element_of
+from build_farm.model.values import TORCH_DTYPES, element_of
 
 _SCALARS = {"u1": "Boolean", "bf16": "BFloat16", "fp8e4nv": "Float8E4M3FN", "fp8e5": "Float8E5M2"}
 _SCALARS |= {f"fp{bits}": f"Float{bits}" for bits in (16, 32, 64)}
@@ -20,11 +20,11 @@ _SCALARS |= {f"{sign[0].lower()}{bits}": f"{sign}{bits}" for sign in ("Int", "Ui
 _ELEMENTS = {name: element for element, name in _SCALARS.items()}
 _EXTENTS = r"(?:\?|\?/\d+|\d+)(?:, *(?:\?|\?/\d+|\d+))*"
 _TENSOR = re.compile(rf"tensor<(\w+)\[({_EXTENTS})\](?::stride\(({_EXTENTS})\))?(?::align\((\d+)\))?(:stride32)?>")
-_FORMS = "write, say, `tensor<bf16[?, ?]>`, `*fp32`, `i32` or `stream`"
+_FORMS = "write a type such as `tensor<bf16[?, ?]>`, `*fp32`, `i32` or `stream`"
 
 
 def resolved(value: Any, annotation: Any) -> Any:
-    """The value as FlyDSL wraps it."""
+    """Wrap a value as FlyDSL does."""
     if isinstance(value, JitArgument):
         return value
     if isinstance(annotation, type) and issubclass(annotation, JitArgument):
@@ -36,15 +36,15 @@ def resolved(value: Any, annotation: Any) -> Any:
 
 
 def from_manifest(value: Any, annotation: Any) -> Any:
-    """With no host code to wrap them, a tensor stands for a pointer to it, and a type for a value of it."""
+    """Convert an argument of a `call` entry: a tensor to a pointer where one is expected, and a type to a value."""
     if isinstance(value, torch.Tensor) and annotation is fx.Pointer:
         value = f"*{element_of(value.dtype) or value.dtype}"
-    return stand_in(value) if isinstance(value, str) else value
+    return placeholder(value) if isinstance(value, str) else value
 
 
-def spelled(argument: Any) -> str:
+def describe(argument: Any) -> str:
     if isinstance(argument, MemRefJitArg):
-        return _spelled_tensor(argument)
+        return _describe_tensor(argument)
     if isinstance(argument, PointerJitArg):
         kind, alignment = argument.element_type, argument.alignment
         name = getattr(kind, "__name__", str(kind))
@@ -52,11 +52,11 @@ def spelled(argument: Any) -> str:
         if name in _ELEMENTS and (natural or alignment == 16):
             return f"*{_ELEMENTS[name]}{'' if natural else ':16'}"
         return f"pointer<{name}:align({alignment})>"
-    return spelled_type(type(argument)) or f"object<{type(argument).__qualname__}>"
+    return describe_type(type(argument)) or f"object<{type(argument).__qualname__}>"
 
 
-def spelled_type(kind: Any) -> str | None:
-    """For an annotation that says all there is to say."""
+def describe_type(kind: Any) -> str | None:
+    """Return the type for an annotation that determines it, and otherwise None."""
     if kind is fx.Stream:
         return "stream"
     if isinstance(kind, type) and issubclass(kind, numeric.Numeric):
@@ -65,11 +65,11 @@ def spelled_type(kind: Any) -> str | None:
     return None
 
 
-def _spelled_tensor(tensor: Any) -> str:
+def _describe_tensor(tensor: Any) -> str:
     def extents(values: tuple[int, ...]) -> str:
         return ", ".join(str(n) if n >= 0 else "?" if n == -1 else f"?/{-n}" for n in values)
 
-    alignment, narrow, shape, strides = tensor.__cache_signature__()[2:]
+    alignment, narrow, shape, strides = private(tensor, "__cache_signature__")()[2:]
     dtype = getattr(getattr(tensor, "dltensor", tensor), "dtype", "opaque")
     text = f"{element_of(dtype) or str(dtype).rpartition('.')[2]}[{extents(shape)}]"
     text += "" if list(strides) == _row_major(shape) else f":stride({extents(strides)})"
@@ -84,18 +84,18 @@ def _row_major(shape: Any) -> list[int]:
     return strides
 
 
-def stand_in(text: str) -> Any:
-    """An argument that compiles as `text` says, with no memory behind it. Raises BadTypeError."""
+def placeholder(text: str) -> Any:
+    """Make an argument that compiles as `text` says, with no memory behind it. Raises BadTypeError."""
     if text == "stream":
         return fx.Stream(None)
-    if found := _TENSOR.fullmatch(text):
-        return _tensor(text, *found.groups())
-    if found := re.fullmatch(r"pointer<(\w+):align\((\d+)\)>", text):
-        return flyc.from_c_void_p(_numeric(text, found[1]), 0, assumed_align=int(found[2]))
-    if found := re.fullmatch(r"scalar<(\w+)>", text):
-        return _numeric(text, found[1])(0)
+    if match := _TENSOR.fullmatch(text):
+        return _tensor(text, *match.groups())
+    if match := re.fullmatch(r"pointer<(\w+):align\((\d+)\)>", text):
+        return flyc.from_c_void_p(_numeric(text, match[1]), 0, assumed_align=int(match[2]))
+    if match := re.fullmatch(r"scalar<(\w+)>", text):
+        return _numeric(text, match[1])(0)
     if re.search(r"[<\[]", text):
-        raise BadTypeError(text, "is no type of a FlyDSL argument that a build can make", _FORMS)
+        raise BadTypeError(text, "is not a supported type for a FlyDSL argument", _FORMS)
     type_ = parse_type(text)
     kind = _numeric(text, _SCALARS.get(type_.element, ""))
     if type_.kind == "pointer":
@@ -104,7 +104,7 @@ def stand_in(text: str) -> Any:
 
 
 def _numeric(text: str, name: str) -> Any:
-    if not spelled_type(kind := getattr(numeric, name, None)):
+    if not describe_type(kind := getattr(numeric, name, None)):
         raise BadTypeError(text, "has an element type that FlyDSL lacks", _FORMS)
     return kind
 
@@ -116,7 +116,7 @@ def _tensor(text: str, element: str, shape: str, strides: str | None, alignment:
     dtype, sizes = getattr(torch, TORCH_DTYPES.get(element, element), None), extents(shape)
     steps = extents(strides) if strides else _row_major(sizes)
     if not isinstance(dtype, torch.dtype) or len(steps) != len(sizes):
-        raise BadTypeError(text, "is no tensor", "give a dtype, and a stride for each dimension")
+        raise BadTypeError(text, "is not a valid tensor", "give a dtype, and a stride for each dimension")
     empty = torch.empty_strided(list(map(abs, sizes)), list(map(abs, steps)), dtype=dtype, device="meta")
     tensor = flyc.from_torch_tensor(empty, assumed_align=int(alignment or 0) or None, use_32bit_stride=bool(narrow))
     try:
@@ -124,5 +124,5 @@ def _tensor(text: str, element: str, shape: str, strides: str | None, alignment:
             for at in (at for at, value in enumerate(values) if value < 0):
                 mark(at, -values[at])
     except ValueError as error:
-        raise BadTypeError(text, f"is no tensor: {error}", _FORMS) from None
+        raise BadTypeError(text, f"is not a valid tensor: {error}", _FORMS) from None
     return tensor

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import traceback
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -12,15 +11,15 @@ from flydsl.compiler.jit_argument import DLTensorJitArg, TorchTensorJitArg
 from flydsl.compiler.protocol import cache_signature
 from flydsl.utils import env
 
-from build_farm._patch import patch
+from build_farm._patch import UnsupportedVersionError, patch, private
 from build_farm.model.arguments import BadTypeError
 from build_farm.model.values import value_key
-from build_farm.model.variants import Failed, Specialization
+from build_farm.model.variants import Failed
 from build_farm.toolchains.base import Job
-from build_farm.toolchains.flydsl import compat, factories, programs
+from build_farm.toolchains.flydsl import compat, programs
 from build_farm.toolchains.flydsl.captures import state_of
-from build_farm.toolchains.flydsl.launches import BadSettingError, Request, request_from, request_of
-from build_farm.trace.branches import CHOICES, TraceError, is_users, shown_place
+from build_farm.toolchains.flydsl.launches import BadSettingError, LaunchRequest, request_from, request_of
+from build_farm.trace.branches import BRANCHES, TraceError, raised_at
 from build_farm.trace.tracer import FoundError, Launched, Tracer
 from build_farm.trace.virtual_gpu import on_gpu
 
@@ -29,25 +28,24 @@ from build_farm.trace.virtual_gpu import on_gpu
 class TracedLaunch(Launched):
     program: programs.Program | Failed
 
+    @property
+    def can_fall_back(self) -> bool:
+        """False if the front end rejects it: a served program would fail there too, before it asks for a variant."""
+        return not isinstance(self.program, Failed)
 
-def run_front_end(request: Request) -> TracedLaunch:
-    """A kernel that the front end rejects is a variant that fails, like any other."""
+
+def run_front_end(request: LaunchRequest) -> TracedLaunch:
+    """Run the front end. A call that it rejects becomes a failed variant."""
     try:
         program = programs.front_end(request)
-    except (TraceError, MemoryError):
+    except (TraceError, MemoryError, UnsupportedVersionError):
         raise
     except Exception as error:
-        frames = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__) if is_users(f)]
         cause = f"{type(error).__name__}: {error}".strip().partition("\n")[0][:400]
-        message = f"{cause}\nat {shown_place(*frames[-1])}" if frames else cause
+        message = f"{cause}\nat {place}" if (place := raised_at(error)) else cause
         failure = Failed("source", message, cause, skippable=True, cacheable=not isinstance(error, OSError))
         return TracedLaunch(request.kernel, request.specialization(""), failure)
     return TracedLaunch(request.kernel, request.specialization(program.digest), program)
-
-
-def can_fall_back(specialization: Specialization) -> bool:
-    """A program runs the front end too. What that rejects never gets as far as asking for a variant."""
-    return bool(specialization.program)
 
 
 class Interceptor:
@@ -55,16 +53,15 @@ class Interceptor:
         self.seen: dict[tuple[str, str], TracedLaunch] = {}
         self._tracer = tracer
         self._by_state: dict[Hashable, TracedLaunch] = {}
-        programs.install(lambda program: CHOICES.refuse("calls FlyDSL's compiler itself", "call a @flyc.jit function"))
+        programs.install(lambda program: BRANCHES.refuse("calls FlyDSL's compiler itself", "call a @flyc.jit function"))
         compat.wrap_calls(self._call)
         patch(compat.jit_function, "_compile_impl", self._compile)
         tuner = compat.autotune.Autotuner
-        tuner.__call__ = lambda own, /, *args, **kwargs: self._tune(own, args, kwargs)
-        tuner.resolve_config = lambda own, /, *args, **kwargs: CHOICES.choose(id(own), _configs(own, args, kwargs))
-        initialize = DLTensorJitArg.__init__
-        DLTensorJitArg.__init__ = lambda own, tensor, *args, **kwargs: initialize(
-            own, _exportable(tensor), *args, **kwargs
-        )
+        patch(tuner, "__call__", lambda it, /, *args, **kwargs: self._tune(it, args, kwargs))
+        # FlyDSL 0.3 lacks this method.
+        tuner.resolve_config = lambda it, /, *args, **kwargs: BRANCHES.choose(id(it), _configs(it, args, kwargs))
+        init = private(DLTensorJitArg, "__init__")
+        patch(DLTensorJitArg, "__init__", lambda it, tensor, *args, **kw: init(it, _exportable(tensor), *args, **kw))
 
     def launch_for(self, job: Job) -> TracedLaunch | None:
         """Run the front end on a job's variant. None if its source no longer gives that variant."""
@@ -78,89 +75,84 @@ class Interceptor:
 
     def _call(self, jit: Any, args: tuple[Any, ...], kwargs: dict[str, Any], _: Callable[[], Any]) -> None:
         if self._tracer.target.backend != "hip":
-            CHOICES.refuse("launches a FlyDSL kernel, and FlyDSL builds only for AMD", "give the entry other `targets`")
+            BRANCHES.refuse(
+                "launches a FlyDSL kernel, and FlyDSL builds only for AMD", "give the entry other `targets`"
+            )
         request = request_of(jit, args, kwargs)
         if jit is getattr(self._tracer.function, "fn", self._tracer.function):
             try:
-                request.take_manifest_arguments()
+                request.convert_manifest_arguments()
             except BadTypeError as error:
                 raise TraceError(str(error), error.remedy) from None
         state = self._state(request)
         if state not in self._by_state:
-            seen = self._keep(run_front_end(request))
-            others = (
-                self._keep(run_front_end(other))
-                for other in self._fallbacks(request)
-                if can_fall_back(seen.specialization)
-            )
-            seen.fallbacks = tuple(other.specialization for other in others if other.kernel == seen.kernel)
-            self._by_state[state] = seen
+            launch = self._keep(run_front_end(request))
+            others = [self._keep(run_front_end(other)) for other in self._fallbacks(request) if launch.can_fall_back]
+            launch.fallbacks = tuple(other.specialization for other in others if other.kernel == launch.kernel)
+            self._by_state[state] = launch
         self._note(self._by_state[state])
 
-    def _note(self, seen: TracedLaunch) -> None:
+    def _note(self, launch: TracedLaunch) -> None:
         if self._tracer.until in self.seen:
             raise FoundError
-        self._tracer.note(seen)
+        self._tracer.note(launch)
 
-    def _keep(self, seen: TracedLaunch) -> TracedLaunch:
-        return self.seen.setdefault(seen.key, seen)
+    def _keep(self, launch: TracedLaunch) -> TracedLaunch:
+        return self.seen.setdefault(launch.key, launch)
 
-    def _state(self, request: Request) -> Hashable:
-        """Equal for two calls only if the front end would do the same in both."""
+    def _state(self, request: LaunchRequest) -> Hashable:
+        """Return a key that is equal for two calls only if the front end would do the same in both."""
         constants, signatures = [], []
         for name, (constant, value) in zip(request.call.arguments, request.resolved(), strict=True):
             if isinstance(value, TorchTensorJitArg) and not on_gpu(value.torch_tensor):
-                CHOICES.refuse(f"passes `{name}`, a tensor that is not on the GPU", 'make it with device="cuda"')
+                BRANCHES.refuse(f"passes `{name}`, a tensor that is not on the GPU", 'make it with device="cuda"')
             if constant:
                 constants.append(value)
             else:
                 signatures.append(cache_signature(value))
-        factory_call = factories.factory_call_of(request.jit)
-        read = state_of([request.jit, request.owner, request.hints, constants, factory_call and factory_call.arguments])
+        read = state_of([request.jit, request.owner, request.hints, constants, request.factory_call.arguments])
         return read, tuple(signatures), tuple(os.environ.items()), value_key(self._tracer.fallbacks)
 
-    def _fallbacks(self, request: Request) -> list[Request]:
+    def _fallbacks(self, request: LaunchRequest) -> list[LaunchRequest]:
         known = {*request.kernel.options, *(p.name for p in request.kernel.parameters if p.constexpr)}
         rows = [row for row in self._tracer.fallbacks if known.issuperset(row.settings)]
         try:
             return [request.overlaid({name: setting.value for name, setting in row.settings.items()}) for row in rows]
         except BadSettingError as error:
-            CHOICES.refuse(
-                f"launches {request.kernel.name}, for which a fallback cannot be made: {error}", error.remedy
-            )
+            BRANCHES.refuse(f"launches {request.kernel.name}, whose fallback is invalid: {error}", error.remedy)
 
     def _compile(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """`flyc.compile`. Host code keeps what it returns, and each call of that is a launch of the same variant."""
+        """Replace `flyc.compile`. Each call of the result is a launch of the same variant."""
         before = self._tracer.launches
         function(*args, **kwargs)
         if self._tracer.launches == before:
             raise TypeError(f"flyc.compile takes a @flyc.jit function, not a {type(function).__name__}")
-        seen = self._tracer.groups[-1][0]
-        assert isinstance(seen, TracedLaunch)
-        return None if env.compile.compile_only else _Compiled(lambda: self._note(seen))
+        launch = self._tracer.groups[-1][0]
+        assert isinstance(launch, TracedLaunch)
+        return None if env.compile.compile_only else _Compiled(lambda: self._note(launch))
 
     def _tune(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         first = len(self._tracer.groups)
         for config in _configs(tuner, args, kwargs):
-            tuner._run_with_hints(config.compiler_opts(), args, kwargs | config.all_kwargs())
+            private(tuner, "_run_with_hints")(config.compiler_opts(), args, kwargs | config.all_kwargs())
         self._tracer.join(first)
 
 
 def _configs(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """Those that FlyDSL's autotuner may launch. With a `default`, it searches only when told to."""
+    """Return the configs that FlyDSL's autotuner may launch. With a `default`, it searches only when told to."""
     default = [tuner.default(*args, **kwargs)] if tuner.default else []
-    if default and not compat.autotune._tuning_enabled() and not compat.autotune._artifacts_enabled():
+    if default and not any(private(compat.autotune, name)() for name in ("_tuning_enabled", "_artifacts_enabled")):
         return default
     configs = tuner.configs(*args, **kwargs) if callable(tuner.configs) else tuner.configs
-    return [*default, *tuner._prune(configs, args, kwargs)]
+    return [*default, *private(tuner, "_prune")(configs, args, kwargs)]
 
 
 def _exportable(tensor: Any) -> Any:
-    """DLPack has no meta device. FlyDSL reads only the layout, so a host tensor at a made-up address will do."""
+    """Turn a meta tensor, which DLPack rejects, into a host tensor at a made-up address. Only its layout is read."""
     if not isinstance(tensor, torch.Tensor) or not on_gpu(tensor):
         return tensor
     size = tensor.untyped_storage().nbytes()
-    storage = torch._C._construct_storage_from_data_pointer(2**46, torch.device("cpu"), size)
+    storage = private(torch, "_C._construct_storage_from_data_pointer")(2**46, torch.device("cpu"), size)
     return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(storage, 0, tensor.shape, tensor.stride())
 
 
@@ -172,4 +164,4 @@ class _Compiled:
         self._launch()
 
     def max_blocks_per_cu(self) -> int:
-        CHOICES.refuse("reads `max_blocks_per_cu` of a compiled kernel, which a trace lacks", "use a recording")
+        BRANCHES.refuse("reads `max_blocks_per_cu` of a compiled kernel, which a trace lacks", "use a recording")

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from build_farm.elf import EntryPoint, InvalidObjectError, Slot, read_object, target_in
+from build_farm.elf import InvalidObjectError, Slot, read_object, target_in
 from build_farm.model.abi import RawLaunch
 from build_farm.model.encoding import digest_of, fingerprint
 from build_farm.model.errors import Problem, listing
@@ -27,7 +27,7 @@ class PrebuiltCompiler(Compiler):
 
     def expand(self, entry: PrebuiltEntry) -> list[Binding]:
         bindings: list[Binding] = []
-        problems, counts = [], Counter[str]()
+        problems, warnings, counts, at = [], [], Counter[str](), entry.kernel_at
         for file in entry.files:
             try:
                 data = Path(file).read_bytes()
@@ -36,26 +36,18 @@ class PrebuiltCompiler(Compiler):
                     bindings += _bindings(entry, file, data)
             except (OSError, InvalidObjectError) as error:
                 cause = f"{file} cannot be used: {getattr(error, 'strerror', None) or error}"
-                problems.append(
-                    Problem(entry.kernel_at, cause, "replace the file, or leave it out of `objects`", "unreadable")
-                )
+                remedy = "replace the file, or leave it out of `objects`"
+                problems.append(Problem.of("unreadable", at, cause, remedy, file=file))
         listed = [target.name for target in entry.targets]
         if not problems and listed and counts.keys().isdisjoint(listed):
             cause = f"the files are for {listing(sorted(counts))}, and the entry is for {listing(listed)}"
-            problems.append(Problem(entry.kernel_at, cause, "give the entry those `targets`", "empty"))
-        warnings = [
-            Problem(
-                entry.kernel_at,
-                f"{name} is not a target of {entry.name}, so {count:,} of its files are left out",
-                f"add {name} to `targets`",
-                "unused",
-            )
-            for name, count in counts.items()
-            if name not in listed
-        ]
+            problems.append(Problem.of("empty", at, cause, "give the entry those `targets`", entry=entry.name))
+        for name in (name for name in counts if name not in listed):
+            cause = f"{name} is not a target of {entry.name}, so {counts[name]:,} of its files are left out"
+            warnings.append(Problem.of("unused", at, cause, f"add {name} to `targets`", target=name))
         if not bindings:
             cause = f"no file of {entry.name} is for {self.target.name}"
-            warnings.append(Problem(entry.kernel_at, cause, "give the entry its own `targets`", "empty"))
+            warnings.append(Problem.of("empty", at, cause, "give the entry its own `targets`", target=self.target.name))
         return [*bindings, Binding(problems=tuple(problems), warnings=tuple(warnings))]
 
     def front_end(self, job: Job, keep_ir: KeepIr) -> Ir | Failed:
@@ -84,23 +76,16 @@ def _bindings(entry: PrebuiltEntry, file: str, data: bytes) -> Iterator[Binding]
     entry_points = read_object(data).entry_points
     if not entry_points:
         raise InvalidObjectError("it holds no kernel")
-    for symbol, found in entry_points.items():
-        slots = [slot for slot in found.arguments if not _code(slot).endswith("x")]
+    for symbol, entry_point in entry_points.items():
+        slots = [slot for slot in entry_point.arguments if not _code(slot).endswith("x")]
         kernel = Kernel("prebuilt", file, symbol, digest_of(data), _parameters(slots), _OPTIONS)
         named: Config = {"symbol": symbol, "file": file}
-        given = {
-            "block": list(entry.block or found.block),
-            "dynamic_lds_bytes": entry.dynamic_lds_bytes,
-        }
+        given = {"block": list(entry.block or entry_point.block), "dynamic_lds_bytes": entry.dynamic_lds_bytes}
         types = tuple({"P": "pointer", "f": "fp32"}.get(_code(slot), f"bytes<{slot.size}>") for slot in slots)
         specialization = Specialization(types, named | {name: value for name, value in given.items() if value})
         bound = Bound(specialization, Origin(entry.name, named, entry.kind), entry.at)
-        yield Binding(
-            kernel,
-            (bound,),
-            files={kernel.source: os.path.abspath(file)},
-            warnings=tuple(_metadata_warnings(entry, file, found)),
-        )
+        warnings = tuple(_metadata_warnings(entry, file, slots, entry_point.argument_bytes))
+        yield Binding(kernel, (bound,), files={kernel.source: os.path.abspath(file)}, warnings=warnings)
 
 
 def _parameters(slots: list[Slot]) -> tuple[Parameter, ...]:
@@ -118,8 +103,10 @@ def _code(slot: Slot) -> str:
     return "f" if slot.kind in ("f32", "fp32") and slot.size == 4 else f"{slot.size}s"
 
 
-def _metadata_warnings(entry: PrebuiltEntry, file: str, found: EntryPoint) -> Iterator[Problem]:
-    end = max((slot.offset + slot.size for slot in found.arguments if not _code(slot).endswith("x")), default=0)
-    if 0 < found.argument_bytes < end:
-        cause = f"{file} lists arguments up to byte {end:,}, and declares only {found.argument_bytes:,} bytes of them"
-        yield Problem(entry.kernel_at, cause, "fix its metadata; the driver may drop the rest")
+def _metadata_warnings(entry: PrebuiltEntry, file: str, slots: list[Slot], declared: int) -> Iterator[Problem]:
+    end = max((slot.offset + slot.size for slot in slots), default=0)
+    if 0 < declared < end:
+        cause = f"{file} lists arguments up to byte {end:,}, and declares only {declared:,} bytes of them"
+        yield Problem.of(
+            "over-limit", entry.kernel_at, cause, "fix its metadata; the driver may drop the rest", file=file
+        )

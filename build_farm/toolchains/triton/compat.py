@@ -1,22 +1,22 @@
-"""All that differs between Triton 3.6 and 3.9."""
+"""The differences between the supported versions of Triton."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
 import triton
 
+from build_farm._patch import is_supported, release_of
 from build_farm.model.abi import Descriptor
 
-VERSION = tuple(map(int, re.findall(r"\d+", triton.__version__)[:2]))
-SUPPORTED = (3, 6) <= VERSION <= (3, 9)
+VERSION = release_of(triton.__version__)
+SUPPORTED = is_supported(triton)
 
 # PTX numbers three element types differently from cuTensorMapEncodeTiled.
 _HOST_ELEMENT_TYPES = {8: 10, 9: 8, 10: 9}
 
 
 def descriptor(meta: dict[str, Any] | None, backend: str, waves: int) -> Descriptor:
-    """How this Triton passes a host tensor descriptor that the compiler has described with `meta`."""
+    """Return how this Triton passes a host tensor descriptor that the compiler has described with `meta`."""
     if not meta:
         return Descriptor("parts", flags=("padding",) if VERSION < (3, 7) else ("padding", "round_f32_to_tf32"))
     block = tuple(meta["block_size"])
@@ -35,12 +35,12 @@ def descriptor(meta: dict[str, Any] | None, backend: str, waves: int) -> Descrip
 
 
 def workspace(metadata: dict[str, Any]) -> tuple[int, int]:
-    """The bytes of global scratch memory for each work-group, and their alignment. 3.6 has none on AMD."""
+    """Return the bytes of global scratch memory per work-group, and their alignment. 3.6 has none on AMD."""
     size = metadata.get("global_scratch_size") or 0
     return size, (metadata.get("global_scratch_align") or 1) if size else 1
 
 
-# The bit at which the tile's extent stands for each dimension, innermost first.
+# The bit offset of the tile's extent in each dimension, innermost first.
 _TILE_BITS = (240, 256, 272, 496, 592)
 _TYPE_BIT, _ELEMENT_BIT, _PADDED_BIT, _INTERVAL_BIT, _AMOUNT_BIT = 127, 144, 148, 150, 153
 
@@ -48,7 +48,7 @@ _TYPE_BIT, _ELEMENT_BIT, _PADDED_BIT, _INTERVAL_BIT, _AMOUNT_BIT = 127, 144, 148
 def tdm_template(
     block: Sequence[int], element_bits: int, waves: int, padding: Sequence[int], *, enabled: bool
 ) -> bytes:
-    # Each wave moves its own tile of the block: outer dimensions are shared out first.
+    # Each wave moves its own tile of the block: outer dimensions are split first.
     tile = []
     for extent in block:
         share = min(waves, 1 << extent.bit_length() - 1)

@@ -1,4 +1,4 @@
-"""The kernels of a module or package, and the host functions that launch them. It runs in a worker."""
+"""Finds the kernels of a module or package, and the host functions that launch them. It runs in a worker."""
 
 import ast
 import inspect
@@ -18,26 +18,26 @@ _NOT_LIBRARY = {"__main__", "conftest", "setup", "test", "tests"}
 
 
 def discover(place: str) -> Discovery:
-    """`place` is `package.module` or `folder/file.py`."""
+    """Search `place`, which is `package.module` or `folder/file.py`."""
     unimportable: dict[str, tuple[str, str, str]] = {}
     modules = dict(_modules(place, unimportable))
     trees = {where: _tree(module) for where, module in modules.items()}
     launched = {name for tree in trees.values() for name in _launched(tree)}
-    own = [
+    defined = [
         (where, name, decorated)
         for where, module in modules.items()
-        for name, found in vars(module).items()
-        if (decorated := _as_kernel(found)) and decorated.jit.__module__ == module.__name__
+        for name, value in vars(module).items()
+        if (decorated := _as_kernel(value)) and decorated.jit.__module__ == module.__name__
     ]
     called = {
         getattr(node.func, "id", None) or getattr(node.func, "attr", None)
-        for _, _, decorated in own
+        for _, _, decorated in defined
         for node in ast.walk(decorated.jit.parse())
         if isinstance(node, ast.Call)
     }
     kernels = {
         id(decorated.jit): _guess(name, f"{where}:{name}", decorated)
-        for where, name, decorated in own
+        for where, name, decorated in defined
         if name in launched or not (name in called or _returns_value(decorated))
     }
     hosts = (host for where, tree in trees.items() for host in _hosts(where, tree))
@@ -57,9 +57,9 @@ def _modules(place: str, unimportable: dict[str, tuple[str, str, str]]) -> Itera
             yield from _modules(f"{place}.{child.name}", unimportable)
 
 
-def _as_kernel(found: Any) -> Decorated | None:
+def _as_kernel(value: Any) -> Decorated | None:
     try:
-        return undecorate(found)
+        return undecorate(value)
     except Exception:  # A lazy module or proxy may raise anything when it is asked for an attribute.
         return None
 
@@ -72,7 +72,7 @@ def _tree(module: ModuleType) -> ast.Module:
 
 
 def _launched(tree: ast.AST) -> set[str]:
-    """The names that stand before `[grid](...)`."""
+    """Return the names that come before `[grid](...)`."""
     calls = (node.func for node in ast.walk(tree) if isinstance(node, ast.Call))
     return {ast.unparse(call.value).rpartition(".")[2] for call in calls if isinstance(call, ast.Subscript)}
 

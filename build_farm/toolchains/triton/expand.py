@@ -1,6 +1,5 @@
 """From a manifest entry and its kernel to the entry's variants on one target."""
 
-import itertools
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -139,13 +138,7 @@ class Expander:
 
     def _combinations(self) -> Iterator[tuple[Settings, Settings, Row, bool, int]]:
         """The last item numbers the launches: the configs that `@autotune` adds to one share its number."""
-        entry = self._entry
-        points = itertools.product(*entry.matrix.values())
-        for launch, (signature, row, point) in enumerate(itertools.product(entry.signatures, entry.configs, points)):
-            if not row.serves(self._target):
-                continue
-            types = {name: item for name, item in signature.settings.items() if item.value != "constexpr"}
-            config = row.settings | dict(zip(entry.matrix, point, strict=True))
+        for launch, (types, config, row) in enumerate(self._entry.combinations(self._target)):
             for tuned, pre_hook in self._tuned(types | config, row.at):
                 yield types, tuned | config, row, pre_hook, launch
 
@@ -172,8 +165,7 @@ class Expander:
         if not self._entry.excludes:
             return False
         values = self._kernel.options | {p.name: p.default.value for p in self._kernel.parameters if p.default}
-        values |= {name: setting.value for name, setting in settings.items()} | {"target": self._target.name}
-        return any(rule.matches(values) for rule in self._entry.excludes)
+        return self._entry.is_excluded(settings, self._target, values)
 
     def _shown(self, config: Settings) -> Config:
         return {

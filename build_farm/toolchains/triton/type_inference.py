@@ -1,4 +1,4 @@
-"""Types and constexprs for a kernel that no one has launched, from how its source uses each parameter."""
+"""Guesses a kernel's types and constexprs from how its source uses each parameter."""
 
 import ast
 import re
@@ -18,7 +18,7 @@ _SWITCH_NAME = re.compile(r"(?i)(^|_)(is|has|use|do|with|apply|need|even|store|s
 _DTYPE_NAME = re.compile(r"(?i)(^|_)d?type$")
 _ONE_NAME = re.compile(r"(?i)(^|_)(splits?|ksplit|stages|warps)(_|$)")
 _TEXT_KEYWORDS = {"eviction_policy": "", "cache_modifier": "", "input_precision": "ieee", "padding_option": "zero"}
-_DEEPEST = 6
+_MAX_DEPTH = 6
 
 
 class Uses:
@@ -81,7 +81,7 @@ class Uses:
         if isinstance(dtype, ast.Name):
             self.dtypes.add(dtype.id)
         helper = undecorate(jit.fn.__globals__.get(name)) if isinstance(call.func, ast.Name) else None
-        if helper and depth < _DEEPEST:
+        if helper and depth < _MAX_DEPTH:
             inner = Uses(helper.jit, depth + 1)
             for parameter, given in (dict(zip(helper.jit.arg_names, call.args, strict=False)) | named).items():
                 bases = set(self._bases(given, set()))
@@ -94,7 +94,7 @@ class Uses:
                     self.choices |= {given.id: inner.choices[parameter]} if parameter in inner.choices else {}
 
     def _bases(self, node: ast.expr, seen: set[str]) -> Iterator[str]:
-        """The names that an address starts from. People write the base first, and add offsets to it."""
+        """Yield the names that an address starts from. People write the base first, and add offsets to it."""
         match node:
             case ast.Name(id=name) if name not in seen:
                 yield name
@@ -108,7 +108,7 @@ class Uses:
                 yield from self._bases(owner if name == "to" else first, seen)
 
     def _loaded(self, node: ast.expr) -> Iterator[str]:
-        """The pointers whose elements reach this part of an address, by names that were not followed before."""
+        """Yield the pointers whose elements reach this part of an address. Each name is followed once."""
         for part in ast.walk(node):
             if isinstance(part, ast.Name) and part.id not in self.offsets:
                 self.offsets.add(part.id)

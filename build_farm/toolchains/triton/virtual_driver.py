@@ -1,5 +1,6 @@
 """A Triton driver that answers for a target with no GPU behind it. Libraries ask it questions at import."""
 
+import importlib
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,9 +17,9 @@ class VirtualDriver:
 
     def _properties(self, device: int) -> dict[str, Any]:
         target = self._target
-        found = {"max_shared_mem": target.lds_bytes, "warpSize": target.wave_size, "arch": target.name}
-        found |= {"max_num_regs": 65536 if target.backend == "cuda" else 131072, "max_threads_per_sm": 2048}
-        return found | ({"multiprocessor_count": target.compute_units} if target.compute_units else {})
+        properties = {"max_shared_mem": target.lds_bytes, "warpSize": target.wave_size, "arch": target.name}
+        properties |= {"max_num_regs": 65536 if target.backend == "cuda" else 131072, "max_threads_per_sm": 2048}
+        return properties | ({"multiprocessor_count": target.compute_units} if target.compute_units else {})
 
     def get_current_target(self) -> Any:
         return gpu_target(self._target.name, self._target.wave_size)
@@ -30,14 +31,10 @@ class VirtualDriver:
         return 0
 
     def get_active_torch_device(self) -> Any:
-        import torch
-
-        return torch.device("cuda", 0)
+        return importlib.import_module("torch").device("cuda", 0)
 
     def get_device_interface(self) -> Any:
-        import torch
-
-        return torch.cuda
+        return importlib.import_module("torch").cuda
 
     def get_benchmarker(self) -> Any:
         return triton.testing.do_bench

@@ -130,7 +130,7 @@ def test_bad_entries_are_manifest_errors_with_their_lines(farm):
         targets="gfx950",
     )
     expected = [
-        "6: `fp32[8]` is no type of a FlyDSL argument",
+        "6: `fp32[8]` is not a supported type for a FlyDSL argument",
         "did you mean `waves_per_eu`?",
         "8: make_pair needs `threads`",
         "9: make_pair makes no @flyc.jit function `other`",
