@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from build_farm.model.errors import NotImportableError, UsageError
 from build_farm.model.variants import Failed
 from build_farm.toolchains.base import Job, JobResult
+from build_farm.toolchains.registry import toolchain_named
 from build_farm.workers import diagnosis, protocol
 from build_farm.workers.pool import Pool, retried
 from build_farm.workers.processes import EndedError, Process
@@ -42,6 +43,7 @@ class Slot:
         self._scope = ""
 
     def run(self, site: protocol.Site, job: Job) -> JobResult:
+        toolchain_named(job.toolchain)  # An unknown one is an error, and not a failed compile.
         self.used, started = [], time.monotonic()
         try:
             result = retried(lambda: self._attempt(site, job))
