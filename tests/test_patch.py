@@ -31,7 +31,9 @@ def test_a_missing_name_is_reported_with_the_supported_versions_and_is_not_creat
         assert (str(raised.value), hasattr(owner, "_gone")) == (expected, False)
 
 
-@pytest.mark.parametrize(("version", "expected"), [("0.2.9", False), ("0.3.1", True), ("0.5.7+a", True), ("0.40", False)])
+@pytest.mark.parametrize(
+    ("version", "expected"), [("0.2.9", False), ("0.3.1", True), ("0.5.7+a", True), ("0.40", False)]
+)
 def test_versions_are_compared_as_numbers(library, version, expected):
     library.__version__ = version
     assert is_supported(library) is expected

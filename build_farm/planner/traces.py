@@ -116,16 +116,11 @@ def bindings_of(trace: Trace, entry: Entry, site: protocol.Site) -> Sequence[Bin
         for at in group:
             member_of.setdefault(at, []).append(number)
     by_kernel: dict[tuple[str, str], list[tuple[TracedVariant, Bound]]] = {}
-    namesakes: Counter[str] = Counter()
+    ordinals = _ordinals(trace.variants, entry)
     for at, item in enumerate(trace.variants):
         kernel, groups = item.kernel, member_of[at]
         shapes = _shapes(item.boxes, entry)
-        # Closures of one function may differ only in their source. Their order tells them apart, and outlives an edit.
-        name = variant_id("", target, kernel, item.specialization, Origin("", {}, entry.kind))
-        origin = Origin(
-            entry.name, item.specialization.chosen(kernel), entry.kind, covers=shapes, ordinal=namesakes[name]
-        )
-        namesakes[name] += 1
+        origin = Origin(entry.name, item.specialization.chosen(kernel), entry.kind, covers=shapes, ordinal=ordinals[at])
         fallbacks = tuple(
             Bound(other, replace(origin, config=other.chosen(kernel), fallback=True), entry.at, point=item.point)
             for other in item.fallbacks
@@ -138,6 +133,16 @@ def bindings_of(trace: Trace, entry: Entry, site: protocol.Site) -> Sequence[Bin
         Binding(pairs[0][0].kernel, tuple(bound for _, bound in pairs), symbols=pairs[0][0].symbols)
         for pairs in by_kernel.values()
     ]
+
+
+def _ordinals(variants: Sequence[TracedVariant], entry: CallEntry) -> dict[int, int]:
+    """Number the variants that differ only in their source by launch order, which outlives an edit."""
+    counts, ordinals = Counter[str](), {}
+    for at, item in sorted(enumerate(variants), key=lambda pair: (pair[1].point, pair[1].order)):
+        name = variant_id("", "", item.kernel, item.specialization, Origin("", {}, entry.kind))
+        ordinals[at] = counts[name]
+        counts[name] += 1
+    return ordinals
 
 
 def _unused_fallbacks(trace: Trace, entry: CallEntry, target: str) -> Iterator[Problem]:

@@ -86,11 +86,12 @@ class Tracer:
                 function, entry.call, self.target, numbers, self, self._import_object
             ):
                 groups.update(self.groups)
-                for item in {item for group in self.groups for item in group}:
+                for item in dict.fromkeys(item for group in self.groups for item in group):
                     if item not in variants:
                         variants[item] = TracedVariant(
                             item.kernel, item.symbols, item.specialization, number, {}, item.pre_hook, item.fallbacks
                         )
+                        variants[item].order = len(variants)
                     _box(variants[item].boxes, row).add(point)
                 for cause, error in {str(error): error for error in errors}.items():
                     _box(
