@@ -31,7 +31,7 @@ class Variant(Struct, frozen=True):
 
 
 class Dropped(Struct, frozen=True, omit_defaults=True):
-    """A variant that failed. Its message is no part of the release: the store keeps that under `id`."""
+    """A variant that failed. Its message is not part of the release: the store keeps that under `id`."""
 
     id: str
     specialization: Specialization

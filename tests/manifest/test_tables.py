@@ -176,7 +176,9 @@ def test_errors_name_file_line_and_bucket(project):
     manifest(project, "t.json", targets="gfx942")
     said = project.run("plan", "demo.yaml", expect=2).stderr
     assert "t.json:5  any: missing constexpr `BLOCK`" in said
-    assert "t.json:6  unknown key `BLOK` in any" in said and "did you mean `BLOCK`? Else list it under `ignore`" in said
+    assert (
+        "t.json:6  unknown key `BLOK` in any" in said and "did you mean `BLOCK`? If not, list it under `ignore`" in said
+    )
 
 
 @pytest.mark.triton

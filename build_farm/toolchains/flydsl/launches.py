@@ -220,7 +220,6 @@ def _call_factory(factory: Any, given: Mapping[str, Any], name: str) -> Any:
         cause = f"{factory.__name__} raises {type(error).__name__}: {error}"
         raise BadSettingError("invalid-value", name, cause, "fix the config, or exclude it for this target") from None
     if jit is None:
-        raise BadSettingError(
-            "not-found", name, f"{factory.__name__} makes no @flyc.jit function `{name}`", "check the name"
-        )
+        cause = f"{factory.__name__} makes no @flyc.jit function `{name}`"
+        raise BadSettingError("not-found", name, cause, "check the name")
     return jit
