@@ -4,6 +4,9 @@ from build_farm.model.encoding import digest_of, fingerprint, hex_of
 from build_farm.model.variants import Specialization
 from build_farm.planner.plan import KernelPlan
 
+# A job's group and key in the build cache, and its scope.
+JobKey = tuple[str, str, str]
+
 # Raise this when the same inputs would yield another `Built`, so that no cache serves the old one.
 RECIPE = 2
 

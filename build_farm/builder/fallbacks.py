@@ -25,7 +25,6 @@ def compile_all(plans: Sequence[KernelPlan], jobs: Jobs, *, afresh: bool, whole:
         Request(
             plan,
             variant,
-            bound.point,
             not afresh and (bound.optional or bool(bound.fallbacks) or _is_known(plan, variant)),
         )
         for plan, bound, variant in wanted
@@ -69,7 +68,7 @@ def _fall_back(
 
 
 def _request(plan: KernelPlan, fallback: Bound) -> Request:
-    return Request(plan, planned(plan.manifest, plan.site.target, plan.kernel, fallback), fallback.point, True)
+    return Request(plan, planned(plan.manifest, plan.site.target, plan.kernel, fallback), True)
 
 
 def _is_known(plan: KernelPlan, variant: PlannedVariant) -> bool:

@@ -1,7 +1,9 @@
 """The result of each planned variant: from the build cache, or else from a worker."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from functools import cache
 
 import msgspec
 from msgspec import Struct
@@ -9,9 +11,11 @@ from msgspec.structs import replace
 
 from build_farm.analysis.limits import overruns
 from build_farm.builder import cache_keys
+from build_farm.builder.cache_keys import JobKey
 from build_farm.builder.history import CompileHistory
 from build_farm.builder.runner import Runner
 from build_farm.builder.workdir import WorkDir
+from build_farm.elf import InvalidObjectError, target_in
 from build_farm.model.manifest import CallEntry
 from build_farm.model.results import PlannedVariant, Progress, VariantResult
 from build_farm.model.values import show_config
@@ -31,28 +35,22 @@ class Request(Struct, frozen=True):
 
     plan: KernelPlan
     variant: PlannedVariant
-    # A point at which the entry's host function launches it.
-    point: int | None
     # A rule may drop it, so a failure from the cache will do. Any other is compiled again, for a fresh log.
-    may_fail: bool
+    may_fail: bool = False
 
     def job(self, previous: Built | Failed | None) -> Job:
-        entry, kernel = self.plan.entry, self.plan.kernel
-        replay = (entry, self.point) if isinstance(entry, CallEntry) and self.point is not None else None
-        files = self.plan.binding.files
-        return Job(
-            kernel.toolchain,
-            entry.kernel,
-            kernel.source,
-            self.variant.specialization,
-            files,
-            replay,
-            self.plan.scope,
-            previous,
-        )
+        entry, kernel, point = self.plan.entry, self.plan.kernel, self.variant.origin.point
+        replay = (entry, point) if isinstance(entry, CallEntry) and point is not None else None
+        what = (kernel.toolchain, entry.kernel, kernel.source, self.variant.specialization, self.plan.binding.files)
+        return Job(*what, replay, self.plan.scope, previous, may_fail=self.may_fail)
 
 
 class Jobs:
+    """The cache's key only finds a candidate. It is used if the front end gives the IR that it was compiled from.
+
+    The local cache remembers such a check for as long as no input of the front end changes.
+    """
+
     def __init__(self, pool: Pool, workdir: WorkDir, runner: Runner, progress: Progress | None) -> None:
         self.compiled = 0
         self._pool = pool
@@ -60,81 +58,113 @@ class Jobs:
         self._runner = runner
         self._progress = progress
         self._cache = Cache(workdir.objects.storage)
-        self._ran: dict[Key, JobResult] = {}
-        self._requested = 0
+        self._verified = cache(pool.local_cache.verified)
+        self._done: dict[JobKey, JobResult] = {}
+        # Those of them that did not come from the cache.
+        self._fresh: set[JobKey] = set()
+        self._requested = self._to_compile = 0
 
     def results(self, requests: Sequence[Request]) -> list[VariantResult]:
         """Each is built, cached or failed. The drop rules come later."""
         plans = {id(request.plan): request.plan for request in requests}
         groups = {at: cache_keys.group_key(plan) for at, plan in plans.items()}
-        keys = [(groups[id(request.plan)], cache_keys.job_key(request.variant.specialization)) for request in requests]
-        hits = self._cached(keys)
-        missing: dict[Key, Request] = {}
+        keys = [(groups[id(r.plan)], cache_keys.job_key(r.variant.specialization), r.plan.scope) for r in requests]
+        new: dict[JobKey, Request] = {}
         for key, request in zip(keys, requests, strict=True):
-            if key not in self._ran and not (key in hits and (isinstance(hits[key], Built) or request.may_fail)):
-                missing.setdefault(key, request)
-        if self._progress and (missing or not self._requested):
-            self._progress.planned(self._requested + len(requests), len(self._ran) + len(missing))
-        self._requested += len(requests)
-        if missing:
-            self._run(missing)
+            if key not in self._done and (key not in new or not request.may_fail):
+                new[key] = request
+        hits, pending = self._cached({key[:2] for key in new}), {}
+        for key, request in new.items():
+            hit = hits.get(key[:2])
+            if isinstance(hit, Failed) and not request.may_fail:
+                hit = None
+            if hit and _label(key, hit) in self._verified(key[2]).outcomes:
+                self._done[key] = JobResult(hit)
+                self._workdir.results[key[:2]] = hit
+            else:
+                pending[key] = request, hit if hit and self._is_for_target(hit, request) else None
+        is_first, self._requested = not self._requested, self._requested + len(requests)
+        if (missing := sum(hit is None for _, hit in pending.values())) or is_first:
+            self._announce(missing)
+        if pending:
+            self._run(pending)
         known = self._workdir.results
-        for group, results in by_group({key: known[key] for key in keys if key in known}).items():
+        for group, results in by_group({key[:2]: known[key[:2]] for key in new if key[:2] in known}).items():
             self._cache.merge(group, results)
-        return [self._result(request, key, hits) for key, request in zip(keys, requests, strict=True)]
+        return [self._result(request, key) for key, request in zip(keys, requests, strict=True)]
 
-    def _cached(self, keys: Sequence[Key]) -> Results:
+    def _cached(self, keys: Collection[Key]) -> Results:
         segments = {group: self._cache.read(group) for group in {group for group, _ in keys}}
-        hits = {(group, job): segments[group][job] for group, job in keys if job in segments[group]}
+        hits = {(group, job): segments[group][job] for group, job in sorted(keys) if job in segments[group]}
         intact = self._workdir.objects.intact({hit.digest for hit in hits.values() if isinstance(hit, Built)})
         hits = {key: hit for key, hit in hits.items() if isinstance(hit, Failed) or hit.digest in intact}
         for shared in self._workdir.caches:
-            hits |= shared.pull({key for key in keys if key not in hits and key not in self._ran})
-        self._workdir.results |= hits
+            hits |= shared.pull({key for key in keys if key not in hits})
         return hits
 
-    def _run(self, missing: dict[Key, Request]) -> None:
+    def _is_for_target(self, hit: Built | Failed, request: Request) -> bool:
+        with suppress(InvalidObjectError):
+            return (
+                isinstance(hit, Failed)
+                or target_in(self._workdir.objects.read(hit.digest)) == request.variant.target.name
+            )
+        return False
+
+    def _announce(self, compiles: int) -> None:
+        self._to_compile += compiles
+        if self._progress:
+            self._progress.planned(self._requested, self._to_compile)
+
+    def _run(self, pending: dict[JobKey, tuple[Request, Built | Failed | None]]) -> None:
         def store(index: int, result: JobResult) -> JobResult:
-            (group, job), request = order[index], missing[order[index]]
-            outcome = result.outcome
-            if isinstance(outcome, Failed):
-                outcome = with_missing_instructions(outcome, result.log, request.variant.target.name)
-            elif result.code:
+            key, outcome = order[index], result.outcome
+            request, hit = pending[key]
+            if result.code:
                 self._workdir.objects.stage(result.code)
+            if isinstance(outcome, Failed) and outcome != hit:
+                outcome = with_missing_instructions(outcome, result.log, request.variant.target.name)
             if isinstance(outcome, Built) or (request.may_fail and outcome.cacheable):
-                self._cache.add(group, {job: outcome})
-                self._workdir.results[group, job] = outcome
-            if isinstance(outcome, Failed):
+                if outcome != hit:
+                    self._cache.add(key[0], {key[1]: outcome})
+                self._workdir.results[key[:2]] = outcome
+            if isinstance(outcome, Failed) and outcome != hit:
                 outcome = self._logged(request.variant, outcome, result.log)
             return replace(result, outcome=outcome, code=b"", log="")
 
-        history = CompileHistory(
-            self._pool, self._workdir.objects, {key: (r.plan, r.variant) for key, r in missing.items()}
-        )
+        jobs = {key: (request.plan, request.variant) for key, (request, _) in pending.items()}
+        history = CompileHistory(self._pool, self._workdir.objects, jobs)
         order = history.longest_first()
-        tasks = [(missing[key].plan.site, missing[key].job(history.previous(key))) for key in order]
+        tasks = [(jobs[key][0].site, pending[key][0].job(pending[key][1] or history.previous(key))) for key in order]
         for index, result in self._runner(tasks, store):
             key, outcome = order[index], result.outcome
-            self._ran[key] = result
+            (request, hit), self._done[key] = pending[key], replace(result, inputs=None)
+            self._verified(key[2]).add(_label(key, outcome), result.inputs)
+            if outcome == hit:
+                continue
+            self._fresh.add(key)
             self.compiled += result.ran_back_end
             history.note(key, result)
+            if hit:
+                self._announce(1)
             if self._progress:
-                misfit = _misfit(missing[key].plan, outcome) if isinstance(outcome, Built) else None
-                self._progress.finished(missing[key].variant, misfit or outcome, result.seconds)
+                misfit = _misfit(request.plan, outcome) if isinstance(outcome, Built) else None
+                self._progress.finished(request.variant, misfit or outcome, result.seconds)
         history.save()
+        for scope in {key[2] for key in pending}:
+            self._pool.local_cache.keep_verified(scope, self._verified(scope))
 
-    def _result(self, request: Request, key: Key, hits: Results) -> VariantResult:
-        variant, ran = request.variant, self._ran.get(key)
-        outcome, seconds = (ran.outcome, ran.seconds) if ran else (hits[key], 0.0)
-        if ran:  # An equal variant of another entry took no time of its own.
-            self._ran[key] = replace(ran, seconds=0.0)
+    def _result(self, request: Request, key: JobKey) -> VariantResult:
+        variant, outcome, is_fresh = request.variant, self._done[key].outcome, key in self._fresh
+        seconds = self._done[key].seconds if is_fresh else 0.0
+        if seconds:  # An equal variant of another entry took no time of its own.
+            self._done[key] = JobResult(outcome)
         if isinstance(outcome, Failed):
-            failure = outcome if ran else self._logged(variant, outcome, _CACHED_FAILURE)
+            failure = outcome if is_fresh else self._logged(variant, outcome, _CACHED_FAILURE)
             return VariantResult(variant, "failed", None, failure, seconds=seconds)
         if misfit := _misfit(request.plan, outcome):
             usage = show_config(msgspec.structs.asdict(outcome.resources), "\n")
             return VariantResult(variant, "failed", outcome, self._logged(variant, misfit, usage), seconds=seconds)
-        return VariantResult(variant, "built" if ran else "cached", outcome, seconds=seconds)
+        return VariantResult(variant, "built" if is_fresh else "cached", outcome, seconds=seconds)
 
     def _logged(self, variant: PlannedVariant, failure: Failed, output: str) -> Failed:
         printed, kept = split_log(output)
@@ -146,6 +176,16 @@ class Jobs:
     def _write(self, name: str, text: str) -> str:
         self._workdir.logs.write(name, text.encode(errors="backslashreplace"), durable=False)
         return os.path.join(self._workdir.logs.address, name)
+
+
+def _label(key: JobKey, outcome: Built | Failed) -> str:
+    """Name one outcome of one job, within a scope."""
+    return (
+        key[0][-16:]
+        + key[1]
+        + outcome.ir_digest
+        + (outcome.digest[-16:] if isinstance(outcome, Built) else outcome.kind)
+    )
 
 
 def _misfit(plan: KernelPlan, built: Built) -> Failed | None:

@@ -9,8 +9,9 @@ from build_farm.builder.fallbacks import compile_all
 from build_farm.builder.jobs import Jobs
 from build_farm.builder.options import BuildOptions
 from build_farm.builder.runner import open_runner
-from build_farm.builder.shards import PlanResults, shards_of
+from build_farm.builder.shards import PlanResults, conflicts, shards_of
 from build_farm.builder.workdir import WorkDir, open_workdir
+from build_farm.model.errors import ManifestError
 from build_farm.model.release import Ref
 from build_farm.model.results import BuildResult, Progress
 from build_farm.planner.plan import KernelPlan, make_plan
@@ -37,7 +38,10 @@ def run_build(options: BuildOptions, progress: Progress | None) -> BuildResult:
         results = [result for plan_results in by_plan for result in plan_results]
         releases: dict[str, str] = {}
         if not options.shard and all(result.status != "failed" for result in results):
-            releases = _publish(workdir, list(zip(plans, by_plan, strict=True)), threads)
+            built = list(zip(plans, by_plan, strict=True))
+            if problems := list(conflicts(built)):
+                raise ManifestError(problems)
+            releases = _publish(workdir, built, threads)
         # A narrowed build holds only a part, so what production follows must not move to it.
         tags = ([] if options.targets or options.only else [None]) + ([options.tag] if options.tag else [])
         try:

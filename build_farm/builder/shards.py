@@ -1,13 +1,40 @@
 """From built variants to the shards of a release. Nothing here may depend on order, paths or time."""
 
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Iterable, Iterator, Sequence
 
 from build_farm.model.encoding import canonical, fingerprint
-from build_farm.model.release import RELEASE_FORMAT, Dropped, Shard, Variant
-from build_farm.model.results import VariantResult
+from build_farm.model.errors import Problem
+from build_farm.model.manifest import CallEntry
+from build_farm.model.release import RELEASE_FORMAT, Dropped, HostCall, Shard, Variant
+from build_farm.model.results import PlannedVariant, VariantResult
 from build_farm.planner.plan import KernelPlan
 
 PlanResults = tuple[KernelPlan, Sequence[VariantResult]]
+
+
+def conflicts(built: Iterable[PlanResults]) -> Iterator[Problem]:
+    """Two code objects for one launch. Serving could only guess which of them the program means."""
+    first: dict[object, VariantResult] = {}
+    for plan, results in built:
+        for result in results:
+            if result.built and not result.failure:
+                variant = result.variant
+                # Where the identity has gaps, serving compares the IR, which tells the shards of two `env`s apart.
+                keys = [plan.site.env, result.built.ir_digest if plan.binding.gaps else None]
+                kernel = (variant.release, variant.target.name, variant.kernel.module, variant.kernel.source)
+                for other in (first.setdefault((kernel, variant.specialization.key, key), result) for key in keys):
+                    if other.built and other.built.digest != result.built.digest:
+                        yield _conflict(plan, other.variant, variant)
+
+
+def _conflict(plan: KernelPlan, first: PlannedVariant, second: PlannedVariant) -> Problem:
+    cause = (
+        f"`{first.name}` ({first.at}) and `{second.name}` give different code for one variant of "
+        f"{second.kernel.name} on {second.target.name}, and no setting or constant tells the two apart"
+    )
+    remedy = "give both the same `env` and `setup`, or put them in different manifests"
+    return Problem.of("conflict", plan.entry.at, cause, remedy, name=second.name, other=first.name)
 
 
 def shards_of(built: Iterable[PlanResults]) -> list[Shard]:
@@ -42,7 +69,16 @@ def _shard(members: Sequence[PlanResults]) -> Shard:
         tuple(winners[key] for key in sorted(winners, key=lambda key: (-len(winners[key].when), key))),
         tuple(sorted(dropped, key=lambda item: item.id)),
         {name: op for name, proof in proofs.items() if (op := proof.stored(places))},
+        {
+            entry.name: _host_call(entry)
+            for plan, _ in members
+            if isinstance(entry := plan.entry, CallEntry) and not os.path.isabs(entry.kernel)
+        },
     )
+
+
+def _host_call(entry: CallEntry) -> HostCall:
+    return HostCall(entry.kernel, entry.call, tuple(setting.value for setting in entry.setup))
 
 
 def _variant(results: list[VariantResult]) -> Variant:

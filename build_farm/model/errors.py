@@ -34,6 +34,8 @@ Code = Literal[
     "type-mismatch",
     "trace-failed",
     "not-covered",
+    "incomplete-identity",
+    "conflict",
     "cache-unavailable",
 ]
 

@@ -189,6 +189,9 @@ class RecordedEntry(KernelEntry, frozen=True, kw_only=True, tag="recording"):
 
     kind: ClassVar[EntryKind] = "recording"
 
+    # The compiler's settings at those launches.
+    knobs: dict[str, str] = {}
+
 
 class OpEntry(KernelEntry, frozen=True, kw_only=True, tag="op"):
     """The variants of an op for one target, signature and set of constants."""

@@ -1,6 +1,6 @@
 """The matcher: whether a built variant may serve a call. It is shared by the loader, serving, ops and `diff`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -13,6 +13,7 @@ EXACT = 0
 _OTHER_TYPE = 1  # The type holds the value, but is not the default i32 or fp32.
 _UNUSED_FACT = 20  # The variant does not use the argument's alignment, small size or known value.
 _INTEGER_AS_FLOAT = 100
+OTHER_SETTINGS = 10_000  # It was compiled with other settings, which do not change its results.
 
 
 class Observed(Struct, frozen=True):
@@ -59,6 +60,10 @@ def match(built: Sequence[Argument], call: Sequence[Argument | Observed], *, exa
     wrong = [at for at, rank in enumerate(ranks) if rank is None or (exact and rank)]
     wrong += range(len(ranks), max(len(built), len(call)))
     return Mismatch(tuple(wrong)) if wrong else sum(filter(None, ranks))
+
+
+def differing_settings(built: Mapping[str, str], wanted: Mapping[str, str]) -> list[str]:
+    return sorted(name for name in {*built, *wanted} if built.get(name) != wanted.get(name))
 
 
 def integer_range(element: str) -> range:

@@ -8,7 +8,8 @@ from msgspec import Struct
 from build_farm.model.arguments import Argument, Group
 from build_farm.model.values import Config, Value
 
-RECORDING_FORMAT = 1
+# A line has format 2 only if it needs it, so that an older reader refuses it and does not drop its settings.
+RECORDING_FORMAT, NEWEST_RECORDING_FORMAT = 1, 2
 
 
 class Line(Struct, frozen=True, omit_defaults=True):
@@ -22,6 +23,21 @@ class Line(Struct, frozen=True, omit_defaults=True):
     when: Config | None = None
     winner: Config | None = None
     unservable: str = ""
+    # The compiler's settings at the launch.
+    settings: dict[str, str] = {}
+
+    @classmethod
+    def of_variant(
+        cls, kernel: str, target: str, signature: Config, config: Config, settings: dict[str, str]
+    ) -> "Line":
+        return cls(
+            NEWEST_RECORDING_FORMAT if settings else RECORDING_FORMAT,
+            kernel,
+            target,
+            signature,
+            config,
+            settings=settings,
+        )
 
     def __str__(self) -> str:
         # Fields stay in order, so that a kernel's lines sort together.

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from build_farm.model.encoding import is_digest
 from build_farm.model.errors import UsageError
+from build_farm.model.manifest import Call
 from build_farm.model.ops import Op
 from build_farm.model.targets import Target
 from build_farm.model.variants import (
@@ -21,6 +22,8 @@ from build_farm.model.variants import (
 RELEASE_FORMAT = 2
 # Of the files around them: refs, packs, layouts, notes, signatures and claims.
 FORMAT = 1
+# The version of the function that computes a kernel's `source`. Raise it when that changes, and keep the old one.
+IDENTITY = 2
 NAME_RULE = "up to 100 letters, digits, `_`, `.` and `-`, starting with a letter or digit"
 
 
@@ -41,6 +44,14 @@ class Dropped(Struct, frozen=True, omit_defaults=True):
     substitute: Specialization | None = None
 
 
+class HostCall(Struct, frozen=True, omit_defaults=True):
+    """A `call` entry, as far as preflight needs it to reach a kernel that is made at run time."""
+
+    function: str
+    call: Call
+    setup: tuple[str, ...] = ()
+
+
 class Shard(Struct, frozen=True, omit_defaults=True):
     format: int
     target: str
@@ -51,6 +62,8 @@ class Shard(Struct, frozen=True, omit_defaults=True):
     winners: tuple[Winner, ...] = ()
     dropped: tuple[Dropped, ...] = ()
     ops: dict[str, Op] = {}
+    # By the entry's name.
+    calls: dict[str, HostCall] = {}
 
 
 class ShardRef(Struct, frozen=True, order=True):
@@ -71,6 +84,7 @@ class Root(Struct, frozen=True):
     toolchains: tuple[Toolchain, ...]
     targets: tuple[Target, ...]
     shards: tuple[ShardRef, ...]
+    identity: int = 1
 
 
 class Ref(Struct, frozen=True):

@@ -48,6 +48,8 @@ class Specialization(Struct, frozen=True, omit_defaults=True):
     options: Config = {}
     # The digest of the compiler's input, where the kernel's `source` does not decide that: FlyDSL's IR.
     program: str = ""
+    # The compiler's settings that differ from the default, by variable. A file or a function is given by a digest.
+    knobs: dict[str, str] = {}
 
     @property
     def key(self) -> str:
@@ -90,6 +92,8 @@ class Origin(Struct, frozen=True, omit_defaults=True):
     fallback: bool = False
     # Its place among the entry's variants that only their source tells apart, such as closures of one function.
     ordinal: int = 0
+    # The number of a point at which the entry's host function launches it.
+    point: int | None = None
 
     @property
     def shapes(self) -> tuple[Config, ...]:
@@ -126,7 +130,7 @@ class Built(Struct, frozen=True, omit_defaults=True, tag_field="is", tag="built"
     ir_digest: str = ""
 
 
-FailureKind: TypeAlias = Literal["source", "compile", "crash", "timeout", "memory", "resources"]
+FailureKind: TypeAlias = Literal["source", "compile", "crash", "timeout", "memory", "machine", "resources"]
 
 DropRule: TypeAlias = Literal["autotune", "fallbacks", "known_failures"]
 

@@ -93,6 +93,7 @@ def make_plan(
                 proof = proofs[id(entry.op)] if isinstance(entry, OpEntry) else None
                 bounds = tuple(proof.labelled(binding.variants) if proof else binding.variants)
                 variants = tuple(planned(manifest, site.target, kernel, bound) for bound in bounds)
+                warnings.update(_gap_warnings(entry, kernel, binding.gaps))
                 installation = pool.installation(site.env, kernel.toolchain)
                 plan = KernelPlan(manifest, entry, site, kernel, installation, binding, bounds, variants, proof)
                 kernel_plans.append(plan if only in (None, entry.name) else plan.narrowed([only]))
@@ -158,6 +159,16 @@ def _unknown_names(kernel_plans: Sequence[KernelPlan]) -> Iterator[Problem]:
             if name not in known:
                 cause = f"unknown key `{name}` in `known_failures`"
                 yield Problem.of("unknown-key", setting.at, cause, did_you_mean(name, known), name=name)
+
+
+def _gap_warnings(entry: Entry, kernel: Kernel, gaps: Sequence[str]) -> Iterator[Problem]:
+    if gaps:
+        cause = (
+            f"the identity of {kernel.name} is incomplete: its code {listing(gaps, 4)}. Serving cannot tell from the "
+            "sources whether it changed, so it runs the front end at each variant's first launch and compares the IR"
+        )
+        remedy = "to avoid that, compute such values outside the kernel and its helpers, and pass them as constexprs"
+        yield Problem.of("incomplete-identity", entry.kernel_at, cause, remedy, name=kernel)
 
 
 def planned(manifest: Manifest, target: Target, kernel: Kernel, bound: Bound) -> PlannedVariant:

@@ -120,17 +120,23 @@ def bindings_of(trace: Trace, entry: Entry, site: protocol.Site) -> Sequence[Bin
     for at, item in enumerate(trace.variants):
         kernel, groups = item.kernel, member_of[at]
         shapes = _shapes(item.boxes, entry)
-        origin = Origin(entry.name, item.specialization.chosen(kernel), entry.kind, covers=shapes, ordinal=ordinals[at])
+        config = item.specialization.chosen(kernel)
+        origin = Origin(entry.name, config, entry.kind, covers=shapes, ordinal=ordinals[at], point=item.point)
         fallbacks = tuple(
-            Bound(other, replace(origin, config=other.chosen(kernel), fallback=True), entry.at, point=item.point)
+            Bound(other, replace(origin, config=other.chosen(kernel), fallback=True), entry.at)
             for other in item.fallbacks
         )
         optional = all(len(trace.groups[number]) > 1 for number in groups)
         origin = replace(origin, pre_hook=item.pre_hook)
-        bound = Bound(item.specialization, origin, entry.at, tuple(groups), optional, fallbacks, item.point)
+        bound = Bound(item.specialization, origin, entry.at, tuple(groups), optional, fallbacks)
         by_kernel.setdefault((kernel.module, kernel.source), []).append((item, bound))
     return [
-        Binding(pairs[0][0].kernel, tuple(bound for _, bound in pairs), symbols=pairs[0][0].symbols)
+        Binding(
+            pairs[0][0].kernel,
+            tuple(bound for _, bound in pairs),
+            symbols=pairs[0][0].symbols,
+            gaps=tuple(sorted({gap for item, _ in pairs for gap in item.gaps})),
+        )
         for pairs in by_kernel.values()
     ]
 

@@ -4,9 +4,16 @@ import json
 from collections.abc import Callable, Sequence
 from functools import cache
 
-from build_farm.model.encoding import fingerprint, hex_of
-from build_farm.model.errors import KnownFailureError, LaunchError, MissError, StaleKernelError, WrongDeviceError
-from build_farm.model.matching import Mismatch, match
+from build_farm.model.encoding import fingerprint, hex_of, is_digest
+from build_farm.model.errors import (
+    KnownFailureError,
+    LaunchError,
+    MissError,
+    StaleKernelError,
+    WrongDeviceError,
+    listing,
+)
+from build_farm.model.matching import Mismatch, differing_settings, match
 from build_farm.model.recording import Line
 from build_farm.model.release import Shard
 from build_farm.model.values import Config, show_config, show_value, value_key
@@ -71,6 +78,11 @@ def stale_source(what: str, catalog: Catalog) -> StaleKernelError:
     return StaleKernelError(f"{what} is stale: {why}. Build again.")
 
 
+def stale_ir(what: str, catalog: Catalog, gaps: Sequence[str]) -> StaleKernelError:
+    why = f"its code {listing(gaps, 4)}, and now gives other IR than when {catalog} was built"
+    return StaleKernelError(f"{what} is stale: {why}. Build again, in this program's environment.")
+
+
 def no_variant(what: str, shards: Sequence[Shard], wanted: Specialization, line: Line, *, exact: bool) -> MissError:
     """Name the built variant that differs least, how it differs, and the manifest entry that would cover the miss."""
     names = " or ".join(f"`{catalog.root.name}`" for catalog in SESSION.catalogs)
@@ -87,6 +99,11 @@ def _differences(kernel: Kernel, built: Specialization, wanted: Specialization, 
     rank, names = match(built.arguments, wanted.arguments, exact=exact), [p.name for p in kernel.parameters]
     reasons = rank.reasons(names, built.arguments, wanted.arguments) if isinstance(rank, Mismatch) else []
     old, new = kernel.options | built.options, kernel.options | wanted.options
+    reasons += [
+        f"the setting `{name}` is {wanted.knobs.get(name, 'the default')}, "
+        f"and was built as {built.knobs.get(name, 'the default')}"
+        for name in differing_settings(built.knobs, wanted.knobs)
+    ]
     return reasons + [
         f"`{name}` is {show_value(new.get(name))}, and was built as {show_value(old.get(name))}"
         for name in sorted(built.options.keys() | wanted.options.keys())
@@ -98,6 +115,8 @@ def _covering_entry(line: Line) -> str:
     def flow(settings: Config | None) -> str:
         return "{" + ", ".join(f"{name}: {json.dumps(value)}" for name, value in (settings or {}).items()) + "}"
 
+    # A file or a function is known only by its digest, so the manifest needs the program's own way to set it.
+    variables = {name: value for name, value in line.settings.items() if not is_digest(value)}
     return (
         "To cover it, add this to the manifest's kernels:\n"
         f"  - name: {line.kernel.rpartition(':')[2].strip('_')}-{hex_of(fingerprint(line))[:6]}\n"
@@ -105,4 +124,4 @@ def _covering_entry(line: Line) -> str:
         f"    targets: [{line.target}]\n"
         f"    signature: {flow(line.signature)}\n"
         f"    configs: [{flow(line.config)}]"
-    )
+    ) + (f"\n    env: {flow(variables)}" if variables else "")

@@ -29,6 +29,8 @@ _PACKS_AT_ONCE = 64
 
 class _Segment(Versioned, frozen=True):
     results: dict[str, Built | Failed]
+    # So that a segment in another group's folder is not taken for that group's. Format 1 has none.
+    group: str = ""
 
 
 class Cache:
@@ -40,7 +42,7 @@ class Cache:
 
     def add(self, group: str, results: Mapping[str, Built | Failed]) -> str:
         level = 3 if len(results) == 1 else 12
-        data = zstandard.compress(encode(_Segment(RELEASE_FORMAT, dict(results))), level)
+        data = zstandard.compress(encode(_Segment(RELEASE_FORMAT, dict(results), hex_of(group))), level)
         name = f"cache/{hex_of(group)}/{hex_of(digest_of(data))}"
         self._storage.write(name, data, durable=False)
         return name
@@ -62,7 +64,7 @@ class Cache:
             tried |= names
             for name in sorted(names):
                 data = self._storage.read(f"{folder}/{name}")
-                if (entries := segment_results(name, data)) is not None:
+                if (entries := segment_results(f"{folder}/{name}", data)) is not None:
                     results |= entries
                     segments.add(f"{folder}/{name}")
         return results, segments
@@ -76,10 +78,11 @@ def by_group(results: Results) -> dict[str, dict[str, Built | Failed]]:
 
 
 def segment_results(name: str, data: bytes | None) -> dict[str, Built | Failed] | None:
-    """Decode a segment. None if it is of a newer format, which must be neither merged nor removed."""
+    """Decode the segment `…/GROUP/HEX`. None if it is of a newer format, which must be neither merged nor removed."""
     try:
         if data and name.endswith(hex_of(digest_of(data))):
-            return decode(decompress(data, name), _Segment, name, RELEASE_FORMAT).results
+            segment = decode(decompress(data, name), _Segment, name, RELEASE_FORMAT)
+            return segment.results if segment.group in ("", name.split("/")[-2]) else {}
     except NewerFormatError:
         return None
     except DamagedStoreError:

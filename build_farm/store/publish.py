@@ -7,7 +7,7 @@ import zstandard
 
 from build_farm.model.encoding import digest_of, hex_of
 from build_farm.model.errors import DamagedStoreError
-from build_farm.model.release import RELEASE_FORMAT, Root, Shard, ShardRef
+from build_farm.model.release import IDENTITY, RELEASE_FORMAT, Root, Shard, ShardRef
 from build_farm.model.targets import Target
 from build_farm.model.variants import Toolchain
 from build_farm.store.backends.base import Storage
@@ -82,7 +82,7 @@ def publish(
         groups.append(objects.read(digest) for digest in code if digest not in packed)
         packs[target.name] = merge_small_packs(objects, packed | objects.pack(groups, threads))
         objects.unstage(code)
-    root = encode(Root(RELEASE_FORMAT, name, tuple(sorted(set(toolchains))), ordered, tuple(refs)))
+    root = encode(Root(RELEASE_FORMAT, name, tuple(sorted(set(toolchains))), ordered, tuple(refs), IDENTITY))
     write_release(objects.store, objects.claim, root, packs, messages)
     return digest_of(root)
 

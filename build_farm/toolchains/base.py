@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
@@ -31,8 +31,6 @@ class Bound(Struct, frozen=True):
     # No launch depends on it alone.
     optional: bool = False
     fallbacks: "tuple[Bound, ...]" = ()
-    # The number of a point at which the entry's host function launches it.
-    point: int | None = None
 
 
 class Binding(Struct, frozen=True):
@@ -47,6 +45,8 @@ class Binding(Struct, frozen=True):
     files: dict[str, str] = {}
     winners: tuple[Winner, ...] = ()
     warnings: tuple[Problem, ...] = ()
+    # What the identity of the kernel, or of a constant that it is passed, could not capture.
+    gaps: tuple[str, ...] = ()
 
 
 class JobResult(Struct, frozen=True, omit_defaults=True):
@@ -59,6 +59,8 @@ class JobResult(Struct, frozen=True, omit_defaults=True):
     log: str = ""
     ran_back_end: bool = False
     seconds: float = 0.0
+    # The front end's inputs that this worker has not reported yet, with their states; None if not all are files.
+    inputs: dict[str, str] | None = None
     # The worker has grown, and a fresh one should take its place.
     needs_restart: bool = False
 
@@ -78,6 +80,10 @@ class Job(Struct, frozen=True):
     scope: str = ""
     # An earlier outcome, which still holds if the front end gives the same IR.
     previous: Built | Failed | None = None
+    # `check` stops after the front end. `reference` compiles with `Ir.reference`, in a fresh worker.
+    mode: Literal["build", "check", "reference"] = "build"
+    # A rule may drop its failure, so that must be shown not to be the machine's.
+    may_fail: bool = False
 
 
 class Compiled(Struct, frozen=True):
@@ -98,6 +104,8 @@ class Ir(Struct, frozen=True):
     digest: str
     # Runs the back end. It may also kill the process, or print an error and go on.
     compile: Callable[[], Compiled | Failed]
+    # Compiles as the compiler's own users do, where `compile` takes a shorter way.
+    reference: Callable[[], Compiled | Failed] | None = None
 
 
 # Takes a file suffix and the IR that goes into the next stage, and keeps it for a bug report, even after a crash.

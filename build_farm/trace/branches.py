@@ -80,4 +80,4 @@ class Branches:
 
 
 # One per process, like the patches to torch.
-BRANCHES = CHOICES = Branches()
+BRANCHES = Branches()

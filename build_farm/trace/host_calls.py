@@ -1,5 +1,6 @@
 """Calling a host function at a range of points, once for each alternative and each path through its data."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -49,13 +50,19 @@ def call_over(
             return BRANCHES.refusal or _raised(error)
         return BRANCHES.refusal
 
+    def every_path(combination: tuple[Any, ...]) -> list[TraceError | None]:
+        outcomes = [attempt(combination)]
+        while BRANCHES.advance():
+            outcomes.append(attempt(combination))
+        return outcomes
+
     with mode, traced_threads():
         for number, row, point in points(call.shapes, numbers.start, numbers.stop):
             errors: list[TraceError] = []
             for combination in itertools.product(*makers):
-                before, outcomes = tracer.launches, [attempt(combination)]
-                while BRANCHES.advance():
-                    outcomes.append(attempt(combination))
+                before, outcomes = tracer.launches, list[TraceError | None]()
+                for path_outcomes in tracer.calling(functools.partial(every_path, combination)):
+                    outcomes += path_outcomes
                 if tracer.launches == before and not any(outcomes):
                     remedy = "check that this path reaches a @jit kernel on this target, or narrow `shapes`"
                     outcomes.append(TraceError("the call launches no kernel", remedy))

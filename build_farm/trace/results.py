@@ -16,6 +16,7 @@ class TracedVariant(Struct):
     boxes: dict[int, Box]
     pre_hook: bool = False
     fallbacks: tuple[Specialization, ...] = ()
+    gaps: tuple[str, ...] = ()
     # Sorts the variants that have the same `point` in the order of their launches.
     order: int = 0
 

@@ -1,21 +1,24 @@
 """Calls host code over shapes, and gathers the launches that the toolchains intercept."""
 
+import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from build_farm.model.errors import NotImportableError
 from build_farm.model.manifest import CallEntry, Row
 from build_farm.model.shapes import Box
 from build_farm.model.targets import Target
 from build_farm.model.variants import Kernel, Specialization
-from build_farm.trace.branches import CHOICES
+from build_farm.trace.branches import BRANCHES
 from build_farm.trace.results import Trace, TracedVariant, TraceFailure
 
 # A worker reports after this long, so that a slow function never looks like a hung one.
 _REPORT_SECONDS = 10
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -27,6 +30,8 @@ class Launched:
     symbols: tuple[str, ...] = field(default=(), kw_only=True)
     pre_hook: bool = field(default=False, kw_only=True)
     fallbacks: tuple[Specialization, ...] = field(default=(), kw_only=True)
+    # What its identity could not capture.
+    gaps: tuple[str, ...] = field(default=(), kw_only=True)
 
     @cached_property
     def key(self) -> tuple[str, str]:
@@ -37,6 +42,14 @@ class FoundError(BaseException):
     """Ends a replay. It is not an Exception, so that host code lets it pass."""
 
 
+class CompilerSettings(Protocol):
+    def current(self) -> object:
+        """The same object for as long as the settings are the same."""
+
+    def saved(self) -> Callable[[], None]:
+        """Return a function that restores the present settings."""
+
+
 class Tracer:
     def __init__(self, target: Target, import_object: Callable[[str], Any]) -> None:
         self.target = target
@@ -44,6 +57,7 @@ class Tracer:
         # For some types of tensor, a faster way than `data_ptr()` to an address of the same alignment.
         self.addresses: Mapping[type, Callable[[Any], int]] = {}
         self.launches = 0
+        self.compiler_settings: list[CompilerSettings] = []
         # The variant that a replay looks for. Its toolchain stops the host function at that launch.
         self.until: tuple[str, str] | None = None
         # Those of the entry that is being traced.
@@ -51,6 +65,8 @@ class Tracer:
         self.fallbacks: tuple[Row, ...] = ()
         # The current point's launches. An autotuned one is a group of alternatives.
         self.groups: list[tuple[Launched, ...]] = []
+        self._saved_at: object = None
+        self._restores: list[Callable[[], None]] = []
 
     def emulate_gpu(self) -> None:
         """Make torch, which has just been imported, answer for the target."""
@@ -62,6 +78,25 @@ class Tracer:
     def replay(self, entry: CallEntry, point: int, key: tuple[str, str]) -> None:
         """Call the host function at one point, and stop it at the launch that has this key."""
         self.trace(entry, range(point, point + 1), until=key)
+
+    def calling(self, call: Callable[[], T]) -> Iterator[T]:
+        """Make one call of host code. If it leaves a compiler setting changed, make it again, as a program would.
+
+        The settings are then restored, so that what a point launches does not depend on the points before it.
+        """
+        before = [(settings, settings.current()) for settings in self.compiler_settings]
+        modules = len(sys.modules)
+        if before != self._saved_at:
+            self._saved_at, self._restores = before, [settings.saved() for settings in self.compiler_settings]
+        try:
+            yield call()
+            if any(settings.current() is not old for settings, old in before):
+                yield call()
+        finally:
+            # A module that the call has imported would not set them again.
+            if len(sys.modules) == modules and any(settings.current() is not old for settings, old in before):
+                for restore in self._restores:
+                    restore()
 
     def note(self, launched: Launched) -> None:
         self.launches += 1
@@ -79,7 +114,7 @@ class Tracer:
         failures: dict[str, TraceFailure] = {}
         deadline, stop = time.monotonic() + _REPORT_SECONDS, numbers.start
         self.groups, self.until, self.fallbacks = [], until, entry.fallbacks
-        CHOICES.reset()
+        BRANCHES.reset()
         try:
             self.function = function = self._import_object(entry.kernel)
             for number, row, point, errors in call_over(
@@ -88,10 +123,10 @@ class Tracer:
                 groups.update(self.groups)
                 for item in dict.fromkeys(item for group in self.groups for item in group):
                     if item not in variants:
+                        what = (item.kernel, item.symbols, item.specialization, number)
                         variants[item] = TracedVariant(
-                            item.kernel, item.symbols, item.specialization, number, {}, item.pre_hook, item.fallbacks
+                            *what, {}, item.pre_hook, item.fallbacks, item.gaps, len(variants)
                         )
-                        variants[item].order = len(variants)
                     _box(variants[item].boxes, row).add(point)
                 for cause, error in {str(error): error for error in errors}.items():
                     _box(

@@ -1,12 +1,14 @@
 """The files on which a trace or a binding depends: those it read or looked for, and the folders that it listed."""
 
 import hashlib
+import itertools
 import os
 import stat
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from importlib.machinery import FileFinder
+from types import FrameType
 from typing import Any
 
 _UNSEEN = frozenset({"subprocess.Popen", "os.system", "os.posix_spawn", "os.exec", "socket.connect", "sqlite3.connect"})
@@ -17,7 +19,7 @@ _stat, _readlink = os.stat, os.readlink
 
 
 class Inputs:
-    """Watches this process from now on. An input is `read:PATH`, `list:PATH`, `stat:PATH` or `find:FOLDER/MODULE`."""
+    """Watches this process from now on. An input is `HOW:PATH`: see `state_of`."""
 
     def __init__(self, scratch: str) -> None:
         self._scratch = f"{scratch}/"
@@ -25,6 +27,7 @@ class Inputs:
         self._complete = True
         self._looking = False
         self._searching = ""
+        self._modules = self._reported = 0
         self._before = {f"read:{file}" for file in _module_files()}
         sys.addaudithook(self._audit)
         # Python has no audit event for these.
@@ -34,14 +37,30 @@ class Inputs:
 
     def seen(self) -> dict[str, str] | None:
         """Each input's state when it was first used. None if the process asked another program or a server."""
-        for file in _module_files():
-            self._note("read", file)
+        if self._modules != len(sys.modules):
+            self._modules = len(sys.modules)
+            for file in _module_files():
+                self._note("read", file)
         return self._states if self._complete else None
+
+    def newly_seen(self) -> dict[str, str] | None:
+        """Those of `seen` that no earlier call has returned."""
+        states, start = self.seen(), self._reported
+        self._reported = len(self._states)
+        return states and dict(itertools.islice(states.items(), start, None) if start < len(states) else ())
+
+    @contextmanager
+    def running_compiler(self) -> Iterator[None]:
+        """The programs that a back end starts are part of its installation, and no unseen input."""
+        complete = self._complete
+        yield
+        self._complete = complete
 
     def used(self) -> list[str]:
         """Each input, less the modules that were imported before the watch began."""
         self.seen()
         items = (f"list:{os.path.dirname(item[5:])}" if item.startswith("find:") else item for item in self._states)
+        items = (item.replace("scan:", "list:", 1) if item.startswith("scan:") else item for item in items)
         return [item for item in dict.fromkeys(items) if item not in self._before]
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
@@ -49,7 +68,7 @@ class Inputs:
             self._note("read", arguments[0])
         elif event in ("os.listdir", "os.scandir"):
             if arguments[0] != self._searching:
-                self._note("list", arguments[0] or ".")
+                self._note("scan" if event == "os.scandir" and _may_read_times() else "list", arguments[0] or ".")
         elif event in ("subprocess.Popen", "os.posix_spawn") and _asks_for_version(arguments[1]):
             self._note("read", arguments[1][0])
         elif event in _UNSEEN and not _in_library_import():
@@ -57,7 +76,8 @@ class Inputs:
 
     def _watched(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def watched(path: Any, *args: Any, **kwargs: Any) -> Any:
-            self._note("stat", path)
+            if not self._looking:
+                self._note("times" if _may_read_times() else "stat", path)
             return function(path, *args, **kwargs)
 
         for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
@@ -99,6 +119,19 @@ def _is_procfs_or_sysfs(path: str) -> bool:
     return real.startswith(_SYSTEM_FOLDERS) and not real.startswith("/dev/shm/")
 
 
+def _may_read_times() -> bool:
+    """Whether the caller of a watched function may use timestamps. `exists`, `glob` and the like do not."""
+    frame: FrameType | None = sys._getframe(2)
+    function = "stat"
+    while frame and _is_standard(frame.f_code.co_filename):
+        function, frame = frame.f_code.co_name, frame.f_back
+    return function in ("stat", "lstat", "getmtime", "getctime")
+
+
+def _is_standard(file: str) -> bool:
+    return file.startswith("<frozen") or (file.startswith(_STANDARD_LIBRARY) and "-packages/" not in file)
+
+
 def _module_files() -> list[str]:
     files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
     return [file for file in files if isinstance(file, str)]
@@ -119,14 +152,24 @@ def _is_installed(path: str) -> bool:
 
 
 def state_of(item: str) -> str:
+    """Summarize what a process learns from one use of a path.
+
+    `read` opens it. `stat` asks for its kind or size, and `times` for its timestamps too. `list` reads a folder's
+    names, and `scan` their timestamps too. `find` looks for a module in a folder.
+    """
     how, _, path = item.partition(":")
     try:
         if how == "find":
             folder, module = os.path.split(os.fsencode(path))
-            return repr(sorted(name for name in os.listdir(folder) if name.partition(b".")[0] == module))
-        if how == "list":
+            names = sorted(name for name in os.listdir(folder) if name.partition(b".")[0] == module)
+            return repr((names, os.path.isfile(f"{path}/__init__.py")))
+        if how in ("list", "scan"):
             names = sorted(set(os.listdir(os.fsencode(path))) - {b"__pycache__"})
-            return hashlib.sha256(b"/".join(names)).hexdigest()[:24]
+            times = [state_of(f"times:{path}/{os.fsdecode(name)}").encode() for name in names if how == "scan"]
+            return hashlib.sha256(b"/".join(names + times)).hexdigest()[:24]
+        if how == "times":
+            status = _stat(path)
+            return f"{state_of(f'stat:{path}')} {status.st_mode} {status.st_mtime_ns} {status.st_ctime_ns}"
         if how == "stat":
             with suppress(OSError):  # What was asked may be where a link leads.
                 return f"{_readlink(path)!r} {os.path.exists(path) and _stat(path).st_size}"

@@ -1,9 +1,12 @@
 """From what a compiler printed, and how it ended, to a failure that says why."""
 
+import errno
 import mmap
 import os
 import re
+import shutil
 import signal
+import tempfile
 
 import msgspec
 
@@ -22,6 +25,23 @@ _NO_MEMORY = re.compile(
     r"|Memory allocation failure).*",
     re.M,
 )
+_MACHINE_ERRORS = (
+    errno.ENOSPC,
+    errno.EDQUOT,
+    errno.EIO,
+    errno.EMFILE,
+    errno.ENFILE,
+    errno.EFBIG,
+    errno.EAGAIN,
+    errno.EROFS,
+)
+_MACHINE_ERROR = re.compile(
+    "|".join(
+        [*map(os.strerror, _MACHINE_ERRORS), "killed by SIGBUS", "killed by SIGXFSZ", "No usable temporary directory"]
+    )
+)
+# With less room than this, a tool may have failed to write a temporary file without saying so.
+_LEAST_FREE_BYTES = 2 * 2**20
 _AVOID = "change the config, or exclude it for this target"
 # Kept IR travels inside a job's log, between these marks.
 _KEPT = re.compile(r"\0ir\.(\w+)\n([^\0]*)(?:\0end\n)?")
@@ -113,3 +133,16 @@ def died(code: int, native: str, python: str, memory_bytes: int) -> Failed:
         return Failed("memory", cause, cause, "run fewer jobs at once, with -j", cacheable=False)
     lines = error_lines(native) or [line[:_MAX_LINE] for line in native.strip().splitlines()[-1:]]
     return Failed("crash", "\n".join([*lines, how]), _cause(lines[0]) if lines else how, _AVOID)
+
+
+def machine_fault(failure: Failed, log: str) -> Failed | None:
+    """The failure as a fault of the machine, if it may be one: such a failure is never cached or dropped."""
+    folder = tempfile.gettempdir()
+    if match := _MACHINE_ERROR.search(f"{failure.message}\n{split_log(log)[0]}"):
+        cause = match[0]
+    elif failure.kind in ("compile", "crash") and shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
+        cause = f"{folder} is full"
+    else:
+        return None
+    remedy = f"free space in {folder}, or set TMPDIR, and check the process's limits"
+    return Failed("machine", f"{cause}\n{failure.message}", cause, remedy, cacheable=False)

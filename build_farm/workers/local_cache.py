@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 import zstandard
@@ -40,12 +40,27 @@ class _Stamped(Struct, Generic[T]):
     value: T
 
 
+class Verified(Struct):
+    """Cached outcomes whose IR the front end gave while its inputs were in these states."""
+
+    # None once a job has depended on more than files, or two jobs have seen one file in two states.
+    inputs: dict[str, str] | None
+    outcomes: set[str]
+
+    def add(self, outcome: str, inputs: dict[str, str] | None) -> None:
+        known = self.inputs
+        if known is None or inputs is None or any(known.setdefault(item, now) != now for item, now in inputs.items()):
+            self.inputs = None
+        self.outcomes.add(outcome)
+
+
 def cache_folder() -> str:
     return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "build-farm")
 
 
 class LocalCache:
-    def __init__(self) -> None:
+    def __init__(self, *, enabled: bool = True) -> None:
+        self._enabled = enabled
         self._files = Directory(cache_folder())
         self._state = cache(state_of)
         self._stamp = cache(_stamp)
@@ -74,6 +89,15 @@ class LocalCache:
             name, key = self._expansion_place(site, entry)
             self._write(name, _Stamped(key, inputs, expansion))
 
+    def verified(self, scope: str) -> Verified:
+        """The outcomes that the front end has confirmed in this scope, if none of its inputs has changed since."""
+        stamped = self._read(f"verified/{_hash(self._machine, scope)}", _Stamped[set[str]])
+        return Verified(stamped.inputs, stamped.value) if stamped and self._is_current(stamped) else Verified({}, set())
+
+    def keep_verified(self, scope: str, verified: Verified) -> None:
+        if verified.inputs:
+            self._write(f"verified/{_hash(self._machine, scope)}", _Stamped("", verified.inputs, verified.outcomes))
+
     def history(self, lineage: str) -> dict[str, JobResult]:
         """The last result of each job of a kernel, whatever the kernel's source was then."""
         return self._read(f"history/{_hash(lineage)}", dict[str, JobResult]) or {}
@@ -93,29 +117,33 @@ class LocalCache:
     def _expansion_place(self, site: protocol.Site, entry: Entry) -> tuple[str, str]:
         if isinstance(entry, CallEntry):
             return f"traces/{_hash(self._machine, site, entry.kernel, entry.call, entry.fallbacks)}", ""
-        # The entries of an op share their name.
-        signatures = entry.signatures if isinstance(entry, OpEntry) else ()
+        # The entries of an op, or of a recording, share their name.
+        signatures = (entry.signatures, entry.matrix) if isinstance(entry, OpEntry) else getattr(entry, "knobs", ())
         return f"bindings/{_hash(self._machine, site, entry.at.file, entry.name, entry.kernel, signatures)}", _hash(
             entry
         )
 
     def _load(self, name: str, key: str, kind: type[T]) -> T | None:
         stamped = self._read(name, _Stamped[msgspec.Raw])
-        if stamped and stamped.key == key and all(self._state(item) == state for item, state in stamped.inputs.items()):
+        if stamped and stamped.key == key and self._is_current(stamped):
             with contextlib.suppress(msgspec.DecodeError):
                 return msgspec.json.decode(stamped.value, type=kind)
         return None
 
+    def _is_current(self, stamped: _Stamped[Any]) -> bool:
+        return all(self._state(item) == state for item, state in stamped.inputs.items())
+
     def _read(self, name: str, kind: type[T]) -> T | None:
         with contextlib.suppress(StoreError, zstandard.ZstdError, msgspec.DecodeError):
-            if data := self._files.read(name):
+            if self._enabled and (data := self._files.read(name)):
                 return msgspec.json.decode(zstandard.decompress(data), type=kind)
         return None
 
     def _write(self, name: str, value: object) -> None:
         data = zstandard.ZstdCompressor(write_checksum=True).compress(msgspec.json.encode(value))
         with contextlib.suppress(StoreError):
-            self._files.write(name, data, durable=False)
+            if self._enabled:
+                self._files.write(name, data, durable=False)
 
 
 def _hash(*values: object) -> str:

@@ -59,12 +59,12 @@ def retried(attempt: Callable[[], T]) -> T:
 
 
 class Pool:
-    def __init__(self, jobs: int, timeout: float = 0) -> None:
+    def __init__(self, jobs: int, timeout: float = 0, *, cached: bool = True) -> None:
         self.jobs = jobs
         # For one import, or one step of a trace. Importing torch from a cold disk outlasts a short compile timeout.
         self.timeout = max(timeout, _LEAST_TIMEOUT)
         self.threads = ThreadPoolExecutor(jobs, "build-farm")
-        self.local_cache = LocalCache()
+        self.local_cache = LocalCache(enabled=cached)
         self._closed = False
         self._lock = threading.Lock()
         self._starting: defaultdict[Hashable, threading.Lock] = defaultdict(threading.Lock)

@@ -12,6 +12,7 @@ from msgspec import Struct
 from build_farm.model.errors import Code
 from build_farm.model.manifest import CallEntry, Entry, Manifest
 from build_farm.model.targets import Target, filled
+from build_farm.model.variants import Failed
 from build_farm.toolchains.base import Binding, Job
 from build_farm.toolchains.registry import toolchains_for
 
@@ -68,7 +69,7 @@ class Import(Struct, tag=True):
 
 
 class Used(Struct, tag=True):
-    """Answered with each input so far."""
+    """Answered with UsedInputs."""
 
 
 class Expand(Struct, tag=True):
@@ -88,18 +89,38 @@ class TraceCalls(Struct, tag=True):
     with_inputs: bool = True
 
 
-class Compile(Struct, tag=True):
+class FrontEnd(Struct, tag=True):
+    """Answered with FrontEndResult."""
+
     job: Job
     memory_bytes: int
 
 
-Request: TypeAlias = Preload | Fork | Reap | Enter | Import | Used | Expand | Discover | TraceCalls | Compile
+class BackEnd(Struct, tag=True):
+    """Finish the last job. Answered with its JobResult."""
+
+
+Request: TypeAlias = Preload | Fork | Reap | Enter | Import | Used | Expand | Discover | TraceCalls | FrontEnd | BackEnd
 
 
 class Reply(Struct, Generic[T]):
     value: T | None = None
     # The arguments of a NotImportableError.
     error: tuple[str, str, Code, str] | None = None
+
+
+class FrontEndResult(Struct):
+    ir_digest: str
+    failure: Failed | None
+    # As a JobResult's.
+    inputs: dict[str, str] | None
+
+
+class UsedInputs(Struct):
+    """Each input so far, and their states if all are files."""
+
+    items: list[str]
+    states: dict[str, str] | None
 
 
 class Expansion(Struct):

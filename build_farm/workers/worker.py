@@ -16,7 +16,9 @@ import signal
 import socket
 import sys
 import traceback
-from typing import NoReturn
+from collections.abc import Callable
+from functools import partial
+from typing import NoReturn, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -32,8 +34,11 @@ from build_farm.workers.compilers import Compilers
 from build_farm.workers.dependencies import Inputs
 from build_farm.workers.diagnosis import explain, keep_ir, out_of_memory, read_log, unreported_error
 
+T = TypeVar("T")
+
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _STACK_BYTES = 8 * 2**20
+_MAX_FILE_BYTES = 4 * 2**30
 _RESTART_BYTES = 256 * 2**20
 
 
@@ -44,6 +49,9 @@ def main(descriptor: int, scratch: str) -> NoReturn:
     # Whether deep recursion in LLVM overflows must not depend on the shell's ulimit.
     _set_limit(resource.RLIMIT_STACK, _STACK_BYTES)
     _set_limit(resource.RLIMIT_CORE, 0)
+    # A log that outgrows this would lose its end, so the process dies instead.
+    _set_limit(resource.RLIMIT_FSIZE, _MAX_FILE_BYTES)
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     faulthandler.enable(1)
     _Server(descriptor, scratch).serve()
@@ -57,6 +65,8 @@ class _Server:
     # Both are set by `Enter`.
     _compilers: Compilers
     _inputs: Inputs
+    # The job between its two steps, with its memory cap.
+    _started: tuple[Job, Ir, int]
 
     def __init__(self, descriptor: int, scratch: str) -> None:
         self._scratch = scratch
@@ -74,10 +84,11 @@ class _Server:
                 data, descriptors = protocol.receive(self._channel)
             except (EOFError, ConnectionError):
                 return
-            for output in (1, 2):
+            request = decoder.decode(data)
+            for output in () if isinstance(request, protocol.BackEnd) else (1, 2):
                 os.ftruncate(output, 0)
             try:
-                reply = protocol.Reply(self._answer(decoder.decode(data), descriptors))
+                reply = protocol.Reply(self._answer(request, descriptors))
             except NotImportableError as error:
                 reply = protocol.Reply(error=(str(error), error.remedy, error.code, error.module))
             with contextlib.suppress(ConnectionError):
@@ -100,7 +111,7 @@ class _Server:
                 import_module(module)
                 self._inputs.seen()  # Once here, and not in each process that is forked from this one.
             case protocol.Used():
-                return self._inputs.used()
+                return protocol.UsedInputs(self._inputs.used(), self._inputs.seen())
             case protocol.Expand(entry):
                 return protocol.Expansion(self._compilers.expand(entry), self._inputs.seen())
             case protocol.Discover(place):
@@ -109,8 +120,16 @@ class _Server:
                 trace = self._compilers.trace(entry, range(start, stop))
                 trace.inputs = self._inputs.seen() if request.with_inputs else None
                 return trace
-            case protocol.Compile(job, memory_bytes):
-                result = self._compile(job, memory_bytes)
+            case protocol.FrontEnd(job, memory_bytes):
+                ir = self._step(partial(self._compilers.by_name[job.toolchain].front_end, job, keep_ir), memory_bytes)
+                if isinstance(ir, Failed):
+                    return protocol.FrontEndResult("", ir, self._inputs.newly_seen())
+                self._started = job, ir, memory_bytes
+                return protocol.FrontEndResult(ir.digest, None, self._inputs.newly_seen())
+            case protocol.BackEnd():
+                with self._inputs.running_compiler():
+                    result = self._back_end(*self._started)
+                del self._started
                 return replace(result, needs_restart=_memory()[1] - self._resident > _RESTART_BYTES)
         return None
 
@@ -134,25 +153,25 @@ class _Server:
         finally:
             os._exit(1)
 
-    def _compile(self, job: Job, memory_bytes: int) -> JobResult:
-        ir: Ir | Failed | None = None
+    def _back_end(self, job: Job, ir: Ir, memory_bytes: int) -> JobResult:
+        output = self._step((job.mode == "reference" and ir.reference) or ir.compile, memory_bytes)
+        if isinstance(output, Failed):
+            return JobResult(output, ran_back_end=True)
+        outcome = check_object(output, job.specialization, self._compilers.target)
+        return JobResult(outcome, output.code if isinstance(outcome, Built) else b"", ran_back_end=output.ran_back_end)
+
+    def _step(self, run: Callable[[], T | Failed], memory_bytes: int) -> T | Failed:
+        """Run one step of a compile under the memory cap, and check what it printed."""
         _set_limit(resource.RLIMIT_AS, _memory()[0] + memory_bytes)
         try:
-            ir = self._compilers.by_name[job.toolchain].front_end(job, keep_ir)
-            if isinstance(ir, Ir) and job.previous and job.previous.ir_digest == ir.digest and not read_log(2):
-                return JobResult(job.previous)
-            output = ir.compile() if isinstance(ir, Ir) else ir
+            output = run()
         except MemoryError:
-            return JobResult(out_of_memory("MemoryError", memory_bytes), ran_back_end=True)
+            return out_of_memory("MemoryError", memory_bytes)
         finally:
             _set_limit(resource.RLIMIT_AS, None)
-        digest = ir.digest if isinstance(ir, Ir) else ""
         if isinstance(output, Failed):
-            failure = explain(output, read_log(2), memory_bytes)
-            return JobResult(replace(failure, ir_digest=digest), ran_back_end=failure.kind != "source")
-        outcome = unreported_error(read_log(2)) or check_object(output, job.specialization, self._compilers.target)
-        code = output.code if isinstance(outcome, Built) else b""
-        return JobResult(replace(outcome, ir_digest=digest), code, ran_back_end=output.ran_back_end)
+            return explain(output, read_log(2), memory_bytes)
+        return unreported_error(read_log(2)) or output
 
 
 def _memory() -> tuple[int, int]:

@@ -12,7 +12,7 @@ from build_farm.manifest.keys import TEXT, Key, Section
 from build_farm.manifest.target_keys import find_target
 from build_farm.model.errors import ManifestError, Position, listing
 from build_farm.model.manifest import Pin, RecordedEntry, Row, Setting
-from build_farm.model.recording import RECORDING_FORMAT, Line
+from build_farm.model.recording import NEWEST_RECORDING_FORMAT, Line
 from build_farm.model.targets import Target
 from build_farm.model.values import Config
 
@@ -66,8 +66,8 @@ def _lines(path: Path, key_at: Position, fields: Fields) -> Iterator[tuple[Line,
             continue
         try:
             document = msgspec.json.decode(raw, type=dict)
-            if isinstance(version := document.get("format"), int) and version > RECORDING_FORMAT:
-                cause = f"recording format {version} is newer than {RECORDING_FORMAT}"
+            if isinstance(version := document.get("format"), int) and version > NEWEST_RECORDING_FORMAT:
+                cause = f"recording format {version} is newer than {NEWEST_RECORDING_FORMAT}"
                 fields.error("unsupported", at, cause, "upgrade build-farm", version=version)
                 return
             yield msgspec.convert(document, Line), at
@@ -81,17 +81,20 @@ def _entries(common: Common, target: Target, lines: list[tuple[Line, Position]])
     def row(config: Config | None, at: Position) -> Row:
         return Row({name: Setting(value, at) for name, value in (config or {}).items()}, at)
 
-    configs: dict[str, list[Row]] = {}
+    configs: dict[tuple[str, tuple[tuple[str, str], ...]], list[Row]] = {}
     pins: dict[str, list[Pin]] = {}
     for line, at in lines:
         if line.winner is None:
-            configs.setdefault(line.kernel, []).append(row((line.signature or {}) | (line.config or {}), at))
+            key = line.kernel, tuple(sorted(line.settings.items()))
+            configs.setdefault(key, []).append(row((line.signature or {}) | (line.config or {}), at))
         elif line.target == target.name:  # What won on one GPU says nothing about another.
             pins.setdefault(line.kernel, []).append(Pin(row(line.when, at), row(line.winner, at)))
-    for kernel, rows in configs.items():
+    for (kernel, knobs), rows in configs.items():
         shared: Common = common | {"kernel": kernel, "kernel_at": rows[0].at, "targets": (target,)}
         winners = tuple(pins.get(kernel, ()))
-        yield RecordedEntry(**shared, signatures=(Row({}, rows[0].at),), configs=tuple(rows), winners=winners)
+        yield RecordedEntry(
+            **shared, signatures=(Row({}, rows[0].at),), configs=tuple(rows), winners=winners, knobs=dict(knobs)
+        )
 
 
 KIND = Kind("recording", _KEYS, _read, needs_targets=False)

@@ -1,46 +1,44 @@
 """Triton behind the toolchain contract."""
 
 import contextlib
-import os
 import tempfile
 import traceback
-from collections import namedtuple
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import triton
+import triton.experimental.gluon  # The zygote imports it once for all workers.
 from msgspec.structs import replace
 from triton import knobs
-from triton._C.libtriton import get_cache_invalidating_env_vars, ir
-from triton.compiler.compiler import ASTSource
 from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
-from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.errors import PTXASError
 
 from build_farm.model.abi import TypedLaunch
-from build_farm.model.arguments import Argument, Constant, Group, leaves, parse_type
-from build_farm.model.encoding import fingerprint
-from build_farm.model.errors import NotImportableError
+from build_farm.model.arguments import leaves, parse_type
+from build_farm.model.errors import NotImportableError, listing
 from build_farm.model.manifest import CallEntry, Entry, KernelEntry
-from build_farm.model.values import value_key
+from build_farm.model.matching import differing_settings
 from build_farm.model.variants import Failed, FailureKind
 from build_farm.toolchains.base import SOURCE_CHANGED, Binding, Compiled, Compiler, Ir, Job, KeepIr
 from build_farm.toolchains.common.guesses import Discovery
 from build_farm.toolchains.common.imports import import_object
-from build_farm.toolchains.triton import compat, constants
+from build_farm.toolchains.triton import compat, settings
 from build_farm.toolchains.triton.expand import Expander
+from build_farm.toolchains.triton.front_end import Source
 from build_farm.toolchains.triton.identity import Identity, identify
-from build_farm.toolchains.triton.kernels import Decorated, backend_for, describe, undecorate
+from build_farm.toolchains.triton.kernels import (
+    Decorated,
+    all_options,
+    backend_for,
+    describe,
+    option_defaults,
+    undecorate,
+)
 from build_farm.toolchains.triton.stages import Lowering
-from build_farm.toolchains.triton.trace import Interceptor, TracedLaunch
+from build_farm.toolchains.triton.trace import Interceptor
 from build_farm.toolchains.triton.virtual_driver import emulate
 from build_farm.trace.tracer import Tracer
-
-
-def compiler_variables() -> dict[str, str]:
-    """The variables that steer Triton, as they are now: a library may set them, also through `triton.knobs`."""
-    ours = {name: text for name, text in os.environ.items() if name.startswith(("TRITON_", "AMDGCN_"))}
-    # A path names a cache or a dump, and differs between machines.
-    return {name: text for name, text in ours.items() if "/" not in text} | dict(get_cache_invalidating_env_vars())
 
 
 class TritonCompiler(Compiler):
@@ -50,7 +48,9 @@ class TritonCompiler(Compiler):
         self._interceptor = Interceptor(tracer)
         self._kernels: dict[str, tuple[Decorated, Identity]] = {}
         self._stages = tempfile.mkdtemp(prefix="stages-")  # In the zygote's scratch folder, which goes with it.
-        self._variables = compiler_variables()
+        # Once, and not in each worker.
+        all_options()
+        option_defaults(self.target)
 
     def owns(self, entry: Entry) -> bool:
         with contextlib.suppress(NotImportableError):
@@ -66,9 +66,7 @@ class TritonCompiler(Compiler):
         return discover(module)
 
     def expand(self, entry: KernelEntry) -> list[Binding]:
-        binding = Expander(entry, *self._identified(entry.kernel), self.target).expand()
-        changed = [fingerprint(now)] if (now := compiler_variables()) != self._variables else []
-        return [replace(binding, symbols=(*binding.symbols, *changed))]
+        return [Expander(entry, *self._identified(entry.kernel), self.target).expand()]
 
     def _identified(self, name: str) -> tuple[Decorated, Identity]:
         if name not in self._kernels:
@@ -78,67 +76,60 @@ class TritonCompiler(Compiler):
         return self._kernels[name]
 
     def front_end(self, job: Job, keep_ir: KeepIr) -> Ir | Failed:
-        # These are the steps of `triton.compile`, less its cache: that would keep a binary that came with an
-        # error, and it prints each stage's IR to disk.
-        backend = backend_for(self.target)
+        # Triton's own cache is left out: it would keep a binary that came with an error.
         kind: FailureKind = "source"
         try:
-            launch = self._replayed(job, *job.replay) if job.replay else self._imported(job)
-            if launch is None:
+            source, identity = self._replayed(job, *job.replay) if job.replay else self._imported(job)
+            if source is None or not source.has_its_constants():
                 return SOURCE_CHANGED
-            source = _source(launch, backend)
-            options = backend.parse_options({"debug": launch.kernel.options["debug"]} | launch.options)
-            context = ir.context()
-            ir.load_dialects(context)
-            backend.load_dialects(context)
-            codegen = backend.get_codegen_implementation(options)
-            module = source.make_ir(backend.target, options, codegen, backend.get_module_map(), context)
-            module.context = context
-            kind = "compile"
-            stages: dict[str, Any] = {}
-            backend.add_stages(stages, options, source.language)
-            keep_ir("mlir", module.str_nodebug())
-            # A hook may have swapped in stages that read anything.
-            hooked = getattr(knobs.runtime, "add_stages_inspection_hook", None) and os.urandom(16).hex()
-            inputs = (self.target.name, launch.kernel.options, job.specialization.options, compiler_variables(), hooked)
-            metadata = {"target": backend.target, **vars(options)}
-            lowering = Lowering(self._stages, job.scope, stages, metadata, value_key(inputs))
-            return Ir(lowering.simplify(module), partial(self._back_end, job, lowering, keep_ir))
+            with settings.applied(job.specialization.knobs, self.target.backend):
+                if (now := settings.current(rescan=True).by_backend[self.target.backend]) != job.specialization.knobs:
+                    return _settings_differ(now, job.specialization.knobs)
+                lowering = source.front_end(self.target)
+                identity.accept_changes()
+                kind = "compile"
+                keep_ir("mlir", lowering.module.str_nodebug())
+                digest = lowering.simplify()
         except Exception as error:
             return _failure(error, kind)
+        return Ir(digest, partial(self._back_end, job, lowering, keep_ir), partial(self._reference, job, source))
 
     def _back_end(self, job: Job, lowering: Lowering, keep_ir: KeepIr) -> Compiled | Failed:
         try:
-            return replace(
-                self._compiled(job, lowering.finish(keep_ir), lowering.metadata), ran_back_end=lowering.ran_back_end
-            )
+            with settings.applied(job.specialization.knobs, self.target.backend):
+                code = lowering.finish(self._stages, job.scope, keep_ir)
+            return replace(self._compiled(job, code, lowering.metadata), ran_back_end=lowering.ran_back_end)
         except Exception as error:
             return _failure(error, "compile")
 
-    def _imported(self, job: Job) -> TracedLaunch | None:
-        decorated, identity = self._identified(job.kernel)
-        if identity.digest != job.source:
-            return None
-        arguments = leaves(job.specialization.arguments)
-        values = {path: constants.decode(leaf.value) for path, leaf in arguments if isinstance(leaf, Constant)}
-        options = {
-            name: {n: job.files[file["file"]] for n, file in v.items()}
-            if name == "extern_libs"
-            else constants.decode(v)
-            for name, v in job.specialization.options.items()
-        }
-        kernel = describe(decorated.jit, identity.digest, self.target)
-        return TracedLaunch(kernel, job.specialization, decorated.jit, identity, values, options)
+    def _reference(self, job: Job, source: Source) -> Compiled | Failed:
+        """Compile with plain `triton.compile`, into an empty cache."""
+        try:
+            with (
+                settings.applied(job.specialization.knobs, self.target.backend),
+                tempfile.TemporaryDirectory() as cache,
+            ):
+                knobs.cache.dir = cache
+                tritons_source, options = source.for_triton(self.target)
+                kernel = triton.compile(tritons_source, backend_for(self.target).target, options)
+            return self._compiled(job, kernel.kernel, kernel.metadata._asdict())
+        except Exception as error:
+            return _failure(error, "compile")
 
-    def _replayed(self, job: Job, entry: CallEntry, point: int) -> TracedLaunch | None:
-        key = (job.source, job.specialization.key)
-        # A global that the kernel reads must be as it was when the kernel was launched.
-        launches = self._interceptor.seen
-        if key not in launches or not launches[key].identity.holds():
+    def _imported(self, job: Job) -> tuple[Source | None, Identity]:
+        decorated, identity = self._identified(job.kernel)
+        kernel = describe(decorated.jit, identity.digest, self.target)
+        is_same = identity.digest == job.source and identity.holds()
+        return Source.stored(decorated.jit, kernel, job.specialization, job.files) if is_same else None, identity
+
+    def _replayed(self, job: Job, entry: CallEntry, point: int) -> tuple[Source | None, Identity]:
+        key, launches = (job.source, job.specialization.key), self._interceptor.seen
+        # All that the kernel reads must be as it was when the kernel was launched.
+        if key not in launches or not launches[key].holds():
             launches.pop(key, None)
             self.tracer.replay(entry, point, key)
         launch = launches.get(key)
-        return launch if launch and launch.identity.holds() else None
+        return (launch.source, launch.identity) if launch and launch.holds() else (None, identify(None))
 
     def _compiled(self, job: Job, code: bytes, metadata: dict[str, Any]) -> Compiled:
         waves = metadata["num_warps"]  # Warp specialization adds to the number that was asked for.
@@ -163,20 +154,10 @@ class TritonCompiler(Compiler):
 COMPILER = TritonCompiler
 
 
-def _source(launch: TracedLaunch, backend: Any) -> Any:
-    jit, arguments = launch.jit, launch.specialization.arguments
-    types = {path: parse_type(leaf) for path, leaf in leaves(arguments) if isinstance(leaf, str)}
-    attributes = {path: backend.parse_attr("D" * t.aligned + "S" * (t.size == "small")) for path, t in types.items()}
-    signature = dict(zip(jit.arg_names, map(_signature, arguments), strict=True))
-    return (GluonASTSource if jit.is_gluon() else ASTSource)(jit, signature, launch.constants, attributes)
-
-
-def _signature(argument: Argument) -> Any:
-    if isinstance(argument, Group):
-        items = tuple(map(_signature, argument.items))
-        make: Any = namedtuple
-        return make("Fields", argument.fields)(*items) if argument.fields else items
-    return "constexpr" if isinstance(argument, Constant) else parse_type(argument).base
+def _settings_differ(now: Mapping[str, str], wanted: Mapping[str, str]) -> Failed:
+    names = listing(differing_settings(now, wanted))
+    cause = f"the launch had another {names} than the build can set"
+    return Failed("source", cause, cause, "set it in `env` or in a `setup` module", cacheable=False)
 
 
 def _failure(error: Exception, kind: FailureKind) -> Failed:

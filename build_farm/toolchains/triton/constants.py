@@ -1,5 +1,6 @@
 """Compile-time values: Python objects to the plain data of `model.values`, and back."""
 
+import re
 from typing import Any
 
 import triton.language as tl
@@ -7,7 +8,8 @@ import triton.language as tl
 from build_farm.model.errors import NotImportableError, did_you_mean
 from build_farm.model.values import ELEMENTS, Value, element_of
 from build_farm.toolchains.common.constants import decode_with, encode_with, reference
-from build_farm.toolchains.triton.identity import identify
+from build_farm.toolchains.common.imports import import_object
+from build_farm.toolchains.triton.identity import VERSION, identify
 
 
 def encode(value: Any, place: str = "") -> Value:
@@ -17,8 +19,13 @@ def encode(value: Any, place: str = "") -> Value:
     if type(value) is tl.dtype:
         return {"dtype": element_of(value) or str(value)}
     if type(value).__module__ == "numpy" and not value.shape:
-        return encode(value.item())
-    return encode_with(value, encode, lambda item: _named(item, place if item is value else ""))
+        # Arithmetic on a narrow scalar rounds and overflows, where Python's does not.
+        is_narrow = value.dtype.kind in "iuf" and value.dtype.name not in ("int64", "float64") and VERSION.get() > 1
+        return {"numpy": value.dtype.name, "value": encode(value.item())} if is_narrow else encode(value.item())
+    encoded = encode_with(value, encode, lambda item: _named(item, place if item is value else ""))
+    if isinstance(encoded, dict) and encoded.keys() & {"fields", "member"} and VERSION.get() > 1:
+        encoded["source"] = identify(value).digest  # An instance may hold more than its constructor's arguments.
+    return encoded
 
 
 def _named(value: Any, place: str) -> Value:
@@ -27,11 +34,13 @@ def _named(value: Any, place: str) -> Value:
 
 def decode(value: Value) -> Any:
     """Make the object that `value` describes, also in a manifest's forms. Raises NotImportableError."""
-    decoded = decode_with(value, decode, _dtype)
+    decoded = decode_with(value, decode, _typed)
     return decoded.value if isinstance(decoded, tl.constexpr) else decoded
 
 
-def _dtype(form: dict[str, Value]) -> Any:
+def _typed(form: dict[str, Value]) -> Any:
+    if form.keys() == {"numpy", "value"} and re.fullmatch(r"(u?int|float)\d+", str(form["numpy"])):
+        return import_object(f"numpy:{form['numpy']}")(decode(form["value"]))
     if form.keys() != {"dtype"}:
         remedy = "write a number, text, a list, `tl.float32`, or `{ref: module:name}` for a function or layout"
         raise NotImportableError("a kernel cannot take a mapping", remedy)

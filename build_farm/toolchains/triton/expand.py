@@ -10,14 +10,15 @@ from triton._C.libtriton import native_specialize_impl
 from build_farm.model.arguments import Argument, BadTypeError, Constant, Group, leaves, parse_type
 from build_farm.model.encoding import digest_of
 from build_farm.model.errors import Code, NotImportableError, Position, Problem, did_you_mean
-from build_farm.model.manifest import MAX_VARIANTS, KernelEntry, Row, Setting
+from build_farm.model.manifest import MAX_VARIANTS, KernelEntry, RecordedEntry, Row, Setting
 from build_farm.model.targets import Target
 from build_farm.model.values import Config, Value, agrees, element_of, show_value, value_key
 from build_farm.model.variants import Origin, Specialization, Winner
 from build_farm.toolchains.base import Binding, Bound
 from build_farm.toolchains.common.table_checks import TableChecks
 from build_farm.toolchains.triton import constants
-from build_farm.toolchains.triton.identity import Identity
+from build_farm.toolchains.triton import settings as triton_settings
+from build_farm.toolchains.triton.identity import Identity, identify
 from build_farm.toolchains.triton.kernels import (
     RESERVED_OPTIONS,
     Decorated,
@@ -40,9 +41,13 @@ class Expander:
         self._parameters = {parameter.name: parameter for parameter in decorated.jit.params}
         self._options = all_options()
         self._problems: set[Problem] = set()
+        self._warnings: list[Problem] = []
         self._tables = TableChecks(entry, self._kernel, target.name)
         self._files: dict[str, str] = {}
         self._normalized: dict[str, Value] = {}
+        self._gaps = set(identity.gaps)
+        self._now = triton_settings.current(rescan=True)
+        self._knobs = self._settings_of_entry()
         self._heuristics = tuple(
             sorted(p.name for p in self._kernel.parameters if p.constexpr and p.name in decorated.heuristics)
         )
@@ -75,14 +80,30 @@ class Expander:
         winners = self._winners([bound.specialization.settings(self._kernel) for bound in variants.values()])
         bounds = () if self._problems else self._tables.with_provenance(_grouped(variants, groups.values()))
         binding = Binding(self._kernel, bounds, tuple(self._problems), self._identity.symbols, self._files, winners)
-        return replace(binding, warnings=tuple(self._tables.warnings))
+        return replace(binding, warnings=(*self._tables.warnings, *self._warnings), gaps=tuple(sorted(self._gaps)))
+
+    def _settings_of_entry(self) -> dict[str, str]:
+        """Those that `env`, `setup` and the kernel's imports have made, and then those that were recorded."""
+        entry, knobs = self._entry, dict(self._now.by_backend[self._target.backend])
+        for name, value in entry.knobs.items() if isinstance(entry, RecordedEntry) else ():
+            if triton_settings.is_portable(value):
+                knobs |= {name: value} if triton_settings.applies(name, self._target.backend) else {}
+            elif knobs.get(name) != value:
+                cause = f"{self._kernel.name} was recorded with another `{name}` than the build has"
+                remedy = "for an exact hit, set it in `env` or in a `setup` module"
+                self._warnings.append(Problem.of("not-covered", entry.kernel_at, cause, remedy, name=name))
+        if why := triton_settings.unsupported(knobs):
+            self._note(entry.kernel_at, f"{self._kernel.name} cannot be built: {why}", "do not set it", "unsupported")
+        return dict(sorted(knobs.items()))
 
     def _bounds(self, signature: Settings, config: Settings, at: Position, pre_hook: bool) -> list[Bound]:
         settings = signature | config
         arguments = tuple(self._argument(p, settings.get(p.name), at) for p in self._parameters.values())
         options = self._compiler_options(settings, at)
         origin = Origin(self._entry.name, self._shown(config), self._entry.kind, self._heuristics, pre_hook)
-        return [Bound(Specialization(sized, options), origin, at) for sized in self._sized(arguments)]
+        return [
+            Bound(Specialization(sized, options, knobs=self._knobs), origin, at) for sized in self._sized(arguments)
+        ]
 
     def _winners(self, built: list[Config]) -> tuple[Winner, ...]:
         winners, exists = [], {}
@@ -182,6 +203,7 @@ class Expander:
         try:
             if key not in self._normalized:
                 self._normalized[key] = constants.normalize(setting.value)
+                self._gaps.update(identify(constants.decode(setting.value)).gaps)
         except NotImportableError as error:
             self._note(setting.at, str(error), error.remedy, error.code)
         return self._normalized.get(key)
@@ -264,7 +286,7 @@ class Expander:
             for name, item in settings.items()
             if name in defaults and _unwrapped(item) is item
         }
-        options = changed_options(given, defaults)
+        options = changed_options(self._now.with_options(given), defaults)
         try:
             backend_for(self._target).parse_options({k: v for k, v in options.items() if k != "extern_libs"})
         except Exception as error:

@@ -15,6 +15,7 @@ from build_farm.model.targets import TARGETS, Target
 from build_farm.model.values import Config, value_key
 from build_farm.model.variants import Kernel, Parameter
 from build_farm.toolchains.triton.constants import encode
+from build_farm.toolchains.triton.settings import DEFAULT_FUSION
 
 # Fields of a back end's options that the target decides, or that need Triton's own launcher.
 RESERVED_OPTIONS = frozenset({"arch", "backend_name", "warp_size", "ir_override", "instrumentation_mode"})
@@ -56,7 +57,10 @@ def backend_for(target: Target) -> Any:
 def option_defaults(target: Target) -> Config:
     options = backend_for(target).parse_options({})
     names = sorted({field.name for field in dataclasses.fields(options)} - RESERVED_OPTIONS)
-    return {name: None if name == "extern_libs" else encode(getattr(options, name)) for name in names}
+    defaults = {name: encode(getattr(options, name)) for name in names}
+    # No setting counts here: one that changes an option's default becomes an option of the variant.
+    pristine = {"extern_libs": None, "ptx_options": None, "enable_fp_fusion": DEFAULT_FUSION}
+    return defaults | {name: value for name, value in pristine.items() if name in defaults}
 
 
 def all_options() -> set[str]:

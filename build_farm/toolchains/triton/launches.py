@@ -2,9 +2,10 @@
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import triton.language as tl
 from triton.runtime.jit import JITCallable
 
 from build_farm.model.arguments import (
@@ -20,12 +21,14 @@ from build_farm.model.values import Config, agrees, element_of
 from build_farm.model.variants import Kernel, Specialization
 from build_farm.toolchains.common.imports import module_name
 from build_farm.toolchains.triton.constants import encode
+from build_farm.toolchains.triton.identity import Identity, identify
 from build_farm.toolchains.triton.kernels import RESERVED_OPTIONS, changed_options, undecorate
+from build_farm.toolchains.triton.settings import Snapshot, unsupported
 from build_farm.toolchains.triton.signatures import argument_for
 
 
 def specialize(
-    jit: Any, kernel: Kernel, target: Target, values: Sequence[Any], keywords: Mapping[str, Any]
+    jit: Any, kernel: Kernel, target: Target, values: Sequence[Any], keywords: Mapping[str, Any], now: Snapshot
 ) -> Specialization:
     """`values` come from the kernel's binder, and `keywords` are all that the launch named."""
     sized = target.backend == "hip"
@@ -36,7 +39,23 @@ def specialize(
     for name in keywords.keys() - known:
         raise KeyError(f"{kernel.name} has no parameter or compiler option `{name}`")
     reserved = {name: encode(keywords[name]) for name in ("ir_override", "arch") if keywords.get(name)}
-    return Specialization(arguments, changed_options(given, kernel.options) | reserved)
+    options = changed_options(now.with_options(given), kernel.options) | reserved
+    return Specialization(arguments, options, knobs=now.by_backend[target.backend])
+
+
+def identity_of_constants(values: Sequence[Any]) -> Identity | None:
+    """The identity of the objects that a launch passes as constants, if there are any: they read variables too."""
+    objects = list(_objects(values))
+    return identify(tuple(objects)) if objects else None
+
+
+def _objects(values: Sequence[Any]) -> Iterator[Any]:
+    for value in values:
+        value = value.value if isinstance(value, tl.constexpr) else value
+        if type(value) in (tuple, list):
+            yield from _objects(value)
+        elif value is not None and type(value) not in (bool, int, float, str, tl.dtype):
+            yield value
 
 
 def _option(name: str, value: Any) -> Any:
@@ -59,7 +78,7 @@ def unlaunchable(specialization: Specialization) -> str | None:
                 parse_type(leaf)
     except BadTypeError as error:
         return str(error)
-    return None
+    return unsupported(specialization.knobs)
 
 
 def place_of(jit: Any) -> str | None:
@@ -106,7 +125,7 @@ def variant_line(
     if "extern_libs" in config:
         config["extern_libs"] = {name: os.path.abspath(path) for name, path in dict(keywords["extern_libs"]).items()}
     signature = {parameter.name: written(item) for parameter, item in pairs if not parameter.constexpr}
-    return Line(RECORDING_FORMAT, place, target, signature, _without_sources(config))
+    return Line.of_variant(place, target, signature, without_sources(config), specialization.knobs)
 
 
 def unservable_line(kernel: str, target: str, why: str) -> Line:
@@ -121,10 +140,10 @@ def tuning_facts(arguments: Mapping[str, Any]) -> Config:
     }
 
 
-def _without_sources(value: Any) -> Any:
+def without_sources(value: Any) -> Any:
     """A recording names a function by where it is, and stays true when that function is edited."""
     if isinstance(value, list):
-        return list(map(_without_sources, value))
+        return list(map(without_sources, value))
     if isinstance(value, dict):
-        return {key: _without_sources(item) for key, item in value.items() if (key, "ref" in value) != ("source", True)}
+        return {key: without_sources(item) for key, item in value.items() if (key, "ref" in value) != ("source", True)}
     return value

@@ -4,8 +4,11 @@ Triton's own binder will not do. Its first call imports all of Gluon, which take
 kernels; on AMD it imports torch; and its key takes `1`, `True` and `1.0` for the same.
 """
 
+import dataclasses
+import enum
 import inspect
 from collections.abc import Callable, Mapping
+from types import FunctionType
 from typing import Any
 
 import triton.language as tl
@@ -17,6 +20,7 @@ from build_farm.model.arguments import ALIGNMENT, SMALL_BYTES, Argument, Constan
 from build_farm.model.values import element_of
 from build_farm.runtime.facts import extent_of
 from build_farm.toolchains.triton.constants import encode
+from build_farm.toolchains.triton.identity import identify
 
 # From a launch's arguments to a value for each parameter, and a key that is equal only where one variant serves.
 Binder = Callable[..., tuple[tuple[Any, ...], tuple[Any, ...]]]
@@ -63,15 +67,22 @@ def binder_for(jit: Any, *, sized: bool, quick: Mapping[type, Callable[[Any], in
 
 def _constant_key(value: Any) -> object:
     kind = type(value)
-    if kind is bool or kind is str or value is None:
+    if kind is bool or kind is int or kind is str or value is None:
         return kind, value
-    if isinstance(value, tuple | list):
+    if isinstance(value, tuple | list) and not getattr(value, "__dict__", None):
         return kind, *map(_constant_key, value)
     if isinstance(value, tl.constexpr):
         return _constant_key(value.value)
     if isinstance(value, JITCallable):
         return kind, getattr(value, "fn", value)
-    return kind, repr(value) if isinstance(value, float) or kind.__hash__ is None else value
+    if kind is float:
+        return kind, repr(value)
+    # `==` will not do for any other: it takes 0.0 for -0.0, and a class may define it as it likes.
+    if kind is tl.dtype or isinstance(value, type | FunctionType | enum.Enum) or kind.__name__ == "dtype":
+        return kind, value
+    if dataclasses.is_dataclass(value) and hasattr(value, "__dict__"):
+        return kind, *vars(value), *map(_constant_key, vars(value).values())
+    return kind, identify(value).digest
 
 
 def _other_key(value: Any) -> object:

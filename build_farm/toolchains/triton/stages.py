@@ -16,7 +16,6 @@ import zstandard
 from msgspec import Struct
 
 from build_farm.model.atomic import write_atomically
-from build_farm.toolchains.base import KeepIr
 
 Metadata = dict[str, Any]
 Stage = Callable[[Any, Metadata], Any]
@@ -40,42 +39,42 @@ class _StageOutput(Struct):
 class Lowering:
     """One variant's way from the front end's module to a code object."""
 
-    def __init__(self, folder: str, scope: str, stages: Mapping[str, Stage], metadata: Metadata, settings: str) -> None:
-        """`settings` stands for all that a stage reads beside its input. Outputs are shared within one `scope`."""
+    def __init__(self, module: Any, stages: Mapping[str, Stage], metadata: Metadata, settings: str) -> None:
+        """`settings` describes all that a stage reads beside its input."""
+        self.module = module
         self.metadata = metadata
         self.ran_back_end = False
-        self._folder = folder
-        self._scope = scope
         self._stages = dict(stages)
         self._settings = settings
         self._new: list[_StageOutput] = []
 
-    def simplify(self, module: Any) -> str:
+    def simplify(self) -> str:
         """Run the stages that inline and fold. Returns a digest of all that the rest depend on."""
         # A Gluon kernel is not inlined before `ttgir`.
-        self._module = self._run(module, until="ttir" if "ttir" in self._stages else "ttgir")
-        text = self._module.str_nodebug()
-        if "tt.assert" in text:  # Its message quotes its location.
-            text = str(self._module)
+        self.module = self._run(self.module, until="ttir" if "ttir" in self._stages else "ttgir")
+        text = self.module.str_nodebug()
         entry_point = _ENTRY_POINT.search(text)
         # The name is left out only where it does nothing but name the entry point.
         self._name = entry_point[1] if entry_point and text.count(f"@{entry_point[1]}") == 1 else _NAME
-        self._nameless = self._key(self._scope + self._without_name(text))
+        self._nameless = self._without_name(text)
         return self._key(text)
 
-    def finish(self, keep_ir: KeepIr) -> bytes:
+    def finish(self, folder: str, scope: str, keep_ir: Callable[[str, str], None]) -> bytes:
+        """Run the rest. Outputs are shared, through `folder`, within one `scope`."""
+        self._folder = folder
+
         def lower() -> bytes:
-            return self._without_name(self._run(self._module, until="llir")).encode()
+            return self._without_name(self._run(self.module, until="llir")).encode()
 
         def assemble() -> bytes:
             return bytes(self._run(text, until=list(self._stages)[-1]))
 
-        text = self._once(self._nameless, lower, self._settings in _prepared).decode()
+        text = self._once(self._key(scope + self._nameless), lower, self._settings in _prepared).decode()
         text = text.replace(f"@{_NAME}", f"@{self._name}")
         _prepared.add(self._settings)
         self._skip(until="llir")
         keep_ir("ll", text)
-        code = self._once(self._key(self._scope + text), assemble)
+        code = self._once(self._key(scope + text), assemble)
         # A compiler may print an error and go on. That must be seen again by every variant that it concerns.
         if not os.fstat(2).st_size:
             for kept in self._new:

@@ -1,23 +1,21 @@
 """Intercepts the Triton launches of host code."""
 
 import copy
-import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any
 
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction, MockTensor
 
 from build_farm._patch import patch
-from build_farm.model.arguments import Constant, leaves
 from build_farm.model.variants import Kernel
-from build_farm.toolchains.triton import launches
+from build_farm.toolchains.triton import launches, settings
+from build_farm.toolchains.triton.front_end import Source
 from build_farm.toolchains.triton.identity import Identity, identify
 from build_farm.toolchains.triton.kernels import describe
 from build_farm.toolchains.triton.signatures import Binder, binder_for
-from build_farm.trace.branches import CHOICES
+from build_farm.trace.branches import BRANCHES
 from build_farm.trace.tracer import FoundError, Launched, Tracer
 
 
@@ -25,10 +23,14 @@ from build_farm.trace.tracer import FoundError, Launched, Tracer
 class TracedLaunch(Launched):
     """With the objects that compile it. Some exist only inside the call that made them."""
 
-    jit: Any
+    source: Source
     identity: Identity
-    constants: dict[tuple[int, ...], Any]
-    options: dict[str, Any]
+    # Of the objects among its constants.
+    constants_identity: Identity | None
+
+    def holds(self) -> bool:
+        """False once something that the kernel reads has changed."""
+        return self.identity.holds() and (self.constants_identity is None or self.constants_identity.holds())
 
 
 @dataclass
@@ -45,13 +47,14 @@ class Interceptor:
         self._tracer = tracer
         self._target = tracer.target
         self._compiled = _CompiledStandIn()
+        tracer.compiler_settings.append(settings)
         patch(JITFunction, "run", lambda jit, /, *args, **kwargs: self._launch(jit, args, kwargs))
         patch(Autotuner, "run", lambda tuner, /, *args, **kwargs: self._tune(tuner, args, kwargs))
         Autotuner.warmup = lambda tuner, /, *args, **kwargs: [
             self._tune(tuner, list(map(MockTensor.wrap_dtype, args)), kwargs | {"warmup": True})
         ]
         # Host code that reads the winner may launch something else for each.
-        Autotuner.best_config = property(lambda tuner: CHOICES.choose(id(tuner), tuner.traced_configs))
+        Autotuner.best_config = property(lambda tuner: BRANCHES.choose(id(tuner), tuner.traced_configs))
 
     def _launch(self, jit: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         grid, warmup = kwargs.pop("grid"), kwargs.pop("warmup")
@@ -64,10 +67,10 @@ class Interceptor:
             )
         for hook in jit.pre_run_hooks:
             hook(*args, **kwargs)
-        values, bound = known.bind(*args, **kwargs)
-        key: object = (bound, len(args)) if "extern_libs" not in kwargs else repr((bound, len(args)))
+        (values, bound), now = known.bind(*args, **kwargs), settings.current()
+        key = (repr(bound) if "extern_libs" in kwargs else bound, len(args), now)
         seen = known.by_key.get(key)
-        if seen is None:
+        if seen is None or (seen.constants_identity and not seen.constants_identity.holds()):
             seen = known.by_key[key] = self._see(jit, known, values, kwargs)
         if self._tracer.until and self._tracer.until == seen.key:
             self.seen[seen.key] = seen
@@ -78,23 +81,22 @@ class Interceptor:
         return self._compiled
 
     def _see(self, jit: Any, known: _KernelState, values: Sequence[Any], keywords: Mapping[str, Any]) -> TracedLaunch:
-        specialization = launches.specialize(jit, known.kernel, self._target, values, keywords)
+        specialization = launches.specialize(
+            jit, known.kernel, self._target, values, keywords, settings.current(rescan=True)
+        )
         if why := launches.unlaunchable(specialization):
-            CHOICES.refuse(f"launches {jit.__name__}, which cannot be served: {why}", "allow its module at run time")
+            BRANCHES.refuse(f"launches {jit.__name__}, which cannot be served: {why}", "allow its module at run time")
         for name, value in zip(jit.arg_names, values, strict=False):
             if not getattr(value, "is_cuda", True) and not getattr(value, "is_meta", False):
-                CHOICES.refuse(f"passes `{name}`, a tensor that is not on the GPU", 'make it with device="cuda"')
-        constants = {
-            path: reduce(operator.getitem, path, values)
-            for path, leaf in leaves(specialization.arguments)
-            if isinstance(leaf, Constant)
-        }
-        options = {name: keywords[name] for name in specialization.options}
+                BRANCHES.refuse(f"passes `{name}`, a tensor that is not on the GPU", 'make it with device="cuda"')
+        source = Source.launched(jit, known.kernel, specialization, values, keywords)
+        identity, of_constants = known.identity, launches.identity_of_constants(list(source.constants.values()))
+        gaps = identity.gaps + (of_constants.gaps if of_constants else ())
         seen = TracedLaunch(
-            known.kernel, specialization, jit, known.identity, constants, options, symbols=known.identity.symbols
+            known.kernel, specialization, source, identity, of_constants, symbols=identity.symbols, gaps=gaps
         )
         earlier = self.seen.setdefault(seen.key, seen)
-        return earlier if earlier.identity.holds() else seen
+        return earlier if earlier.holds() else seen
 
     def _tune(self, tuner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Every config, for every call: Triton would time them once, and then launch only the winner."""
@@ -103,10 +105,10 @@ class Interceptor:
         tuner.traced_configs = private_copy.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs
         first = len(self._tracer.groups)
         for config in tuner.traced_configs:
-            settings = config.all_kwargs()
+            tuned = config.all_kwargs()
             if config.pre_hook:
-                config.pre_hook({**private_copy.nargs, **kwargs, **settings})
-            tuner.fn.run(*args, **kwargs, **settings)
+                config.pre_hook({**private_copy.nargs, **kwargs, **tuned})
+            tuner.fn.run(*args, **kwargs, **tuned)
             self._tracer.groups[-1][0].pre_hook |= bool(config.pre_hook)
         self._tracer.join(first)
         return self._compiled
@@ -124,4 +126,4 @@ class _CompiledStandIn:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        CHOICES.refuse(f"reads `{name}` of a compiled kernel, which a trace lacks", "use a recording")
+        BRANCHES.refuse(f"reads `{name}` of a compiled kernel, which a trace lacks", "use a recording")

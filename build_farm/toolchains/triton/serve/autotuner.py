@@ -15,7 +15,7 @@ from build_farm.runtime.locks import ForkSafeLock
 from build_farm.serving.session import SESSION
 from build_farm.toolchains.triton import constants
 from build_farm.toolchains.triton.kernels import undecorate
-from build_farm.toolchains.triton.launches import tuning_facts
+from build_farm.toolchains.triton.launches import tuning_facts, without_sources
 from build_farm.toolchains.triton.serve.driver import torch_cuda
 from build_farm.toolchains.triton.serve.launch import NotBuiltError, Probe, kernel_on_device
 from build_farm.toolchains.triton.serve.routes import Route
@@ -166,9 +166,10 @@ class _ConfigSelector:
         named = {name for winner in winners for name in winner.when}
         facts = tuning_facts({name: value for name, value in self._given.items() if name in named})
         for winner in winners:
-            if agrees(winner.when, facts):
+            if agrees(without_sources(winner.when), without_sources(facts)):
                 for config in candidates:
-                    if agrees(winner.config, self._on_device.kernel.options | _encoded(config)):
+                    settings = self._on_device.kernel.options | _encoded(config)
+                    if agrees(without_sources(winner.config), without_sources(settings)):
                         return config
         return None
 

@@ -10,6 +10,7 @@ from build_farm.serving.misses import decide_miss
 from build_farm.serving.session import SESSION
 from build_farm.toolchains.triton.serve import guards
 from build_farm.toolchains.triton.serve.routes import KernelOnDevice, Route
+from build_farm.toolchains.triton.settings import current as current_settings
 
 _DRIVER = triton.runtime.driver
 _COUNTS = SESSION.counts
@@ -47,14 +48,15 @@ def run(self: Any, /, *args: Any, grid: Any, warmup: Any, **kwargs: Any) -> Any:
     device = active.get_current_device()
     on_device = kernel_on_device(self, device)
     values, key = on_device.binder(*args, **kwargs)
+    key = (key, len(args), current_settings())
     try:
-        route = on_device.routes[key, len(args)]
+        route = on_device.routes[key]
         if route.watched:
-            route = on_device.route((key, len(args)), values, kwargs)
+            route = on_device.route(key, values, kwargs)
     except KeyError:
-        route = on_device.route((key, len(args)), values, kwargs)
+        route = on_device.route(key, values, kwargs)
     except TypeError:  # An option such as `extern_libs` cannot be hashed.
-        route = on_device.route(repr((key, len(args))), values, kwargs)
+        route = on_device.route(repr(key), values, kwargs)
     if warmup is _WHICH_ROUTE:
         return route
 

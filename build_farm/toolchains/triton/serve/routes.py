@@ -1,17 +1,15 @@
 """One kernel on one device: what the active releases hold of it, and how each launch of it is served."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import triton
-from triton.runtime.jit import JITCallable
 
-from build_farm.model.encoding import fingerprint
 from build_farm.model.errors import KnownFailureError, LaunchError, MissError, WrongDeviceError
 from build_farm.model.matching import EXACT, match
 from build_farm.model.recording import Line
-from build_farm.model.release import Shard, ShardRef, Variant
+from build_farm.model.release import IDENTITY, ShardRef
 from build_farm.model.targets import Target, target_name, wave_size_of
 from build_farm.model.values import show_config, value_key
 from build_farm.model.variants import Kernel, Specialization
@@ -19,13 +17,13 @@ from build_farm.runtime.catalog import Catalog
 from build_farm.serving import misses
 from build_farm.serving.session import SESSION
 from build_farm.toolchains.common.imports import module_name
-from build_farm.toolchains.triton import SPEC, launches
-from build_farm.toolchains.triton.identity import identify
+from build_farm.toolchains.triton import SPEC, launches, settings
+from build_farm.toolchains.triton.front_end import Source, constants_of
+from build_farm.toolchains.triton.identity import identify, version
 from build_farm.toolchains.triton.kernels import describe
 from build_farm.toolchains.triton.serve.compiled_kernel import ServedKernel
+from build_farm.toolchains.triton.serve.index import Index, Match
 from build_farm.toolchains.triton.signatures import binder_for
-
-_NO_ENV = fingerprint(())
 
 
 class Route:
@@ -33,15 +31,35 @@ class Route:
 
     def __init__(self, on_device: "KernelOnDevice", values: Sequence[Any], keywords: Mapping[str, Any]) -> None:
         self.on_device = on_device
-        self.wanted = launches.specialize(on_device.jit, on_device.kernel, on_device.target, values, keywords)
-        # A function that is passed as a constexpr reads variables too.
-        functions = [value for value in _flatten(values) if isinstance(value, JITCallable)]
-        self.watched = identify(functions) if functions else None
-        self.best = on_device.find(self.wanted, values, keywords)
-        self.exact = self.best is not None and self.best[0] == EXACT
+        now = settings.current(rescan=True)
+        self.wanted = launches.specialize(on_device.jit, on_device.kernel, on_device.target, values, keywords, now)
+        # An object that is passed as a constexpr reads variables too.
+        objects = launches.identity_of_constants(list(constants_of(self.wanted, values).values()))
+        self.watched = objects if objects and objects.may_change else None
+        self.gaps = on_device.identity.gaps + (objects.gaps if objects else ())
+        # The release that has a variant for it, but of other IR.
+        self.stale_in: Catalog | None = None
+        self.best: Match | None = None
+        for candidate in on_device.matches(self.wanted, values, keywords, now):
+            if not self.gaps or self._has_same_ir(candidate, values, keywords):
+                self.best = candidate
+                break
+            self.stale_in = candidate.catalog
+        self.exact = self.best is not None and self.best.rank == EXACT
         # True once Triton's JIT has launched it, if the policy permits that.
         self.compiled = False
         self._keywords = {name: value for name, value in keywords.items() if name == "extern_libs"}
+
+    def _has_same_ir(self, match: Match, values: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
+        """Run the front end, where the identity cannot tell whether the kernel has changed."""
+        on_device, variant = self.on_device, match.variant
+        if not variant.built.ir_digest:  # Format 1 has none.
+            return True
+        source = Source.launched(on_device.jit, match.shard.kernel, variant.specialization, values, keywords)
+        digest = source.ir_digest(on_device.target)
+        for identity in filter(None, (on_device.identity, self.watched)):
+            identity.accept_changes()
+        return digest == variant.built.ir_digest
 
     @cached_property
     def served(self) -> ServedKernel | None:
@@ -67,26 +85,6 @@ class Route:
         return misses.Miss(on_device.modules, lambda: self.line, lambda: on_device.explain(self), failure)
 
 
-class _Index:
-    """A shard's variants, by config."""
-
-    def __init__(self, catalog: Catalog, shard: Shard) -> None:
-        self.catalog, self.shard = catalog, shard
-        self._constexprs = [at for at, parameter in enumerate(shard.kernel.parameters) if parameter.constexpr]
-        self._by_config: dict[str, list[Variant]] = {}
-        for variant in shard.variants:
-            self._by_config.setdefault(self._config_key(variant.specialization), []).append(variant)
-
-    def _config_key(self, specialization: Specialization) -> str:
-        return value_key(([specialization.arguments[at] for at in self._constexprs], specialization.options))
-
-    def matches(self, wanted: Specialization, exact: bool) -> Iterator[tuple[int, Catalog, Shard, Variant]]:
-        """Yield each variant that may serve, after its rank."""
-        for variant in self._by_config.get(self._config_key(wanted), ()):
-            if isinstance(rank := match(variant.specialization.arguments, wanted.arguments, exact=exact), int):
-                yield rank, self.catalog, self.shard, variant
-
-
 class KernelOnDevice:
     def __init__(self, jit: Any, device: int) -> None:
         driver = SESSION.context.driver
@@ -109,19 +107,26 @@ class KernelOnDevice:
         except WrongDeviceError as error:
             self._wrong_device = str(error)
         self._indexes = [
-            _Index(catalog, catalog.shard(ref))
+            Index(catalog, catalog.shard(ref))
             for catalog, ref in self._same_name
-            if ref.source == self.identity.digest and catalog.built_with(SPEC.name) == triton.__version__
+            if ref.source == self._source_in(catalog) and catalog.built_with(SPEC.name) == triton.__version__
         ]
         # Within a release, what was built with no `env` comes first.
         order = [index.catalog for index in self._indexes]
-        self._indexes.sort(key=lambda index: (order.index(index.catalog), index.shard.environment != _NO_ENV))
+        self._indexes.sort(key=lambda index: (order.index(index.catalog), index.has_env))
         self.shards = [index.shard for index in self._indexes]
+
+    def _source_in(self, catalog: Catalog) -> str:
+        """The kernel's identity, as this release computed identities."""
+        if catalog.root.identity == IDENTITY:
+            return self.identity.digest
+        with version(catalog.root.identity):
+            return identify(self.jit).digest
 
     @cached_property
     def kernel(self) -> Kernel:
-        # Use the build's option defaults, not those of this process's environment.
-        return self.shards[0].kernel if self.shards else describe(self.jit, self.identity.digest, self.target)
+        current = (index.shard.kernel for index in self._indexes if index.catalog.root.identity == IDENTITY)
+        return next(current, None) or describe(self.jit, self.identity.digest, self.target)
 
     @cached_property
     def place(self) -> str | None:
@@ -133,25 +138,25 @@ class KernelOnDevice:
             route = self.routes[key] = Route(self, values, keywords)
         return route
 
-    def find(
-        self, wanted: Specialization, values: Sequence[Any], keywords: Mapping[str, Any]
-    ) -> tuple[int, Catalog, Shard, Variant] | None:
-        if launches.unlaunchable(wanted):
-            return None
-        matches: list[tuple[int, Catalog, Shard, Variant]] = []
-        for index in self._indexes:
+    def matches(
+        self, wanted: Specialization, values: Sequence[Any], keywords: Mapping[str, Any], now: settings.Snapshot
+    ) -> list[Match]:
+        """Return the variants that may serve, the best first."""
+        matches: list[Match] = []
+        for index in () if launches.unlaunchable(wanted) else self._indexes:
             call = wanted
-            if index.shard.kernel is not self.kernel:  # Another `env` may give the options other defaults.
-                call = launches.specialize(self.jit, index.shard.kernel, self.target, values, keywords)
+            if index.shard.kernel is not self.kernel:  # Format 1 has other option defaults, and other identities.
+                with version(index.catalog.root.identity):
+                    call = launches.specialize(self.jit, index.shard.kernel, self.target, values, keywords, now)
             matches += index.matches(call, self.policy.exact)
-        return min(matches, key=lambda item: item[0], default=None)
+        return sorted(matches, key=lambda match: match.rank)
 
     def known_failure(self, wanted: Specialization) -> KnownFailureError | None:
         """Return the build's error for a dropped variant that would have served."""
         for index in self._indexes:
             for dropped in index.shard.dropped:
                 built = dropped.specialization
-                same_options = value_key(built.options) == value_key(wanted.options)
+                same_options = value_key(built.options) == value_key(wanted.options) and built.knobs == wanted.knobs
                 if same_options and isinstance(match(built.arguments, wanted.arguments), int):
                     what = f"{self.jit.__name__} on {self.target.name} with {show_config(dropped.origin.config)}"
                     return index.catalog.known_failure(what, dropped)
@@ -163,18 +168,14 @@ class KernelOnDevice:
         if self._wrong_device:
             return misses.wrong_device(what, self._wrong_device)
         for catalog, ref in () if self.shards else self._same_name:
-            if ref.source == self.identity.digest:
+            if ref.source == self._source_in(catalog):
                 return misses.stale_compiler(
                     what, catalog, SPEC.title, catalog.built_with(SPEC.name), triton.__version__
                 )
             if ref.module.rpartition(".")[2] == module.rpartition(".")[2]:
                 return misses.stale_source(what, catalog)
+        if route.stale_in:
+            return misses.stale_ir(what, route.stale_in, route.gaps)
         if route.line.unservable:
             return MissError(f"{what} cannot be served: {route.line.unservable}. To let it compile, allow its module.")
         return misses.no_variant(what, self.shards, route.wanted, route.line, exact=self.policy.exact)
-
-
-def _flatten(values: Sequence[Any]) -> Iterator[Any]:
-    for value in values:
-        value = value.value if isinstance(value, triton.language.constexpr) else value
-        yield from _flatten(value) if isinstance(value, tuple) else [value]

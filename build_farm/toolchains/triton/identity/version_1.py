@@ -1,14 +1,10 @@
-"""A kernel's identity: a digest of its source and of all that it reaches, free of paths, lines and comments.
-
-Triton's own key will not do: it holds line numbers, and misses a constant read through a module.
-"""
+"""The walk behind the identities of format 1. Stored releases depend on its output, so that must never change."""
 
 import dataclasses
 import enum
 import functools
 import importlib
 import inspect
-import operator
 import os
 import sys
 from collections.abc import Mapping, Sequence, Set
@@ -16,10 +12,9 @@ from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, Modul
 from typing import Any
 
 import triton.language as tl
-from msgspec import Struct
 from triton.runtime.jit import BoundConstexprFunction, JITCallable
 
-from build_farm.model.encoding import canonical, fingerprint
+from build_farm.model.encoding import canonical
 from build_farm.toolchains.common.syntax import Read, Syntax, syntax_of_function, syntax_of_source
 
 # The toolchain's version covers Triton's own code; the others' code does not change what a kernel means.
@@ -28,26 +23,7 @@ _DECORATOR_ARGUMENTS = ("debug", "noinline", "version", "_repr")
 _ABSENT = object()
 
 
-class Identity(Struct, frozen=True):
-    digest: str
-    # A `noinline` helper's symbol has its module's name in it, so that name decides bytes, though not meaning.
-    symbols: tuple[str, ...]
-    # The variables that were read: their namespaces, their names, and what they held.
-    variables: tuple[tuple[Any, ...], ...]
-
-    def holds(self) -> bool:
-        """False once one of those variables has been assigned. Cheap enough for every launch."""
-        namespaces, names, values = self.variables
-        return all(map(operator.is_, map(dict.get, namespaces, names), values))
-
-
-def identify(value: object) -> Identity:
-    walk = _Walk()
-    digest = fingerprint(walk.encode(value))
-    return Identity(digest, tuple(walk.symbols), tuple(zip(*walk.variables.values(), strict=True)) or ((), (), ()))
-
-
-def _is_library(module: object) -> bool:
+def is_library(module: object) -> bool:
     top = module.partition(".")[0] if isinstance(module, str) else ""
     if top not in _LIBRARIES:
         return False
@@ -58,7 +34,7 @@ def _is_library(module: object) -> bool:
     return not file or file.startswith(os.path.dirname(os.__file__))
 
 
-def _library_name(value: Any) -> list[str]:
+def library_name(value: Any) -> list[str]:
     """Only Triton's names are exact: other libraries move things between private modules."""
     module = str(getattr(value, "__module__", None) or "")
     name = getattr(value, "__qualname__", None) or getattr(value, "__name__", "")
@@ -75,7 +51,7 @@ def _may_be_global(value: object) -> bool:
     )
 
 
-class _Walk:
+class WalkV1:
     def __init__(self) -> None:
         self.symbols: list[str] = []
         self.variables: dict[tuple[int, str], tuple[dict[str, Any], str, object]] = {}
@@ -103,15 +79,19 @@ class _Walk:
         self._open.pop()
         return encoded
 
+    def _fresh(self) -> "WalkV1":
+        """A walk for one item of a set, whose encoding must not depend on the items before it."""
+        return WalkV1()
+
     def _definition(self, value: Any) -> Any:
-        if isinstance(value, ModuleType) and _is_library(value.__name__):
+        if isinstance(value, ModuleType) and is_library(value.__name__):
             return ["library", value.__name__]
-        if isinstance(value, FunctionType) and _is_library(value.__globals__.get("__name__")):
+        if isinstance(value, FunctionType) and is_library(value.__globals__.get("__name__")):
             # A library's wrapper, such as `tl.core.extern`'s, may hold a function of the user's.
             inner = getattr(value, "__wrapped__", None)
-            return _library_name(value) if inner is None else ["wrapper", self.encode(inner)]
-        if isinstance(value, JITCallable | type) and _is_library(value.__module__):
-            return _library_name(value)
+            return library_name(value) if inner is None else ["wrapper", self.encode(inner)]
+        if isinstance(value, JITCallable | type) and self._is_named_only(value):
+            return library_name(value)
         if id(value) in self._definitions:
             return ["again", self._definitions[id(value)][0]]
         self._definitions[id(value)] = (len(self._definitions), value)
@@ -120,6 +100,9 @@ class _Walk:
         if isinstance(value, FunctionType):
             return self._function(value, syntax_of_function(value), jit=False)
         return self._class(value) if isinstance(value, type) else self._module(value)
+
+    def _is_named_only(self, definition: Any) -> bool:
+        return is_library(definition.__module__)
 
     def _jit(self, jit: Any) -> Any:
         self._watch(vars(jit), "_src", jit.src)
@@ -139,7 +122,7 @@ class _Walk:
 
     def _function(self, function: FunctionType, syntax: Syntax | None, *, jit: bool) -> Any:
         defaults = [self.encode(function.__defaults__), self.encode(function.__kwdefaults__)]
-        scope = _scope(function)
+        scope = scope_of(function)
         if syntax is None:
             names = [name for name in (*function.__code__.co_names, *function.__code__.co_freevars) if name in scope]
             return [_bytecode(function.__code__), defaults, [self.encode(scope[name]) for name in names]]
@@ -159,7 +142,7 @@ class _Walk:
             if not isinstance(value, ModuleType):
                 break
             module, value = value, getattr(value, attribute, None)
-            if not _is_library(module.__name__):
+            if not is_library(module.__name__):
                 self._watch(vars(module), attribute, value)
         return value
 
@@ -180,7 +163,7 @@ class _Walk:
                 # What `dataclass`, `namedtuple` and `Enum` generate differs between Python versions.
                 inner = inspect.unwrap(member)
                 written = isinstance(inner, FunctionType) and not inner.__code__.co_filename.startswith("<")
-                keep = written and not _is_library(inner.__globals__.get("__name__"))
+                keep = written and not is_library(inner.__globals__.get("__name__"))
                 keep = keep and not name.startswith("__annotate")
             elif name.startswith("_") and name.endswith("_"):
                 keep = name == "__aggregate_defaults__" or isinstance(member, JITCallable)
@@ -212,12 +195,12 @@ class _Walk:
         if isinstance(value, Mapping):
             return [kind, [[self.encode(key), self.encode(item)] for key, item in value.items()]]
         if isinstance(value, Set):
-            return [kind, sorted(canonical(_Walk().encode(item)) for item in value)]
+            return [kind, sorted(canonical(self._fresh().encode(item)) for item in value)]
         if isinstance(value, Sequence):
             return [kind, [self.encode(item) for item in value]]
         module = type(value).__module__
-        if not _is_library(module) or module.startswith("triton") or isinstance(value, SimpleNamespace):
-            return [kind, [[name, self.encode(item)] for name, item in sorted(_state(value).items())]]
+        if not is_library(module) or module.startswith("triton") or isinstance(value, SimpleNamespace):
+            return [kind, [[name, self.encode(item)] for name, item in sorted(state_of(value).items())]]
         return [kind, self._library_object(value)]
 
     def _library_object(self, value: Any) -> Any:
@@ -225,7 +208,7 @@ class _Walk:
             return self.encode(value.__wrapped__)
         if isinstance(value, BuiltinFunctionType):
             owner = value.__self__
-            return [_library_name(value), None if isinstance(owner, ModuleType) else self.encode(owner)]
+            return [library_name(value), None if isinstance(owner, ModuleType) else self.encode(owner)]
         if hasattr(value, "tolist"):
             return [str(getattr(value, "dtype", "")), self.encode(value.tolist())]
         text = repr(value)
@@ -233,7 +216,7 @@ class _Walk:
         return None if text.startswith("<") else text
 
 
-def _state(value: Any) -> dict[str, Any]:
+def state_of(value: Any) -> dict[str, Any]:
     if dataclasses.is_dataclass(value) and type(value).__module__.startswith("triton"):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     state = dict(getattr(value, "__dict__", {}))
@@ -246,7 +229,7 @@ def _state(value: Any) -> dict[str, Any]:
     return state
 
 
-def _scope(function: FunctionType) -> Mapping[str, Any]:
+def scope_of(function: FunctionType) -> Mapping[str, Any]:
     closure = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         try:
@@ -258,7 +241,7 @@ def _scope(function: FunctionType) -> Mapping[str, Any]:
 
 def _imported(function: FunctionType, name: str, module: str, attribute: str) -> Any:
     """What an import statement inside `function` binds to `name`."""
-    if _is_library(module):
+    if is_library(module):
         return None
     try:
         imported = importlib.import_module(module, function.__globals__.get("__package__"))
