@@ -23,6 +23,7 @@ _VERBS = {
     "crash": "crashes the compiler",
     "timeout": "timed out",
     "memory": "ran out of memory",
+    "machine": "met a fault of the build machine",
     "resources": "does not fit",
 }
 _WARNINGS_SHOWN = 10

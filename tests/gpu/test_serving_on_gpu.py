@@ -97,3 +97,33 @@ def test_traced_liger_ops_run_at_random_shapes_with_no_miss(project, env, gpu_st
     """
     said = serve(project, env, gpu_store, "liger:gpu", project.write("s.py", script))
     assert said == "Counts(hits=2400, inexact_hits=0, misses=0, allowed=0)\n"
+
+
+def test_each_launch_gets_the_numerics_of_the_settings_in_force(project, env):
+    project.kernels("""
+        @triton.jit
+        def square(x, out):
+            at = tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :]
+            tl.store(out + at, tl.dot(tl.load(x + at), tl.load(x + at)))
+
+        def host(x, precision):
+            with triton.knobs.language.scope():
+                triton.knobs.language.fp32_default = precision
+                square[(1,)](x, out := x.new_empty(32, 32))
+            return out
+
+        def both(x):
+            return host(x, "tf32"), host(x, "ieee")
+    """)
+    project.manifest('- {name: both, call: "ops:both", args: ["fp32[32, 32]"]}', targets="sm_90")
+    project.build()
+    script = """
+        import torch, build_farm, ops
+        x = torch.randn(32, 32, device="cuda", generator=torch.Generator("cuda").manual_seed(0))
+        print([bool((out - x.double() @ x.double()).abs().max() < 1e-4) for out in ops.both(x)])
+        try:
+            ops.host(x, "tf32x3")
+        except build_farm.MissError as error:
+            print("TRITON_F32_DEFAULT" in str(error))
+    """
+    assert serve(project, env, project.store, "demo", project.write("s.py", script)) == "[False, True]\nTrue\n"

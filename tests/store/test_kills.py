@@ -1,9 +1,11 @@
-"""SIGKILL at 200 seeded points: the store verifies, every ref that existed loads, and the command can be repeated."""
+"""SIGKILL and a full disk at seeded points: the store verifies, its refs load, and the command can be repeated."""
 
+import json
 import os
 import random
 import shutil
 import signal
+import struct
 import sys
 import traceback
 import warnings
@@ -15,6 +17,8 @@ from build_farm import api
 from build_farm.store import pack_writer
 from build_farm.store.backends.registry import open_storage
 from tests.support import synthetic
+from tests.support.project import REPOSITORY
+from tests.support.stand_ins import compile_stand_in
 
 FOLDERS = ("refs", "releases", "layouts", "signatures", "packs", "claims")
 
@@ -127,3 +131,43 @@ def test_a_build_killed(built, tmp_path):
         assert not api.build(built.folder / "demo.yaml", store=store, tag="next", jobs=1).failures
 
     kill_often(16, store, restorer(built.store, store), build, lambda number: number % 8 == 0)
+
+
+def test_a_full_disk_never_changes_what_a_build_releases(project, tmp_path):
+    """The disk fills at a seeded write of any process, for a moment or for good. FULL_DISK_POINTS asks for more."""
+    library = compile_stand_in("full_disk.c", "amd", tmp_path / "full_disk.so")
+    state, scratch = tmp_path / "writes", project.write("tmp/keep", "").parent
+    filling = {"LD_PRELOAD": str(library), "FULL_DISK_FOLDER": str(project.folder), "FULL_DISK_STATE": str(state)}
+    project.write("ops.py", (REPOSITORY / "tests/support/failing_kernels.py").read_text())
+    # gfx942 lacks the first: LLVM prints an error, and returns a binary all the same.
+    project.manifest(f"""
+        - name: apply
+          kernel: ops:call_symbol
+          signature: {{x_ptr: "*fp32:16:small"}}
+          configs: [{{SYMBOL: llvm.amdgcn.tanh.f32}}, {{SYMBOL: llvm.sqrt.f32}}]
+          fallbacks: [{{SYMBOL: llvm.fabs.f32}}]
+          env: {json.dumps(filling)}
+    """)
+
+    def build(first=0, count=0):
+        state.write_bytes(struct.pack("3l", 0, first, first + count))
+        env = filling | {"TMPDIR": str(scratch), "XDG_CACHE_HOME": str(project.folder / "local")}
+        process = project.start("build", "demo.yaml", "-j1", "--json", env=env | {"PYTHONDONTWRITEBYTECODE": "1"})
+        out, err = process.communicate()
+        assert "Traceback" not in err, err
+        return process.returncode, json.loads(out)
+
+    code, right = build()
+    assert code == 0 and sorted(v["status"] for v in right["variants"]) == ["built", "built", "dropped"]
+    writes, rng, codes = struct.unpack("3l", state.read_bytes())[0], random.Random(0), set()
+    for _ in range(int(os.environ.get("FULL_DISK_POINTS", 5))):
+        for folder in (project.store, project.folder / "local"):
+            shutil.rmtree(folder, ignore_errors=True)
+        code, report = build(rng.randrange(writes), rng.choice([1, 4, writes]))
+        codes.add(code)
+        assert code or report["releases"] == right["releases"]
+        if code:
+            assert "No space left" in json.dumps(report), report
+            assert build()[1]["releases"] == right["releases"]
+        assert not api.verify(store=project.store).damage
+    assert codes != {0}
