@@ -9,6 +9,7 @@ from typing import Any
 
 import dask.config
 from distributed import Client
+from msgspec.structs import replace
 
 from build_farm.builder.dask.dispatcher import Dispatcher
 from build_farm.builder.dask.payload import payload_for
@@ -29,8 +30,10 @@ def cluster_runner(pool: Pool, limits: JobLimits, address: str) -> Iterator[Runn
     wait_seconds, warn = _wait_seconds(), cache(partial(logging.getLogger("build_farm").warning, "warning: %s"))
 
     def run(tasks: Sequence[Task], store: Store) -> Iterator[tuple[int, JobResult]]:
-        dispatcher = Dispatcher(client, payload_for(pool, limits, tasks), tasks, wait_seconds, warn)
-        yield from dispatcher.results(store)
+        payload, inputs = payload_for(pool, limits, tasks)
+        dispatcher = Dispatcher(client, payload, tasks, wait_seconds, warn)
+        for index, result in dispatcher.results(store):
+            yield index, replace(result, inputs=inputs.local(tasks[index][1].scope, result.inputs))
         # A returned job that also fails here was not the cluster's fault, so it needs no warning.
         returned, reasons = sorted(dispatcher.returned), []
         local = [tasks[index] for index in returned]

@@ -38,6 +38,11 @@ def libraries_among(read: Iterable[str]) -> Libraries:
     return Libraries({name: digest for name, digest in files if name}, {digest for name, digest in files if not name})
 
 
+def libraries_of(paths: Iterable[str]) -> set[str]:
+    """Name the installed libraries that hold these files."""
+    return {_library(name) for _, name in _compared(paths) if name}
+
+
 def foreign_module(read: Iterable[str], expected: Libraries) -> str | None:
     """Return a module that the coordinator did not import, such as an optional library that only we have."""
     libraries, digests = set(map(_library, expected.files)), {*expected.files.values(), *expected.other_modules}

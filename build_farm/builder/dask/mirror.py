@@ -84,12 +84,15 @@ class Mirror:
         """Return `text` with the coordinator's paths in place of ours."""
         return text.replace(self._root, "")
 
+    def holds(self, item: str) -> bool:
+        return f":{self._root}/" in item
+
     def read_outside(self, inputs: Iterable[str]) -> list[str]:
         return [path for how, path in map(split, inputs) if how == "read" and not path.startswith(f"{self._root}/")]
 
     def unsent(self, inputs: Iterable[str]) -> str | None:
         """Return an input that was not sent, so that it may differ from the coordinator's."""
-        for how, path in (split(self.original(item)) for item in inputs if f":{self._root}/" in item):
+        for how, path in (split(self.original(item)) for item in inputs if self.holds(item)):
             if not (path in (self._listings if how == "list" else self._known) or self._is_absent(path)):
                 return path
         return None

@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from build_farm.builder.dask import libraries
+from build_farm.builder.dask.inputs import JobInputs, reported
 from build_farm.builder.dask.mirror import Mirror, Sources, pack, split
 from build_farm.builder.runner import JobLimits, Slot, Task
 from build_farm.model.errors import NotImportableError, UsageError
@@ -32,20 +33,23 @@ class Payload(Struct):
     imported: libraries.Libraries
 
 
-def payload_for(pool: Pool, limits: JobLimits, tasks: Sequence[Task]) -> Payload:
-    by_site: dict[protocol.Site, list[Job]] = {}
+def payload_for(pool: Pool, limits: JobLimits, tasks: Sequence[Task]) -> tuple[Payload, JobInputs]:
+    by_scope: dict[tuple[protocol.Site, str], list[Job]] = {}
     for site, job in tasks:
-        by_site.setdefault(site, []).append(job)
-    pool.expect(by_site)
-    inputs = set(map(split, set().union(*pool.threads.map(lambda site: _inputs(pool, site, by_site[site]), by_site))))
+        by_scope.setdefault((site, job.scope), []).append(job)
+    sites = list(dict.fromkeys(site for site, _ in by_scope))
+    pool.expect(sites)
+    used = list(pool.threads.map(lambda key: _dry_run(pool, key[0], by_scope[key]), by_scope))
+    inputs = {split(item) for dry_run in used for item in dry_run.items}
     installed = libraries.installed_folders()
     editable = [path for path in module_path() if os.path.isdir(path) and not f"{path}/".startswith(installed)]
-    roots = {*editable, *(root for site in by_site for root in _roots(site))}
+    roots = {*editable, *(root for site in sites for root in _roots(site))}
     sources = pack(inputs, roots, (path for _, job in tasks for path in job.files.values()))
     installations = [(*pair, pool.installation(*pair)) for pair in {(site.env, job.toolchain) for site, job in tasks}]
     in_use = [path for path in dict.fromkeys(editable) if any(file.startswith(f"{path}/") for file in sources.files)]
     imported = libraries.libraries_among(path for how, path in inputs if how == "read")
-    return Payload(limits, installations, list(by_site), in_use, sources, imported)
+    states = {scope: dry_run.states for (_, scope), dry_run in zip(by_scope, used, strict=True)}
+    return Payload(limits, installations, sites, in_use, sources, imported), JobInputs(states)
 
 
 def _roots(site: protocol.Site) -> Iterator[str]:
@@ -53,23 +57,23 @@ def _roots(site: protocol.Site) -> Iterator[str]:
     yield from (os.path.dirname(os.path.normpath(name)) for name in (*site.setup, site.module) if os.path.isabs(name))
 
 
-def _inputs(pool: Pool, site: protocol.Site, jobs: list[Job]) -> list[str]:
+def _dry_run(pool: Pool, site: protocol.Site, jobs: list[Job]) -> protocol.UsedInputs:
     """List the files that the site's imports use, and those of the host functions that these jobs will call."""
     calls = {(job.replay[0].at, job.replay[0].name, job.replay[1]): job.replay for job in jobs if job.replay}
 
-    def dry_run(calls: Iterable[tuple[CallEntry, int]]) -> list[str]:
+    def run(calls: Iterable[tuple[CallEntry, int]]) -> protocol.UsedInputs:
         worker = pool.worker(site)
         for entry, point in calls:
             worker.ask(protocol.TraceCalls(entry, point, point + 1, with_inputs=False), Trace, pool.timeout)
-        inputs = worker.ask(protocol.Used(), list[str], pool.timeout)
+        inputs = worker.ask(protocol.Used(), protocol.UsedInputs, pool.timeout)
         worker.end()
         return inputs
 
     # A host function that kills its process must fail its own job, as in a local build, and not the whole build.
     for tried in (list(calls.values()), []):
         with contextlib.suppress(EndedError, NotImportableError):
-            return retried(partial(dry_run, tried))
-    return []
+            return retried(partial(run, tried))
+    return protocol.UsedInputs([], None)
 
 
 class RemotePool:
@@ -117,8 +121,10 @@ class RemotePool:
         self._idle.append(slot)
         if unsent:
             return f"the compile used {unsent}, which no import or host function had used"
+        result = replace(result, inputs=result.inputs and reported(result.inputs, self._mirror))
         if not isinstance(failure := result.outcome, Failed):
             return result
+        # A fault of this machine is among these, so the coordinator compiles the job again.
         if failure.kind == "source" or not (failure.cacheable or failure.kind in ("timeout", "memory")):
             return self._mirror.original(failure.cause)
         return msgspec.json.decode(self._mirror.original(msgspec.json.encode(result).decode()), type=JobResult)
@@ -128,7 +134,7 @@ class RemotePool:
         if site in self._checked:
             return
         try:
-            inputs = self._pool.ask(site, protocol.Used(), list[str])
+            inputs = self._pool.ask(site, protocol.Used(), protocol.UsedInputs).items
         except EndedError as ended:
             raise UsageError(f"importing the kernels {ended.describe(self._pool.timeout)}") from None
         if module := libraries.foreign_module(self._mirror.read_outside(inputs), self._payload.imported):

@@ -32,6 +32,8 @@ def behave(mood):
         os.abort()
     if mood == "greedy":
         bytearray(2**32)
+    if mood == "full" and "build-farm-" in os.getcwd():
+        raise OSError(28, os.strerror(28))
     if mood == "peek":
         return 7 if os.path.exists("late.txt") else 8
     return 1 // len(mood)
@@ -39,6 +41,26 @@ def behave(mood):
 @triton.jit
 def moody(x, MOOD: tl.constexpr, TILE: tl.constexpr):
     tl.store(x, behave(MOOD))
+"""
+NOSY = """
+@triton.constexpr_function
+def size_of(path):
+    import os
+    return os.path.getsize(path) if os.path.exists(path) else 0
+
+@triton.jit
+def nosy(x, PATH: tl.constexpr):
+    tl.store(x, size_of(PATH))
+"""
+NO_PROCESS = """
+import sys
+from build_farm import api
+
+def refuse(event, arguments):
+    assert event != "subprocess.Popen", arguments
+
+sys.addaudithook(refuse)
+api.build(["demo.yaml"])
 """
 HOST = """
 import json, pathlib
@@ -157,6 +179,24 @@ def test_jobs_fail_as_they_do_locally_and_one_that_needs_an_unsent_file_comes_ba
     kinds = [variant.get("failure", {}).get("kind") for variant in remote["variants"]]
     assert kinds == ["timeout", "crash", "memory", "source", None, None]
     assert "left 1 of 6 compiles to this machine" in said and f"used {project.folder}/late.txt" in said
+
+
+def test_a_workers_fault_is_not_dropped_and_the_next_build_depends_on_this_machines_files(project, scheduler, hire):
+    Moods(project, "full")
+    project.edit("demo.yaml", "TILE: 512}", "TILE: 512}, known_failures: {TILE: 512}")
+    hire()
+    report, said = finish(start_build(project, scheduler))
+    assert set(statuses(report).values()) == {"built"} and "No space left on device" in said
+
+    project.kernels(NOSY)
+    for path in ("absent.txt", project.write("../unsent.txt", "1")):
+        project.manifest(f'- {{name: nosy, kernel: "ops:nosy", signature: {{x: "*i32:small"}}, configs: {{PATH: {path}}}}}')
+        report, said = finish(start_build(project, scheduler))
+        assert (report["compiled"], "warning: the cluster" in said) == (1, False)
+        if path == "absent.txt":
+            project.python(NO_PROCESS)
+        project.write(path, "12")
+        assert project.build("-j", 1)["compiled"] == 1
 
 
 def test_jobs_start_longest_first_a_few_at_a_time_and_outlive_their_worker(project, scheduler, hire):
