@@ -1,21 +1,50 @@
 """A manifest's `targets` and `define_targets`."""
 
+from collections.abc import Iterable
+
 from msgspec.structs import replace
 
-from build_farm.manifest.fields import Fields, Node
+from build_farm.manifest.fields import Fields, Node, Scalar
 from build_farm.manifest.keys import TEXT, Key, Section, Type, integer, mapping_of, section
 from build_farm.model.errors import Position, did_you_mean
-from build_farm.model.targets import TARGETS, Target, backend_of, is_architecture, target_name, wave_size_of
+from build_farm.model.targets import (
+    FEATURES,
+    TARGETS,
+    Target,
+    backend_of,
+    is_architecture,
+    modes_in,
+    overlaid,
+    target_name,
+    wave_size_of,
+)
 
 
 def find_target(fields: Fields, text: str, at: Position) -> Target | None:
     if target := fields.targets.get(target_name(text)):
-        return target
+        return replace(target, given_modes=overlaid(target.given_modes, modes_in(text)))
     remedy = did_you_mean(target_name(text), fields.targets) + " To add a target, use `define_targets`."
     fields.error("not-found", at, f"unknown target `{text}`", remedy, name=text)
     return None
 
 
+def distinct(targets: Iterable[Target]) -> tuple[Target, ...]:
+    """Return one target of each name. One that is listed in both modes of a feature runs in both."""
+    by_name: dict[str, Target] = {}
+    for target in targets:
+        if (first := by_name.setdefault(target.name, target)).modes != target.modes:
+            by_name[target.name] = replace(first, given_modes=tuple(sorted({*first.modes, *target.modes})))
+    return tuple(by_name.values())
+
+
+def _switch(fields: Fields, node: Node, what: str) -> bool | None:
+    if isinstance(node, Scalar) and type(node.value) is bool:
+        return node.value
+    fields.invalid(node.at, f"invalid {what}", "write true or false", expected="boolean")
+    return None
+
+
+_SWITCH = Type({"type": "boolean"}, _switch)
 TARGET = Type(
     {"anyOf": [{"enum": list(TARGETS)}, {"type": "string", "pattern": "^([Gg][Ff][Xx]|[Ss][Mm]_?)[0-9]"}]},
     lambda fields, node, what: find_target(fields, fields.text(node, what), node.at),
@@ -28,6 +57,8 @@ _KEYS = {
     "wave_size": Key("It must be the architecture's own.", Type({"enum": [32, 64]}, integer(1).read)),
     "compute_units": Key("The CU or SM count that traced host code is told.", integer(1)),
     "device_name": Key("The product's name that traced host code is told.", TEXT),
+    "xnack": Key("Whether the GPUs run with XNACK on. Prebuilt objects are checked against it.", _SWITCH),
+    "sramecc": Key("Whether the GPUs run with SRAM ECC on. Prebuilt objects are checked against it.", _SWITCH),
 }
 
 
@@ -51,9 +82,15 @@ def _define_targets(fields: Fields, node: Node, what: str) -> None:
             fields.invalid(at, f"kernels for `{name}` have waves of {wave_size}", "remove the key", name="wave_size")
         target = like or Target(name, 0, 0)
         if target.name != name:  # Another architecture's product says nothing about this one's.
-            target = replace(target, name=name, compute_units=0, device_name="")
+            target = replace(target, name=name, compute_units=0, device_name="", given_modes=())
+        switches = {feature: on for feature in FEATURES if (on := keys.pop(feature)) is not None}
+        for feature in switches if backend_of(name) != "hip" else ():
+            fields.invalid(at, f"`{name}` has no {feature}, which is AMD's", "remove the key", name=feature)
+        modes = overlaid(modes_in(text), [feature + "-+"[on] for feature, on in switches.items()])
         given = {key: value for key, value in keys.items() if key != "like" and value not in (None, "")}
-        fields.targets[name] = replace(target, **given | {"wave_size": wave_size})
+        fields.targets[name] = replace(
+            target, **given | {"wave_size": wave_size, "given_modes": overlaid(target.given_modes, modes)}
+        )
 
 
 TARGET_DEFINITIONS = Type(mapping_of(section(_KEYS)).schema, _define_targets)

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import TypeVar
 
-from build_farm.model.abi import DirectLaunch, HostLaunch, Launch, TypedLaunch
+from build_farm.model.abi import DirectLaunch, HostLaunch, Launch, RawLaunch, TypedLaunch
 from build_farm.model.errors import DamagedStoreError, KnownFailureError, NoDeviceError, WrongDeviceError, listing
 from build_farm.model.release import Dropped, Shard, ShardRef, Variant
-from build_farm.model.targets import target_name
+from build_farm.model.targets import contradiction, modes_in, target_name
 from build_farm.model.variants import Built
 from build_farm.runtime.devices import Context
 from build_farm.runtime.drivers.libraries import find_driver
@@ -110,5 +110,18 @@ class Catalog:
         key = (device, built.digest, launch.symbol)
         with self._loading:
             if key not in self._functions:
-                self._functions[key] = self.context.driver.load(self.code(built, target), launch, device)
+                code = self.code(built, target)
+                if isinstance(launch, RawLaunch):
+                    self._check_modes(code, launch.symbol, device)
+                self._functions[key] = self.context.driver.load(code, launch, device)
             return self._functions[key]
+
+    def _check_modes(self, code: bytes, symbol: str, device: int) -> None:
+        from build_farm.elf import modes_needed
+
+        needed = modes_needed(code)
+        if needed and (pair := contradiction(needed, modes_in(self.context.driver.architecture(device)))):
+            raise WrongDeviceError(
+                f"`{symbol}` in {self} needs {pair[0]}, and GPU {device} runs with {pair[1]}. "
+                "Ship an object that is built for this mode, or for any."
+            )

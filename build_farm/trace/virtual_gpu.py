@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from build_farm._patch import patch, private
-from build_farm.model.targets import Target
+from build_farm.model.targets import Target, overlaid
 from build_farm.trace.branches import BRANCHES
 from build_farm.trace.dispatch_bypass import end_bypass_in
 
@@ -99,7 +99,11 @@ def _patch_cuda(target: Target) -> None:
         shared_memory_per_block=target.lds_bytes if is_amd else 48 * 1024,
         shared_memory_per_block_optin=target.lds_bytes,
         max_threads_per_multi_processor=2048,
-        gcnArchName=f"{name}:sramecc+:xnack-" if name.startswith("gfx9") else name if is_amd else target.device_name,
+        gcnArchName=":".join([name, *overlaid(("sramecc+", "xnack-"), target.modes)])
+        if name.startswith("gfx9")
+        else name
+        if is_amd
+        else target.device_name,
     )
     if target.compute_units:
         properties.multi_processor_count = target.compute_units

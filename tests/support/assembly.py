@@ -45,10 +45,14 @@ amdhsa.kernels:
 """
 
 
-def assemble(path, target, name, lds=0):
+def assemble(path, target, name, lds=0, flags=None):
+    """`flags` replaces the ABI version and the features' bits of e_flags."""
     from triton._C.libtriton import llvm
     from triton.backends.amd.compiler import HIPBackend
 
     llvm.init_targets()
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(HIPBackend.make_hsaco(SOURCE.format(name=name, lds=lds), {}, SimpleNamespace(arch=target)))
+    code = bytearray(HIPBackend.make_hsaco(SOURCE.format(name=name, lds=lds), {}, SimpleNamespace(arch=target)))
+    if flags:
+        code[8], code[49] = flags
+    path.write_bytes(code)

@@ -20,7 +20,7 @@ from build_farm.manifest.keys import (
     section,
     text_where,
 )
-from build_farm.manifest.target_keys import TARGET
+from build_farm.manifest.target_keys import TARGET, distinct
 from build_farm.model.manifest import Entry, OpSpec, Row, Setting
 from build_farm.model.release import NAME_RULE, is_name
 from build_farm.model.targets import PLACEHOLDERS
@@ -146,7 +146,7 @@ def common_fields(kind: Kind, keys: Section, top: Section, fields: Fields) -> Co
         "at": keys.at,
         "kernel": keys[kind.key],
         "kernel_at": keys.position(kind.key),
-        "targets": tuple(dict.fromkeys(filter(None, (keys if "targets" in keys.nodes else top)["targets"]))),
+        "targets": distinct(filter(None, (keys if "targets" in keys.nodes else top)["targets"])),
         "limits": {name: n for given in (top, keys) for name, n in given["limits"].items() if n is not None},
         "env": top["env"] | keys["env"],
         "setup": tuple(filter(None, top["setup"] + keys.get("setup", ()))),

@@ -7,11 +7,12 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from build_farm.elf import InvalidObjectError, Slot, read_object, target_in
+from build_farm.elf import InvalidObjectError, Slot, modes_needed, read_object, target_in
 from build_farm.model.abi import RawLaunch
 from build_farm.model.encoding import digest_of, fingerprint
 from build_farm.model.errors import Problem, listing
 from build_farm.model.manifest import Entry, PrebuiltEntry
+from build_farm.model.targets import Target, contradiction
 from build_farm.model.values import Config
 from build_farm.model.variants import Failed, Kernel, Origin, Parameter, Specialization
 from build_farm.toolchains.base import SOURCE_CHANGED, Binding, Bound, Compiled, Compiler, Ir, Job, KeepIr
@@ -27,13 +28,15 @@ class PrebuiltCompiler(Compiler):
 
     def expand(self, entry: PrebuiltEntry) -> list[Binding]:
         bindings: list[Binding] = []
-        problems, warnings, counts, at = [], [], Counter[str](), entry.kernel_at
+        problems: list[Problem] = []
+        warnings, counts, at = [], Counter[str](), entry.kernel_at
         for file in entry.files:
             try:
                 data = Path(file).read_bytes()
                 counts[target := target_in(data)] += 1
                 if target == self.target.name:
                     bindings += _bindings(entry, file, data)
+                    problems += _mode_problems(entry, file, data, self.target)
             except (OSError, InvalidObjectError) as error:
                 cause = f"{file} cannot be used: {getattr(error, 'strerror', None) or error}"
                 remedy = "replace the file, or leave it out of `objects`"
@@ -86,6 +89,18 @@ def _bindings(entry: PrebuiltEntry, file: str, data: bytes) -> Iterator[Binding]
         bound = Bound(specialization, Origin(entry.name, named, entry.kind), entry.at)
         warnings = tuple(_metadata_warnings(entry, file, slots, entry_point.argument_bytes))
         yield Binding(kernel, (bound,), files={kernel.source: os.path.abspath(file)}, warnings=warnings)
+
+
+def _mode_problems(entry: PrebuiltEntry, file: str, data: bytes, target: Target) -> Iterator[Problem]:
+    for needed in modes_needed(data):
+        if pair := contradiction([needed], target.modes):
+            feature, is_on = needed[:-1], needed.endswith("+")
+            cause = f"{file} needs {needed}, so it would not load on a {target.name} that runs with {pair[1]}"
+            remedy = (
+                f"build it for any {feature} mode, or leave it out of `objects`; if your GPUs run with {needed}, write "
+                f"`define_targets: {{{target.name}: {{{feature}: {str(is_on).lower()}}}}}`"
+            )
+            yield Problem.of("unsupported", entry.kernel_at, cause, remedy, file=file, feature=feature)
 
 
 def _parameters(slots: list[Slot]) -> tuple[Parameter, ...]:

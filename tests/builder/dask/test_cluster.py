@@ -190,7 +190,9 @@ def test_a_workers_fault_is_not_dropped_and_the_next_build_depends_on_this_machi
 
     project.kernels(NOSY)
     for path in ("absent.txt", project.write("../unsent.txt", "1")):
-        project.manifest(f'- {{name: nosy, kernel: "ops:nosy", signature: {{x: "*i32:small"}}, configs: {{PATH: {path}}}}}')
+        project.manifest(
+            f'- {{name: nosy, kernel: "ops:nosy", signature: {{x: "*i32:small"}}, configs: {{PATH: {path}}}}}'
+        )
         report, said = finish(start_build(project, scheduler))
         assert (report["compiled"], "warning: the cluster" in said) == (1, False)
         if path == "absent.txt":

@@ -6,7 +6,13 @@ import pytest
 
 import build_farm
 from build_farm import api
-from build_farm.model.errors import AmbiguousVariantError, ArgumentError, NoVariantError
+from build_farm.model.errors import (
+    AmbiguousVariantError,
+    ArgumentError,
+    ManifestError,
+    NoVariantError,
+    WrongDeviceError,
+)
 from tests.support.assembly import assemble
 from tests.support.project import Project
 
@@ -116,3 +122,34 @@ def test_bad_files_and_keys_are_manifest_errors(shelf):
         "8: the files are for gfx950, and the entry is for gfx942",
         "9: `block` must be a whole number, 1 or more",
     ]
+
+
+def test_an_object_that_needs_another_mode_than_its_gpus_is_an_error_that_names_the_feature(project, hip):
+    # The ABI version is 1 for version 3, which has a bit for each feature. Later ones have two.
+    objects = {"unsupported": (4, 0), "any": (4, 0b0101), "usual": (3, 0b1110), "usual3": (1, 0b10)}
+    objects |= {"paging": (2, 0b0111), "paging3": (1, 0b11), "bare": (4, 0b1001), "bare3": (1, 0)}
+    for name, flags in objects.items():
+        assemble(project.folder / f"hsa/{name}.co", "gfx942", name, flags=flags)
+
+    def refused(targets="gfx942", top=""):
+        project.manifest("- {name: asm, objects: hsa}", targets, top=top)
+        with pytest.raises(ManifestError) as caught:
+            api.plan([project.folder / "demo.yaml"])
+        return {" ".join(problem.cause.removeprefix("hsa/").split()[:3]) for problem in caught.value.problems}
+
+    bare = {"bare.co needs sramecc-,", "bare3.co needs sramecc-,"}
+    on = {"paging.co needs xnack+,", "paging3.co needs xnack+,"}
+    off = {"usual.co needs xnack-,", "usual3.co needs xnack-,", "bare3.co needs xnack-,"}
+    assert refused() == bare | on
+    assert refused('"gfx942:xnack+"') == bare | off
+    assert refused('gfx942, "gfx942:xnack+"') == bare | on | off
+    assert refused(top="define_targets: {gfx942: {xnack: 1}}\n") == bare | on | {"invalid `xnack`"}
+
+    top = "define_targets: {gfx942: {xnack: true}}\n"
+    project.manifest("- {name: asm, objects: [hsa/paging.co, hsa/any.co]}", top=top)
+    project.build()
+    release = build_farm.open_release("demo", project.store)
+    release.kernel("asm:any")[1](0, 0, 0, bytes(12))
+    with pytest.raises(WrongDeviceError, match=r"`paging` .* needs xnack\+, and GPU 0 runs with xnack-"):
+        release.kernel("asm:paging")[1](0, 0, 0, bytes(12))
+    assert len(hip.launches()) == 1
