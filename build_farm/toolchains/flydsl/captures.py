@@ -6,7 +6,7 @@ A snapshot holds addresses, so it is valid only within one process.
 import sys
 from collections.abc import Hashable
 from functools import cache, partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 from flydsl.compiler.kernel_function import KernelFunction
@@ -69,7 +69,13 @@ def _parts(value: Any) -> list[Any] | None:
         return [value.__defaults__, value.__kwdefaults__, *map(_content, value.__closure__ or ()), *read]
     if isinstance(value, type):
         return [*value.__bases__, *(getattr(member, "__func__", member) for member in vars(value).values())]
-    return [type(value), *vars(value), *vars(value).values()] if hasattr(value, "__dict__") else None
+    members = getattr(value, "__dict__", None)
+    slots = [item for base in type(value).__mro__ for item in vars(base).values() if type(item) is MemberDescriptorType]
+    if members is None and not slots:
+        return None
+    # An instance of a subclass of int or str has a value of its own.
+    scalar = [kind.__repr__(value) for kind in (int, float, str, bytes) if isinstance(value, kind)]
+    return [type(value), members, *scalar, *(getattr(value, slot.__name__, None) for slot in slots)]
 
 
 def _content(cell: Any) -> Any:

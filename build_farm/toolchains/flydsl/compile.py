@@ -19,6 +19,7 @@ from build_farm.trace.tracer import Tracer
 
 if TYPE_CHECKING:
     from build_farm.toolchains.flydsl.programs import Program
+    from build_farm.toolchains.flydsl.settings import Variables
 
 
 class FlyDslCompiler(Compiler):
@@ -60,14 +61,14 @@ class FlyDslCompiler(Compiler):
         if isinstance(launch.program, Failed):
             return launch.program
         keep_ir("mlir", launch.program.text)
-        return Ir(launch.program.digest, partial(_lower, launch.program))
+        return Ir(launch.program.ir_digest, partial(_lower, launch.program, self._interceptor.variables))
 
 
-def _lower(program: Program) -> Compiled | Failed:
+def _lower(program: Program, variables: Variables) -> Compiled | Failed:
     from build_farm.toolchains.flydsl import compat, host_launcher
 
     try:
-        with private(compat.jit_function, "_create_mlir_context")():
+        with variables.applied(program.knobs), private(compat.jit_function, "_create_mlir_context")():
             return host_launcher.split(program.lower(), program.target, program.keywords["func_name"])
     except MemoryError:
         raise

@@ -1,12 +1,13 @@
 """Expands a `kernel` entry, or a recording's lines, to the variants of a @jit function."""
 
 from build_farm.model.errors import Position, Problem, did_you_mean
-from build_farm.model.manifest import KernelEntry, Setting
+from build_farm.model.manifest import KernelEntry, RecordedEntry, Setting
 from build_farm.model.targets import Target
 from build_farm.model.variants import Kernel, Origin
 from build_farm.toolchains.base import Binding, Bound
 from build_farm.toolchains.common.table_checks import TableChecks
 from build_farm.toolchains.flydsl.launches import BadSettingError, function_at, request_for
+from build_farm.toolchains.flydsl.settings import Variables, unsupported
 from build_farm.toolchains.flydsl.trace import TracedLaunch, run_front_end
 
 
@@ -15,6 +16,12 @@ def expand(entry: KernelEntry, target: Target) -> list[Binding]:
         cause = f"`{entry.kernel}` is a FlyDSL function, and FlyDSL does not build for {target.name}"
         remedy = "give the entry only AMD `targets`"
         return [Binding(problems=(Problem.of("unsupported", entry.kernel_at, cause, remedy, target=target.name),))]
+    # Those that `env`, `setup` and the function's imports have made, and then those that were recorded.
+    variables = Variables(target.name)
+    knobs = variables.for_target(variables.current() | (entry.knobs if isinstance(entry, RecordedEntry) else {}))
+    if why := unsupported(knobs):
+        cause = f"`{entry.kernel}` cannot be built: {why}"
+        return [Binding(problems=(Problem.of("unsupported", entry.kernel_at, cause, "do not set it"),))]
     cause = "FlyDSL chooses its own winners"
     problems = {
         Problem.of("unsupported", p.config.at, cause, "remove `winners`", name="winners") for p in entry.winners
@@ -25,7 +32,8 @@ def expand(entry: KernelEntry, target: Target) -> list[Binding]:
     def run(settings: dict[str, Setting], at: Position) -> TracedLaunch | None:
         values = {name: setting.value for name, setting in settings.items() if setting.value != "constexpr"}
         try:
-            return run_front_end(request_for(function_at(entry.kernel, values), values))
+            with variables.applied(knobs):  # A factory may read them too.
+                return run_front_end(request_for(function_at(entry.kernel, values), values), variables, knobs)
         except BadSettingError as error:
             at = settings[error.name].at if error.name in settings else at
             problems.add(Problem.of(error.code, at, str(error), error.remedy, name=error.name))

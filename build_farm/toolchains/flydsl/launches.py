@@ -20,6 +20,7 @@ from build_farm.toolchains.common.imports import import_module, module_name
 from build_farm.toolchains.flydsl import factories, signatures
 from build_farm.toolchains.flydsl.compat import autotune, jit_function
 from build_farm.toolchains.flydsl.constants import decode, encode
+from build_farm.toolchains.flydsl.settings import Settings, with_llvm_options
 
 HINTS = ("waves_per_eu", "maxnreg", "fast_fp_math", "unsafe_fp_math", "fastmath", "llvm_options")
 # One name may be a parameter, an argument of the factory, and a hint. The last two then take a prefix.
@@ -78,7 +79,7 @@ class LaunchRequest:
             if not _is_constant(parameter):
                 self.call.arguments[name] = signatures.from_manifest(self.call.arguments[name], parameter.annotation)
 
-    def specialization(self, program: str) -> Specialization:
+    def specialization(self, program: str, knobs: Settings) -> Specialization:
         arguments = tuple(
             Constant(encode(v)) if constant else signatures.describe(v) for constant, v in self.resolved()
         )
@@ -88,7 +89,7 @@ class LaunchRequest:
             if default is _EMPTY or key != name or value_key(encode(value)) != value_key(encode(default)):
                 options[key] = encode(value)
         options |= {self._hint_key(name): encode(value) for name, value in sorted(self.hints.items())}
-        return Specialization(arguments, options, program)
+        return Specialization(arguments, options, program, knobs)
 
     def overlaid(self, settings: Config) -> "LaunchRequest":
         """Return this call with other constexprs, factory arguments or hints."""
@@ -114,15 +115,12 @@ class LaunchRequest:
         return _HINT + name if taken or name not in HINTS else name
 
 
-Request = LaunchRequest
-
-
 def request_of(jit: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> LaunchRequest:
     """Bind a call's arguments. Raises TypeError if they do not fit."""
     signature, cut = _signature(jit), int(private(jit, "_has_self_param"))
     call = signature.bind(*args[cut:], **kwargs)
     call.apply_defaults()
-    return LaunchRequest(jit, args[:cut], call, private(jit, "_effective_compile_hints")())
+    return LaunchRequest(jit, args[:cut], call, with_llvm_options(private(jit, "_effective_compile_hints")()))
 
 
 def find(place: str) -> tuple[Any, str] | None:

@@ -12,11 +12,12 @@ from typing import Any, NoReturn, cast
 
 from flydsl.compiler import get_backend
 from flydsl.compiler.kernel_function import CompilationContext
+from flydsl.expr.typing import Constexpr
 from flydsl.utils import env
 
 from build_farm._patch import patch, private
 from build_farm.model.encoding import digest_of, fingerprint
-from build_farm.toolchains.flydsl import compat, factories
+from build_farm.toolchains.flydsl import compat, factories, settings
 from build_farm.toolchains.flydsl.constants import encode
 from build_farm.toolchains.flydsl.launches import LaunchRequest
 
@@ -34,23 +35,37 @@ class Program:
     hints: dict[str, Any]
     libraries: tuple[str, ...]
     keywords: dict[str, Any]
+    knobs: settings.Settings
+    passes: tuple[str, ...]
 
     @cached_property
     def digest(self) -> str:
+        """Names a variant's code, apart from its settings. Releases of every format store it."""
         libraries = [digest_of(Path(path).read_bytes()) for path in self.libraries]
         hints = {name: encode(value) for name, value in self.hints.items()}
         return fingerprint(compat.VERSION, self.target, self.text, hints, libraries)
 
+    @property
+    def ir_digest(self) -> str:
+        """Covers all that the compiler reads."""
+        return fingerprint(self.digest, self.knobs, self.passes)
+
     def lower(self) -> Any:
         """Run FlyDSL's compiler, in the current MLIR context."""
+        # FlyDSL 0.3 lists its passes only now.
+        if "config" not in self.keywords and _passes(self.hints) != self.passes:
+            raise RuntimeError("FlyDSL's passes were replaced only during the launch; replace them in a `setup` module")
         with CompilationContext.compile_hints(self.hints):
             return _compile(compat.as_source(self.located), **self.keywords)
+
+
+def _passes(hints: dict[str, Any]) -> tuple[str, ...]:
+    return tuple(get_backend().pipeline_fragments(compile_hints=hints))
 
 
 # Takes the place of FlyDSL's compiler.
 Handler = Callable[[Program], Any]
 HANDLER: ContextVar[Handler | None] = ContextVar("handler", default=None)
-TAKER = HANDLER
 _libraries: ContextVar[tuple[str, ...]] = ContextVar("libraries", default=())
 
 
@@ -63,10 +78,12 @@ def install(default: Handler) -> None:
     compiler, jit = compat.jit_function.MlirCompiler, compat.jit_function.JitFunction
 
     def compile_(source: Any, **keywords: Any) -> Any:
-        operation, hints = compat.parsed(source).operation, dict(CompilationContext.get_compile_hints())
+        operation, target = compat.parsed(source).operation, get_backend().target.arch
+        hints = settings.with_llvm_options(CompilationContext.get_compile_hints())
         text, located = (operation.get_asm(enable_debug_info=positions) for positions in (False, True))
         libraries = tuple(keywords.get("link_libs") or _libraries.get())
-        program = Program(text, located, get_backend().target.arch, hints, libraries, keywords)
+        knobs = settings.Variables(target).current()
+        program = Program(text, located, target, hints, libraries, keywords, knobs, _passes(hints))
         return (HANDLER.get() or default)(program)
 
     patch(compiler, "compile", staticmethod(compile_))
@@ -81,6 +98,17 @@ def install(default: Handler) -> None:
     patch(jit, "_ensure_cache_manager", lambda self, owner=None: setattr(self, "cache_manager", None))
     patch(type(env.runtime), "run_only", False)
     factories.watch()
+    settings.watch_llvm_options()
+    _tell_zeros_apart()
+
+
+def _tell_zeros_apart() -> None:
+    """FlyDSL keys its in-memory caches by a constexpr's type and value, under which -0.0 equals 0.0."""
+
+    def signature(value: Any) -> Any:
+        return (float, "-0.0") if type(value) is float and not value and str(value) == "-0.0" else original(value)
+
+    original = patch(Constexpr, "_scalar_cache_signature", staticmethod(signature))
 
 
 def front_end(request: LaunchRequest) -> Program:

@@ -16,7 +16,7 @@ from build_farm.model.arguments import BadTypeError
 from build_farm.model.values import value_key
 from build_farm.model.variants import Failed
 from build_farm.toolchains.base import Job
-from build_farm.toolchains.flydsl import compat, programs
+from build_farm.toolchains.flydsl import compat, programs, settings
 from build_farm.toolchains.flydsl.captures import state_of
 from build_farm.toolchains.flydsl.launches import BadSettingError, LaunchRequest, request_from, request_of
 from build_farm.trace.branches import BRANCHES, TraceError, raised_at
@@ -34,24 +34,28 @@ class TracedLaunch(Launched):
         return not isinstance(self.program, Failed)
 
 
-def run_front_end(request: LaunchRequest) -> TracedLaunch:
-    """Run the front end. A call that it rejects becomes a failed variant."""
+def run_front_end(request: LaunchRequest, variables: settings.Variables, knobs: settings.Settings) -> TracedLaunch:
+    """Run the front end under these settings. A call that it rejects becomes a failed variant."""
+    knobs = settings.buildable(knobs)
     try:
-        program = programs.front_end(request)
+        with variables.applied(knobs):
+            program = programs.front_end(request)
     except (TraceError, MemoryError, UnsupportedVersionError):
         raise
     except Exception as error:
         cause = f"{type(error).__name__}: {error}".strip().partition("\n")[0][:400]
         message = f"{cause}\nat {place}" if (place := raised_at(error)) else cause
         failure = Failed("source", message, cause, skippable=True, cacheable=not isinstance(error, OSError))
-        return TracedLaunch(request.kernel, request.specialization(""), failure)
-    return TracedLaunch(request.kernel, request.specialization(program.digest), program)
+        return TracedLaunch(request.kernel, request.specialization("", knobs), failure)
+    return TracedLaunch(request.kernel, request.specialization(program.digest, knobs), program)
 
 
 class Interceptor:
     def __init__(self, tracer: Tracer) -> None:
         self.seen: dict[tuple[str, str], TracedLaunch] = {}
         self._tracer = tracer
+        self.variables = settings.Variables(tracer.target.name)
+        tracer.compiler_settings.append(self.variables)
         self._by_state: dict[Hashable, TracedLaunch] = {}
         programs.install(lambda program: BRANCHES.refuse("calls FlyDSL's compiler itself", "call a @flyc.jit function"))
         compat.wrap_calls(self._call)
@@ -69,8 +73,8 @@ class Interceptor:
         if key not in self.seen and job.replay:
             self._tracer.replay(*job.replay, key)
         elif key not in self.seen:
-            with contextlib.suppress(BadSettingError):
-                self._keep(run_front_end(request_from(job.kernel, job.specialization)))
+            with contextlib.suppress(BadSettingError), self.variables.applied(job.specialization.knobs):
+                self._run(request_from(job.kernel, job.specialization), job.specialization.knobs)
         return self.seen.get(key)
 
     def _call(self, jit: Any, args: tuple[Any, ...], kwargs: dict[str, Any], _: Callable[[], Any]) -> None:
@@ -86,8 +90,10 @@ class Interceptor:
                 raise TraceError(str(error), error.remedy) from None
         state = self._state(request)
         if state not in self._by_state:
-            launch = self._keep(run_front_end(request))
-            others = [self._keep(run_front_end(other)) for other in self._fallbacks(request) if launch.can_fall_back]
+            if why := settings.unsupported(knobs := self.variables.current()):
+                BRANCHES.refuse(f"launches {request.kernel.name}, which cannot be built: {why}", "do not set it")
+            launch = self._run(request, knobs)
+            others = [self._run(other, knobs) for other in self._fallbacks(request) if launch.can_fall_back]
             launch.fallbacks = tuple(other.specialization for other in others if other.kernel == launch.kernel)
             self._by_state[state] = launch
         self._note(self._by_state[state])
@@ -97,7 +103,8 @@ class Interceptor:
             raise FoundError
         self._tracer.note(launch)
 
-    def _keep(self, launch: TracedLaunch) -> TracedLaunch:
+    def _run(self, request: LaunchRequest, knobs: settings.Settings) -> TracedLaunch:
+        launch = run_front_end(request, self.variables, knobs)
         return self.seen.setdefault(launch.key, launch)
 
     def _state(self, request: LaunchRequest) -> Hashable:
