@@ -8,7 +8,13 @@ from msgspec import Struct
 
 from build_farm.analysis.occupancy import occupancy
 from build_farm.analysis.pairing import Member, Pair, Pairing, by_entry, members_of, missing_targets
-from build_farm.analysis.rebuild_causes import why_added_or_removed, why_changed, why_shapes_changed
+from build_farm.analysis.rebuild_causes import (
+    other_ir,
+    source_changed,
+    why_added_or_removed,
+    why_changed,
+    why_shapes_changed,
+)
 from build_farm.analysis.redefinitions import Redefinition, no_longer_accepted, ops_of, redefinitions
 from build_farm.model.errors import UsageError, did_you_mean, listing
 from build_farm.model.matching import Mismatch, match
@@ -117,18 +123,26 @@ def violations(diff: Diff, *, spills: bool, coverage: bool, only: Sequence[str])
 
 
 def _change(pair: Pair, old: Member, new: Member) -> Iterator[Change]:
-    # A new `env` or toolchain that gives the same bytes is not a change. A new source always is.
-    recompiled = not pair.same or old.built != new.built or old.kernel.source != new.kernel.source
-    causes = list(why_changed(pair)) if recompiled else []
-    if recompiled and not causes:
-        limits = Cause("config", "a limit or a drop rule changed")
-        native = Cause("toolchain", "no other input differs, so its native libraries or symbol names changed")
-        causes.append(limits if old.dropped or new.dropped else native)
+    # A new `env` or toolchain that gives the same bytes is not a change. A new source or setting always is.
+    other_settings = old.specialization.knobs != new.specialization.knobs and 1 not in (old.format, new.format)
+    recompiled = not pair.same or old.code != new.code or source_changed(old, new) or other_settings
+    causes = (list(why_changed(pair)) or [_remaining_cause(old, new)]) if recompiled else []
     if pair.same and (pair.gained or pair.lost):
         causes.append(why_shapes_changed(pair))
     if causes:
         shapes = new.origin.shapes if pair.same and recompiled else pair.gained + pair.lost
         yield Change(old, new, tuple(causes), shapes, _regressions(old, new))
+
+
+def _remaining_cause(old: Member, new: Member) -> Cause:
+    """Explain a change for which no stored input of the variant differs."""
+    if old.built is None or new.built is None:
+        return Cause("config", "a limit or a drop rule changed")
+    if old.identity != new.identity and old.kernel.source != new.kernel.source:
+        return Cause("toolchain", "two versions of build-farm built the releases, so their sources cannot be compared")
+    if old.built.ir_digest and new.built.ir_digest not in ("", old.built.ir_digest):
+        return other_ir(new)
+    return Cause("toolchain", "no other input differs, so its native libraries or symbol names changed")
 
 
 def _regressions(old: Member | None, new: Member) -> tuple[Regression, ...]:
@@ -143,7 +157,7 @@ def _regressions(old: Member | None, new: Member) -> tuple[Regression, ...]:
 
 def _importance(change: Change) -> tuple[int, int, bool, int]:
     worst = min(map(_WORST_FIRST.index, change.regressions), default=len(_WORST_FIRST))
-    old, new = (member.built if member else None for member in (change.old, change.new))
+    old, new = (member.code if member else None for member in (change.old, change.new))
     return worst, -new.resources.spills if new and worst == 0 else 0, old == new, _KINDS.index(change.kind)
 
 

@@ -1,13 +1,14 @@
 """Pairs each new variant with the old one that it replaces. `diff` and `plan` explain changes from these pairs."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from build_farm.model.arguments import Argument, show_argument
-from build_farm.model.release import Contents, Dropped
+from build_farm.model.release import IDENTITY, RELEASE_FORMAT, Contents, Dropped
 from build_farm.model.shapes import ENDLESS, ShapeSet, Values, main_variable
 from build_farm.model.targets import Target
 from build_farm.model.values import Config, show_value
@@ -31,6 +32,14 @@ class Member(Struct, frozen=True, eq=False, dict=True):
     origin: Origin
     built: Built | None = None
     dropped: Dropped | None = None
+    # Its release's. Format 1 has no compiler settings, and sources compare only within one version of identity.
+    format: int = RELEASE_FORMAT
+    identity: int = IDENTITY
+
+    @cached_property
+    def code(self) -> Built | None:
+        """What was built, whatever it was built from."""
+        return self.built and replace(self.built, ir_digest="")
 
     @cached_property
     def arguments(self) -> dict[str, Argument]:
@@ -48,9 +57,14 @@ class Member(Struct, frozen=True, eq=False, dict=True):
         return options | constexprs
 
     @cached_property
-    def cells(self) -> frozenset[tuple[str, str]]:
-        """Every argument and option as a name and its text. Similar variants share most of them."""
+    def call_cells(self) -> frozenset[tuple[str, str]]:
+        """Every argument and option as a name and its text."""
         return frozenset((*self.signature.items(), *self.settings.items()))
+
+    @cached_property
+    def cells(self) -> frozenset[tuple[str, str]]:
+        """Those, and the compiler settings. Similar variants share most of them."""
+        return self.call_cells.union(self.specialization.knobs.items())
 
 
 class Pair(Struct, frozen=True):
@@ -66,12 +80,13 @@ class Pair(Struct, frozen=True):
 
 def members_of(contents: Contents) -> Iterator[Member]:
     targets = {target.name: target for target in contents.root.targets}
+    member = partial(Member, format=contents.root.format, identity=contents.root.identity)
     for shard in contents.shards:
         toolchains = tuple(item for item in contents.root.toolchains if item.name == shard.kernel.toolchain)
         inputs = (targets[shard.target], shard.kernel, shard.environment, toolchains)
         for variant in shard.variants:
-            yield from (Member(*inputs, variant.specialization, origin, variant.built) for origin in variant.origins)
-        yield from (Member(*inputs, item.specialization, item.origin, dropped=item) for item in shard.dropped)
+            yield from (member(*inputs, variant.specialization, origin, variant.built) for origin in variant.origins)
+        yield from (member(*inputs, item.specialization, item.origin, dropped=item) for item in shard.dropped)
 
 
 def missing_targets(contents: Contents) -> set[str]:
@@ -103,7 +118,11 @@ class Pairing:
         self._twins: dict[Member, Member] = {}
         # A host function may launch several closures of one kernel, which differ only in their source or IR.
         self._find_twins(lambda m: (m.kernel.source, m.specialization.program, m.kernel.name, m.cells))
+        self._find_twins(lambda m: (m.kernel.name, m.cells, m.built and m.built.digest))
+        if any(member.format == 1 for member in (*old, *new)):  # Only the code tells which settings it had.
+            self._find_twins(lambda m: (m.kernel.name, m.call_cells, m.built and m.built.digest))
         self._find_twins(lambda m: (m.kernel.name, m.cells))
+        self._find_twins(lambda m: (m.kernel.name, m.call_cells))
 
     def pairs(self) -> list[Pair]:
         unpaired = self._shapes | {m: self._shapes[m] - self._shapes[twin] for m, twin in self._twins.items()}

@@ -8,7 +8,7 @@ from build_farm.model.errors import listing
 from build_farm.model.release import Contents
 from build_farm.model.results import Cause
 from build_farm.model.shapes import show_shapes
-from build_farm.model.values import show_value
+from build_farm.model.values import show_config, show_value
 from build_farm.model.variants import Toolchain
 
 
@@ -16,15 +16,17 @@ def why_changed(pair: Pair) -> Iterator[Cause]:
     """Yield each input that differs between the two variants of a pair."""
     old, new = pair.old, pair.new
     assert old is not None and new is not None
-    if old.kernel.source != new.kernel.source:
-        # A release of format 1 has no entry kinds, and a planned variant has no launch.
-        is_object = new.origin.kind == "objects" or (new.built and isinstance(new.built.launch, RawLaunch))
-        reads = "" if is_object else ", or a helper or constant that it reads"
+    before, after = old.specialization, new.specialization
+    if source_changed(old, new):
+        reads = "" if _is_object(new) else ", or a helper or constant that it reads"
         yield Cause("source", f"{new.kernel}{reads}")
-    elif pair.same and old.specialization.program != new.specialization.program:
-        yield Cause("source", f"the IR of {new.kernel}: a helper or a value that it reads changed")
-    elif pair.same and old.specialization.key != new.specialization.key:
-        yield Cause("source", f"a function or file that the config of {new.kernel} names")
+    elif pair.same and before.knobs == after.knobs:
+        if before.program != after.program:
+            yield other_ir(new)
+        elif before.key != after.key and old.identity == new.identity:
+            yield Cause("source", f"a function or file that the config of {new.kernel} names")
+    if before.knobs != after.knobs:
+        yield Cause("settings", _differences(_with_unset(old, new), _with_unset(new, old)))
     if edit := _differences(_with_defaults(old, new), _with_defaults(new, old)):
         rows = [row for row in new.origin.rows if row in old.origin.rows] or new.origin.rows or old.origin.rows
         yield Cause("table row", f"{edit}  ({listing(rows, 2, '; ')})") if rows else Cause("config", edit)
@@ -34,6 +36,20 @@ def why_changed(pair: Pair) -> Iterator[Cause]:
         yield Cause("env", "the manifest's `env`")
     if old.toolchains != new.toolchains:
         yield Cause("toolchain", toolchain_change(old.toolchains, new.toolchains))
+
+
+def source_changed(old: Member, new: Member) -> bool:
+    """Whether the source is known to differ. Two versions of identity give one source two digests."""
+    return old.kernel.source != new.kernel.source and (old.identity == new.identity or _is_object(new))
+
+
+def _is_object(member: Member) -> bool:
+    # A release of format 1 has no entry kinds, and a planned variant has no launch.
+    return member.origin.kind == "objects" or bool(member.built and isinstance(member.built.launch, RawLaunch))
+
+
+def other_ir(member: Member) -> Cause:
+    return Cause("source", f"the IR of {member.kernel}: a helper or a value that it reads changed")
 
 
 def why_shapes_changed(pair: Pair) -> Cause:
@@ -50,6 +66,11 @@ def why_added_or_removed(member: Member, others: Sequence[Member], entries: set[
         return Cause("entry", f"`{origin.entry}` was {verb}")
     if not others:
         return Cause("target", f"{member.target.name} was {verb}")
+    alike = [other.specialization.knobs for other in others if other.call_cells == member.call_cells]
+    if alike and member.specialization.knobs not in alike:
+        return Cause(
+            "settings", f"a variant with {show_config(member.specialization.knobs) or 'the defaults'} was {verb}"
+        )
     if origin.rows:
         return Cause("table row", listing(origin.rows, 2, "; "))
     if all(other.kernel.name != member.kernel.name for other in others):
@@ -71,12 +92,18 @@ def _with_defaults(member: Member, other: Member) -> dict[str, str]:
     return {name: show_value(options[name]) for name in other.settings if name in options} | member.settings
 
 
+def _with_unset(member: Member, other: Member) -> dict[str, str]:
+    unset = "(not stored)" if member.format == 1 else "(default)"
+    return dict.fromkeys(other.specialization.knobs, unset) | member.specialization.knobs
+
+
 def _differences(old: Mapping[str, str], new: Mapping[str, str]) -> str:
     names = (name for name in {**old, **new} if old.get(name) != new.get(name))
     return ", ".join(f"{name} {old.get(name, '(none)')} -> {new.get(name, '(none)')}" for name in sorted(names))
 
 
 _NOT_CACHED = Cause("cache", "the release has it, but the build cache has no result from this install's compiler")
+_OTHER_IDENTITY = Cause("cache", "another version of build-farm built the release, so the sources cannot be compared")
 
 
 def why_compiled(
@@ -97,5 +124,6 @@ def why_compiled(
             elif pair.old is None:
                 causes[pair.new] = (why_added_or_removed(pair.new, olds, entries, "added"),)
             else:
-                causes[pair.new] = tuple(why_changed(pair)) or (_NOT_CACHED,)
+                unknown = _NOT_CACHED if pair.old.identity == pair.new.identity else _OTHER_IDENTITY
+                causes[pair.new] = tuple(why_changed(pair)) or (unknown,)
     return causes

@@ -70,7 +70,17 @@ class Cause(Struct, frozen=True):
     """An input in which a variant differs from the one that was in its place."""
 
     kind: Literal[
-        "source", "config", "table row", "signature", "shapes", "env", "toolchain", "entry", "target", "cache"
+        "source",
+        "config",
+        "table row",
+        "signature",
+        "shapes",
+        "settings",
+        "env",
+        "toolchain",
+        "entry",
+        "target",
+        "cache",
     ]
     detail: str
 

@@ -154,7 +154,7 @@ def _figures(change: Change, arrow: str) -> list[str]:
 
 def _remarks(change: Change) -> list[str]:
     remarks = [_REGRESSIONS[name] for name in change.regressions]
-    same = change.old and change.new and change.new.built and change.old.built == change.new.built
+    same = change.old and change.new and change.new.built and change.old.code == change.new.code
     return remarks or (["same code"] if same else [])
 
 

@@ -110,5 +110,5 @@ class EntryOnDevice:
         return by_config(near, config, self.what)
 
     def classifier(self, candidates: Sequence[Candidate]) -> CallClassifier:
-        key = repr([(candidate.runtime_arguments, candidate.dropped) for candidate in candidates])
+        key = repr([(item.runtime_arguments, item.dropped, item.asked.knobs) for item in candidates])
         return self._classifiers.get(key) or self._classifiers.setdefault(key, CallClassifier(candidates, self.target))

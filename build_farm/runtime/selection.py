@@ -8,7 +8,7 @@ from msgspec import Struct
 from build_farm.model.abi import HostLaunch, Launch, RawLaunch, TypedLaunch
 from build_farm.model.arguments import Argument, leaves, parse_type, show_argument
 from build_farm.model.errors import AmbiguousVariantError, LaunchError, NoVariantError, did_you_mean, listing
-from build_farm.model.matching import Mismatch, Observed, match
+from build_farm.model.matching import Mismatch, Observed, differing_settings, match
 from build_farm.model.release import Dropped, Shard, Variant
 from build_farm.model.values import Config, Value, element_of, from_float, show_config, show_value, value_key
 from build_farm.model.variants import Kernel, Origin, Specialization
@@ -83,6 +83,8 @@ def by_config(candidates: Sequence[Candidate], config: Mapping[str, Any], what: 
     """Return the variants of the one config that `config` selects. They differ only in their arguments."""
     kernel = candidates[0].kernel
     known = {*candidates[0].settings, *kernel.foreign_options, *(n for c in candidates for n in c.origin.config)}
+    knobs = {name for candidate in candidates for name in candidate.asked.knobs} - known
+    known |= knobs
     for name in config.keys() - known:
         remedy = did_you_mean(name, known, "name constexprs and compiler options only.")
         raise NoVariantError(f"{what} has no constexpr or option `{name}`; {remedy}\n{_configs(candidates)}")
@@ -95,7 +97,9 @@ def by_config(candidates: Sequence[Candidate], config: Mapping[str, Any], what: 
     def matches(candidate: Candidate) -> bool:
         sources = (candidate.settings, candidate.origin.config)
         return all(
-            any(name in source and equals_stored(given, source[name]) for source in sources)
+            _as_setting(given) == candidate.asked.knobs.get(name)
+            if name in knobs
+            else any(name in source and equals_stored(given, source[name]) for source in sources)
             for name, given in config.items()
             if name not in kernel.foreign_options or name in sources[0]
         )
@@ -111,6 +115,12 @@ def by_config(candidates: Sequence[Candidate], config: Mapping[str, Any], what: 
         values = {name: list(dict.fromkeys(show_value(item[name]) for item in settings)) for name in settings[0]}
         varying = [f"{name} ({listing(shown)})" for name, shown in values.items() if len(shown) > 1]
         raise AmbiguousVariantError(f"{what} is ambiguous: also name {' and '.join(varying)}.\n{_configs(chosen)}")
+    # Where the arguments differ too, a call may yet tell them apart.
+    by_signature: dict[str, list[Candidate]] = {}
+    for candidate in chosen if knobs else ():
+        by_signature.setdefault(value_key(candidate.asked.arguments), []).append(candidate)
+    for alike in by_signature.values():
+        _require_same_settings(alike, what)
     if any(candidate.origin.pre_hook for candidate in chosen):
         raise LaunchError(
             f"{what}: this @autotune config has a pre_hook, which is host code that the loader cannot run. "
@@ -140,7 +150,23 @@ def by_arguments(candidates: Sequence[Candidate], call: Sequence[Observed], what
             f"{what}: a raw pointer has no element type, and several variants match it. Pass an object with "
             f"data_ptr() and dtype.\n{_signatures([candidates[at] for at in ranks])}"
         )
+    _require_same_settings([candidates[at] for at in ranks], what)
     return min(ranks, key=ranks.__getitem__)
+
+
+def _as_setting(given: Any) -> str | None:
+    """Spell a caller's value as a variable does. None is the default."""
+    return None if given is None else str(int(given) if isinstance(given, bool) else given)
+
+
+def _require_same_settings(candidates: Sequence[Candidate], what: str) -> None:
+    built = [candidate.asked.knobs for candidate in candidates]
+    if names := sorted({name for knobs in built for name in differing_settings(built[0], knobs)}):
+        varying = [f"{name} ({listing(sorted(repr(knobs.get(name)) for knobs in built))})" for name in names]
+        raise AmbiguousVariantError(
+            f"{what} is ambiguous: it was built under several compiler settings. In release.kernel(), also name "
+            f"{' and '.join(varying)}; None is the default."
+        )
 
 
 def _pointees(candidate: Candidate) -> tuple[object, ...]:
@@ -155,7 +181,7 @@ def _signatures(candidates: Sequence[Candidate]) -> str:
 
 
 def _configs(candidates: Sequence[Candidate]) -> str:
-    return _indented([show_config(candidate.origin.config) or "(no config)" for candidate in candidates])
+    return _indented([show_config(item.origin.config | item.asked.knobs) or "(no config)" for item in candidates])
 
 
 def _indented(lines: Sequence[str]) -> str:

@@ -117,5 +117,8 @@ def test_its_manifest_and_recording_build_the_same_code_beside_it(frozen, monkey
     frozen.run("build", "frozen.yaml", "--tag", "new")
     old, new = (frozen.json("show", ref)["variants"] for ref in (REF, "frozen:new"))
     assert {(v["name"], v["digest"]) for v in old} <= {(v["name"], v["digest"]) for v in new}
-    assert frozen.json("diff", REF, "frozen:new", "--fail-on-lost-coverage", "--fail-on-spills")["violations"] == []
+    diff = frozen.json("diff", REF, "frozen:new", "--fail-on-lost-coverage", "--fail-on-spills")
+    assert (diff["violations"], diff["redefined"]) == ([], [])
+    # Format 1 summarized a trace's shapes more coarsely.
+    assert {cause["kind"] for change in diff["changes"] for cause in change["causes"]} <= {"shapes"}
     assert api.verify(store=frozen.store).damage == ()
