@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import product
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import ClassVar, TypeAlias
 
 from msgspec import Struct
 
+from build_farm.model.calls import Call
 from build_farm.model.errors import Position, Problem
 from build_farm.model.expressions import parse_formula
 from build_farm.model.ops import Contract, Op
@@ -67,43 +68,6 @@ def row_shapes(rows: Iterable[TableRow]) -> tuple[Shape, ...]:
         ({"M": Values(tuple(runs[rest]))} if runs[rest] else {}) | {name: span(n, n) for name, n in rest}
         for rest in sorted(runs)
     )
-
-
-class TensorOperand(Struct, frozen=True, tag=True):
-    """A tensor argument. `dtype` may be a shape variable. `shape` and `strides` are formulas that give tuples."""
-
-    dtype: str
-    shape: str
-    strides: str | None = None
-    transposed: bool = False
-    unaligned: bool = False
-    large: bool = False
-    # None leaves it to `backward`.
-    grad: bool | None = None
-
-
-class Operand(Struct, frozen=True, tag=True):
-    kind: Literal["literal", "formula", "dtype", "ref"]
-    value: Any
-
-
-class Collection(Struct, frozen=True, tag=True):
-    kind: Literal["tuple", "list", "dict"]
-    items: "dict[str, TensorOperand | Operand | Collection]"
-
-
-AnyOperand: TypeAlias = TensorOperand | Operand | Collection
-
-
-class Call(Struct, frozen=True):
-    """The calls to trace. Each argument is a list of alternatives, and every combination is called at every point."""
-
-    positional: tuple[tuple[AnyOperand, ...], ...]
-    named: dict[str, tuple[AnyOperand, ...]]
-    shapes: tuple[Shape, ...]
-    backward: bool
-    # The values to try where host code reads a tensor, by `file.py:LINE`, `file.py`, function name, or `*`.
-    data: dict[str, tuple[Operand, ...]]
 
 
 class Setting(Struct, frozen=True):

@@ -2,9 +2,9 @@
 
 from msgspec import Struct
 
+from build_farm.model.calls import Call
 from build_farm.model.encoding import is_digest
 from build_farm.model.errors import UsageError
-from build_farm.model.manifest import Call
 from build_farm.model.ops import Op
 from build_farm.model.targets import Target
 from build_farm.model.variants import (

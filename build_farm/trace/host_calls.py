@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from build_farm._patch import private
-from build_farm.model.manifest import Call
+from build_farm.model.calls import Call
 from build_farm.model.shapes import points
 from build_farm.model.targets import Target
 from build_farm.model.values import Config

@@ -70,7 +70,7 @@ def test_the_settings_and_patches_of_one_entry_never_reach_another(project):
 
 
 def test_entries_that_differ_in_a_setting_both_reach_the_release(project):
-    project.kernels(STORES.format(1))
+    project.kernels(STORES.format(1).replace("(x, ", "(x + tl.arange(0, 64), "))
     project.write("no_buffers.py", "import os\nos.environ['AMDGCN_USE_BUFFER_OPS'] = '0'")
     project.manifest(PUT % "" + (PUT % ", setup: no_buffers").replace("name: put", "name: other"))
     built = digests(project.build())

@@ -82,8 +82,8 @@ def test_a_recording_describes_its_own_target(built):
 
 def test_a_bad_line_is_named_with_its_number(built):
     good = LINE % ("gfx942", "*fp32")
-    built.write("seen", good + "<<<<<<< ours\n" + good.replace('"n"', '"m"') + good.replace(": 1,", ": 2,"))
+    built.write("seen", good + "<<<<<<< ours\n" + good.replace('"n"', '"m"') + good.replace(": 1,", ": 3,"))
     built.manifest("- {name: seen, recording: seen}\n- {name: lost, recording: nowhere}")
     problems = "\n".join(built.problems())
     assert "7: the recording nowhere cannot be read" in problems and "delete its markers" in problems
-    assert "3: unknown key `m`" in problems and "4: recording format 2 is newer" in problems
+    assert "3: unknown key `m`" in problems and "4: recording format 3 is newer" in problems

@@ -10,8 +10,6 @@ from tests.support.project import REPOSITORY, Project
 pytestmark = pytest.mark.triton
 
 KERNELS = """
-import os
-
 @triton.jit
 def square(x):
     i = tl.arange(0, 32)
@@ -26,6 +24,7 @@ def step(x):
 
 @triton.constexpr_function
 def gain():
+    import os
     return int(os.environ.get("GAIN", 2))
 
 @triton.jit
@@ -34,8 +33,8 @@ def amplify(x):
 
 def host(x):
     kernels = [square[(1,)](x), step[(1,)](x)]
-    with triton.knobs.language.scope(), triton.knobs.amd.scope():
-        triton.knobs.language.fp32_default = "tf32"
+    with triton.knobs.language.scope():
+        triton.knobs.language.fp32_default = "ieee"
         kernels.append(square[(1,)](x))
     with triton.knobs.amd.scope():
         triton.knobs.amd.use_buffer_ops = False
@@ -131,7 +130,7 @@ def test_a_setting_that_changes_only_the_speed_is_never_an_exact_hit(traced):
 
 def test_a_kernel_whose_identity_has_a_gap_is_reported_and_served_only_with_the_same_ir(traced):
     (warning,) = traced.report["warnings"]
-    assert "identity of amplify is incomplete" in warning["cause"] and "os.environ" in warning["cause"]
+    assert "identity of amplify is incomplete" in warning["cause"] and "`os`" in warning["cause"]
     program = PRELUDE + "attempt(ops.amplify)"
     assert "hits=1" in traced.served(program, "--exact", env={"GAIN": "2"}).stdout
     assert traced.served(program, env={"GAIN": "3"}).stdout.startswith(

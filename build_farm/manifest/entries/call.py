@@ -7,9 +7,10 @@ from build_farm.manifest.entries.common import COMMON_KEYS, FALLBACKS, Common, K
 from build_farm.manifest.fields import Fields, Mapping, Node, Scalar, Sequence, alternatives, items_of
 from build_farm.manifest.keys import ROW, Key, Section, Type
 from build_farm.manifest.notation import SHAPES, parse_tensor
+from build_farm.model.calls import AnyOperand, Call, Collection, Operand, TensorOperand
 from build_farm.model.errors import Position
 from build_farm.model.expressions import FUNCTIONS, parse_formula
-from build_farm.model.manifest import AnyOperand, Call, CallEntry, Collection, Operand, TensorOperand
+from build_farm.model.manifest import CallEntry
 from build_farm.model.shapes import MAX_POINTS, Shape, size
 from build_farm.model.values import TORCH_DTYPES
 

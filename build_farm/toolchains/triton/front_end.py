@@ -4,10 +4,10 @@ import importlib
 import operator
 from collections import namedtuple
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
+from msgspec import Struct
 from triton._C.libtriton import ir
 from triton.compiler.compiler import ASTSource
 
@@ -20,8 +20,7 @@ from build_farm.toolchains.triton.kernels import backend_for
 from build_farm.toolchains.triton.stages import Lowering
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(Struct, frozen=True):
     """A variant with the Python objects that compile it: its constants by their path, and its options."""
 
     jit: Any

@@ -6,7 +6,6 @@ The list comes from Triton itself, so a knob that we have never heard of counts.
 import functools
 import itertools
 import os
-import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -31,18 +30,20 @@ Settings = Mapping[str, str]
 _VENDORS = {"hip": "amd", "cuda": "nvidia"}
 _OTHER_GROUPS = ("build", "redis", "cache", "autotuning", "proton")
 # These print, add debug info, or steer Triton's cache or its launcher.
-_HARMLESS = re.compile(
-    r".*(DUMP|TIMING|DIAGNOSTICS|LLVM_DEBUG|MULTITHREADING|LINE_INFO|_DI_|VERSION_CHECK).*|USE_IR_LOC"
-    r"|TRITON_(STORE_BINARY_ONLY|ALWAYS_COMPILE|FRONT_END_DEBUGGING|INTERPRET|MOCK_PTX_VERSION)"
-    r"|TRITON_(LIBCUDA|LIBHIP|NVDISASM)_PATH"
+_HARMLESS_PARTS = ("DUMP", "TIMING", "DIAGNOSTICS", "LLVM_DEBUG", "THREADING", "LINE_INFO", "_DI_", "VERSION_CHECK")
+_HARMLESS = frozenset(
+    {"USE_IR_LOC", "TRITON_STORE_BINARY_ONLY", "TRITON_ALWAYS_COMPILE", "TRITON_FRONT_END_DEBUGGING"}
+    | {"TRITON_INTERPRET", "TRITON_MOCK_PTX_VERSION", "TRITON_LIBCUDA_PATH", "TRITON_LIBHIP_PATH"}
+    | {"TRITON_NVDISASM_PATH"}
 )
 # These only set a compiler option, and count as that option.
 _OPTIONS = ("TRITON_DEFAULT_FP_FUSION", "PTXAS_OPTIONS")
 # These change how fast the code is, and not what it computes. Any other setting may change the numerics.
-_SPEED_ONLY = re.compile(
-    r"AMDGCN_(USE_BUFFER_OPS|USE_BUFFER_ATOMICS|ANALYZE_SMALL_TENSOR_RANGE|SCALARIZE_PACKED_FOPS)"
-    r"|TRITON_HIP_USE_(BLOCK_PINGPONG|IN_THREAD_TRANSPOSE|ASYNC_COPY|COEXEC_SCHEDULER|EXPERT_SCHEDULING)"
-    r"|TRITON_PTXAS(_BLACKWELL)?_PATH|TRITON_ALLOW_NON_CONSTEXPR_GLOBALS"
+_SPEED_ONLY = frozenset(
+    {"AMDGCN_USE_BUFFER_OPS", "AMDGCN_USE_BUFFER_ATOMICS", "AMDGCN_ANALYZE_SMALL_TENSOR_RANGE"}
+    | {"AMDGCN_SCALARIZE_PACKED_FOPS", "TRITON_HIP_USE_BLOCK_PINGPONG", "TRITON_HIP_USE_IN_THREAD_TRANSPOSE"}
+    | {"TRITON_HIP_USE_ASYNC_COPY", "TRITON_HIP_USE_COEXEC_SCHEDULER", "TRITON_HIP_USE_EXPERT_SCHEDULING"}
+    | {"TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH", "TRITON_ALLOW_NON_CONSTEXPR_GLOBALS"}
 )
 _GROUPS = {
     name: group
@@ -111,7 +112,7 @@ def current(*, rescan: bool = False) -> Snapshot:
 
 
 def same_numerics(first: Settings, second: Settings) -> bool:
-    return all(map(_SPEED_ONLY.fullmatch, differing_settings(first, second)))
+    return _SPEED_ONLY.issuperset(differing_settings(first, second))
 
 
 def is_portable(value: str) -> bool:
@@ -191,21 +192,18 @@ def _variables() -> dict[str, str]:
     }
 
 
-@functools.cache
 def _counts(name: str) -> bool:
-    return not (_HARMLESS.fullmatch(name) or name in _OPTIONS)
+    return not (name in _HARMLESS or name in _OPTIONS or any(part in name for part in _HARMLESS_PARTS))
 
 
 def _spelled(group: Any, knob: Any) -> str | None:
     """A knob's value as its variable would give it; None for the default."""
     if default := getattr(knob, "default_path", None):  # Reading a tool's knob would run the tool.
         path = vars(group).get(knob.name) or os.environ.get(knob.key) or default
-        is_other = path != default and os.path.isfile(path)
-        return (
-            os.path.abspath(path)
-            if is_other and not (os.path.isfile(default) and _file_digest(path) == _file_digest(default))
-            else None
-        )
+        if path == default or not os.path.isfile(path):
+            return None
+        is_a_copy = os.path.isfile(default) and _file_digest(path) == _file_digest(default)
+        return None if is_a_copy else os.path.abspath(path)
     value = getattr(group, knob.name)
     if value in (None, "") or value == getattr(knob, "default", None):
         return None
