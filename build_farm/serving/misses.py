@@ -1,7 +1,7 @@
 """Where a miss is decided (`decide_miss`), and the errors that explain one. Every toolchain uses these."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
 from build_farm.model.encoding import fingerprint, hex_of, is_digest
@@ -83,14 +83,26 @@ def stale_ir(what: str, catalog: Catalog, gaps: Sequence[str]) -> StaleKernelErr
     return StaleKernelError(f"{what} is stale: {why}. Build again, in this program's environment.")
 
 
-def no_variant(what: str, shards: Sequence[Shard], wanted: Specialization, line: Line, *, exact: bool) -> MissError:
-    """Name the built variant that differs least, how it differs, and the manifest entry that would cover the miss."""
+def no_variant(
+    what: str,
+    shards: Sequence[Shard],
+    wanted: Specialization,
+    line: Line,
+    *,
+    exact: bool,
+    set_by: Mapping[str, str] = {},
+) -> MissError:
+    """Name the built variant that differs least, how it differs, and the manifest entry that would cover the miss.
+
+    `set_by` has the variable behind each compiler option that one has changed.
+    """
     names = " or ".join(f"`{catalog.root.name}`" for catalog in SESSION.catalogs)
     lines = [f"{what} has no variant for this launch in {names}." if shards else f"{what} is not in {names}."]
     if scored := [(_differences(s.kernel, v.specialization, wanted, exact), v) for s in shards for v in s.variants]:
         differences, nearest = min(scored, key=lambda pair: len(pair[0]))
         lines.append(f"  nearest  {nearest.origins[0].entry}  {show_config(nearest.origins[0].config)}".rstrip())
         lines += [f"  differs  {difference}" for difference in differences]
+        lines += [f"  note     the setting `{variable}` sets `{option}`" for option, variable in set_by.items()]
     remedy = "To cover it, trace its host function with a `call` entry." if line.unservable else _covering_entry(line)
     return MissError("\n".join([*lines, remedy]))
 

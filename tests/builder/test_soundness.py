@@ -57,15 +57,17 @@ def test_a_cache_segment_under_another_key_is_not_used(project):
 
 def test_the_settings_and_patches_of_one_entry_never_reach_another(project):
     host = "def host(x):\n    put[(1,)](x)\n"
+    host += "def rebinds(x):\n    globals()['GAIN'] = tl.constexpr(9)\n    host(x)\n"
     project.kernels("GAIN = tl.constexpr(1)\n" + STORES.format("GAIN") + host)
     meddler = "import ops\nops.GAIN = tl.constexpr(7)\ndef host(x):\n    triton.knobs.amd.use_buffer_ops = False\n"
     project.kernels(meddler + "    ops.host(x)\n", "meddler.py")
     traced = '- {name: %s, call: "%s:host", args: ["i32[4]"]}\n'
     project.manifest(PUT % "" + traced % ("plain", "ops"))
     alone = digests(project.build("-j1", "--store", "alone"))
-    project.manifest(traced % ("a", "meddler") + PUT % "" + traced % ("plain", "ops"))
+    same_module = (traced % ("b", "ops")).replace(":host", ":rebinds")
+    project.manifest(traced % ("a", "meddler") + same_module + PUT % "" + traced % ("plain", "ops"))
     together = digests(project.build("-j1"))
-    assert together.pop(("a", "gfx942")) not in alone.values()
+    assert len({together.pop(("a", "gfx942")), together.pop(("b", "gfx942")), *alone.values()}) == 3
     assert together == alone
 
 

@@ -111,8 +111,8 @@ for jit in (ops.square, ops.step):
         ("triton.knobs.language.fp32_default = 'bf16x3'", "the setting `TRITON_F32_DEFAULT` is bf16x3"),
         ("os.environ['TRITON_F32_DEFAULT'] = 'bf16x3'", 'env: {TRITON_F32_DEFAULT: "bf16x3"}'),
         ("os.environ['DISABLE_LLVM_OPT'] = '1'", "the setting `DISABLE_LLVM_OPT` is 1, and was built as the default"),
-        ("triton.knobs.runtime.debug = True", "`debug` is true"),
-        ("triton.knobs.language.default_fp_fusion = False", "`enable_fp_fusion` is false"),
+        ("triton.knobs.runtime.debug = True", "the setting `TRITON_DEBUG` sets `debug`"),
+        ("triton.knobs.language.default_fp_fusion = False", "`enable_fp_fusion` is False"),
         ("triton.knobs.runtime.add_stages_inspection_hook = lambda *a: None", "`add_stages_inspection_hook`"),
     ],
 )

@@ -37,7 +37,7 @@ _HARMLESS = frozenset(
     | {"TRITON_NVDISASM_PATH"}
 )
 # These only set a compiler option, and count as that option.
-_OPTIONS = ("TRITON_DEFAULT_FP_FUSION", "PTXAS_OPTIONS")
+_OPTIONS = {"TRITON_DEBUG": "debug", "TRITON_DEFAULT_FP_FUSION": "enable_fp_fusion", "PTXAS_OPTIONS": "ptx_options"}
 # These change how fast the code is, and not what it computes. Any other setting may change the numerics.
 _SPEED_ONLY = frozenset(
     {"AMDGCN_USE_BUFFER_OPS", "AMDGCN_USE_BUFFER_ATOMICS", "AMDGCN_ANALYZE_SMALL_TENSOR_RANGE"}
@@ -65,6 +65,7 @@ class Snapshot:
         self.by_backend = {backend: {n: v for n, v in values.items() if applies(n, backend)} for backend in _VENDORS}
         # The compiler options that a launch gets if it does not name them.
         self.options = options
+        self.variables_of_options = {option: variable for variable, option in _OPTIONS.items() if option in options}
 
     def with_options(self, given: Mapping[str, Any]) -> Config:
         """A launch's options, as the JIT completes them."""

@@ -178,4 +178,5 @@ class KernelOnDevice:
             return misses.stale_ir(what, route.stale_in, route.gaps)
         if route.line.unservable:
             return MissError(f"{what} cannot be served: {route.line.unservable}. To let it compile, allow its module.")
-        return misses.no_variant(what, self.shards, route.wanted, route.line, exact=self.policy.exact)
+        set_by = settings.current().variables_of_options
+        return misses.no_variant(what, self.shards, route.wanted, route.line, exact=self.policy.exact, set_by=set_by)
