@@ -4,25 +4,17 @@ import io
 
 from build_farm.elf.code_object import CodeObject, EntryPoint, InvalidObjectError, Slot
 from build_farm.elf.cubin import read_cubin
-from build_farm.elf.hsaco import MACHINES, modes_of, read_hsaco
+from build_farm.elf.hsaco import MACHINES, read_hsaco
 
-__all__ = ["CodeObject", "EntryPoint", "InvalidObjectError", "Slot", "modes_needed", "read_object", "target_in"]
+__all__ = ["CodeObject", "EntryPoint", "InvalidObjectError", "Slot", "read_object", "target_in"]
 
 _AMDGPU, _MACHINE_AT, _FLAGS_AT = b"\xe0\0", 18, 48
 
 
 def target_in(data: bytes) -> str:
     """Return a code object's target. For most HSACOs it reads only the header, which is much faster."""
-    return (_is_amd(data) and MACHINES.get(data[_FLAGS_AT])) or read_object(data).target
-
-
-def modes_needed(data: bytes) -> tuple[str, ...]:
-    """Return the modes that a GPU must run in to load a code object, such as `xnack-`. It reads only the header."""
-    return modes_of(data) if _is_amd(data) else ()
-
-
-def _is_amd(data: bytes) -> bool:
-    return data.startswith(b"\x7fELF") and len(data) > _FLAGS_AT and data.startswith(_AMDGPU, _MACHINE_AT)
+    is_amd = data.startswith(b"\x7fELF") and len(data) > _FLAGS_AT and data.startswith(_AMDGPU, _MACHINE_AT)
+    return (is_amd and MACHINES.get(data[_FLAGS_AT])) or read_object(data).target
 
 
 def read_object(data: bytes) -> CodeObject:

@@ -13,19 +13,6 @@ _NT_AMDGPU_METADATA = 32
 # EF_AMDGPU_MACH, which the driver uses. Hand-written metadata often names no target.
 MACHINES = {0x30: "gfx908", 0x3F: "gfx90a", 0x4C: "gfx942", 0x4F: "gfx950", 0x41: "gfx1100", 0x46: "gfx1101"}
 MACHINES |= {0x47: "gfx1102", 0x48: "gfx1200", 0x4E: "gfx1201", 0x49: "gfx1250"}
-_ABI_VERSION_AT, _FLAGS = 8, slice(48, 52)
-_ABI_OF_VERSION_3 = 1
-# Each feature's place in e_flags. Version 3 has one bit. Later ones have two: unsupported, any, off or on.
-_BITS_IN_VERSION_3 = {"sramecc": 9, "xnack": 8}
-_BITS = {"sramecc": 10, "xnack": 8}
-
-
-def modes_of(header: bytes) -> tuple[str, ...]:
-    """Return the modes that a GPU must run in to load the object, such as `xnack-`."""
-    flags = int.from_bytes(header[_FLAGS], "little")
-    if header[_ABI_VERSION_AT] == _ABI_OF_VERSION_3:
-        return tuple(name + "-+"[flags >> bit & 1] for name, bit in _BITS_IN_VERSION_3.items())
-    return tuple(name + "-+"[flags >> bit & 1] for name, bit in _BITS.items() if flags >> bit & 2)
 
 
 def read_hsaco(elf: Any) -> CodeObject:

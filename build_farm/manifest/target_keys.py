@@ -7,17 +7,8 @@ from msgspec.structs import replace
 from build_farm.manifest.fields import Fields, Node, Scalar
 from build_farm.manifest.keys import TEXT, Key, Section, Type, integer, mapping_of, section
 from build_farm.model.errors import Position, did_you_mean
-from build_farm.model.targets import (
-    FEATURES,
-    TARGETS,
-    Target,
-    backend_of,
-    is_architecture,
-    modes_in,
-    overlaid,
-    target_name,
-    wave_size_of,
-)
+from build_farm.model.modes import FEATURES, modes_in, overlaid
+from build_farm.model.targets import TARGETS, Target, backend_of, is_architecture, target_name, wave_size_of
 
 
 def find_target(fields: Fields, text: str, at: Position) -> Target | None:

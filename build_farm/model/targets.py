@@ -1,15 +1,14 @@
 """The architectures that we know, with their limits. docs/reference/targets.md names the sources."""
 
 import re
-from collections.abc import Collection, Iterable
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
+from build_farm.model.modes import overlaid
+
 Backend: TypeAlias = Literal["hip", "cuda"]
 KIB = 1024
-# AMD's target features. A GPU runs with each on or off, and a code object may need one of the two modes.
-FEATURES = ("sramecc", "xnack")
 _DEFAULT_MODES = dict.fromkeys(("gfx908", "gfx90a", "gfx942", "gfx950"), ("sramecc+", "xnack-")) | {
     "gfx1250": ("xnack+",)
 }
@@ -87,21 +86,6 @@ def target_name(text: str) -> str:
         return text
     name = re.sub(r"(:(xnack|sramecc)[+-]?)+$", "", text.strip().lower())
     return re.sub(r"^sm_?(\d+)a?$", r"sm_\1", name)
-
-
-def modes_in(text: str) -> tuple[str, ...]:
-    """Return the modes that an architecture's name spells out, as `gfx942:sramecc+:xnack-` does."""
-    return tuple(part for part in text.strip().lower().split(":")[1:] if part.endswith(("+", "-")))
-
-
-def overlaid(modes: Iterable[str], overrides: Collection[str]) -> tuple[str, ...]:
-    features = {mode[:-1] for mode in overrides}
-    return tuple(sorted({*overrides, *(mode for mode in modes if mode[:-1] not in features)}))
-
-
-def contradiction(needed: Iterable[str], modes: Collection[str]) -> tuple[str, str] | None:
-    """Return a mode that a code object needs, and the opposite one that its GPU runs in."""
-    return next(((need, mode) for need in needed for mode in modes if need != mode and need[:-1] == mode[:-1]), None)
 
 
 def is_architecture(name: str) -> bool:

@@ -6,8 +6,9 @@ from typing import TypeVar
 
 from build_farm.model.abi import DirectLaunch, HostLaunch, Launch, RawLaunch, TypedLaunch
 from build_farm.model.errors import DamagedStoreError, KnownFailureError, NoDeviceError, WrongDeviceError, listing
+from build_farm.model.modes import contradiction, modes_in, modes_needed
 from build_farm.model.release import Dropped, Shard, ShardRef, Variant
-from build_farm.model.targets import contradiction, modes_in, target_name
+from build_farm.model.targets import target_name
 from build_farm.model.variants import Built
 from build_farm.runtime.devices import Context
 from build_farm.runtime.drivers.libraries import find_driver
@@ -117,8 +118,6 @@ class Catalog:
             return self._functions[key]
 
     def _check_modes(self, code: bytes, symbol: str, device: int) -> None:
-        from build_farm.elf import modes_needed
-
         needed = modes_needed(code)
         if needed and (pair := contradiction(needed, modes_in(self.context.driver.architecture(device)))):
             raise WrongDeviceError(

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 
 from build_farm._patch import patch, private
-from build_farm.model.targets import Target, overlaid
+from build_farm.model.modes import overlaid
+from build_farm.model.targets import Target
 from build_farm.trace.branches import BRANCHES
 from build_farm.trace.dispatch_bypass import end_bypass_in
 

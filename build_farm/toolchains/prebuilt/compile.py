@@ -7,12 +7,13 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from build_farm.elf import InvalidObjectError, Slot, modes_needed, read_object, target_in
+from build_farm.elf import InvalidObjectError, Slot, read_object, target_in
 from build_farm.model.abi import RawLaunch
 from build_farm.model.encoding import digest_of, fingerprint
 from build_farm.model.errors import Problem, listing
 from build_farm.model.manifest import Entry, PrebuiltEntry
-from build_farm.model.targets import Target, contradiction
+from build_farm.model.modes import contradiction, modes_needed
+from build_farm.model.targets import Target
 from build_farm.model.values import Config
 from build_farm.model.variants import Failed, Kernel, Origin, Parameter, Specialization
 from build_farm.toolchains.base import SOURCE_CHANGED, Binding, Bound, Compiled, Compiler, Ir, Job, KeepIr
