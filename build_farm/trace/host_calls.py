@@ -56,8 +56,10 @@ def call_over(
             outcomes.append(attempt(combination))
         return outcomes
 
+    # A release stores mappings sorted, and a point's number must mean the same there.
+    shapes = [dict(sorted(shape.items())) for shape in call.shapes]
     with mode, traced_threads():
-        for number, row, point in points(call.shapes, numbers.start, numbers.stop):
+        for number, row, point in points(shapes, numbers.start, numbers.stop):
             errors: list[TraceError] = []
             for combination in itertools.product(*makers):
                 before, outcomes = tracer.launches, list[TraceError | None]()

@@ -33,7 +33,7 @@ class Operands:
             if operand.kind == "dict":
                 return lambda point: {key: make(point) for key, make in makers.items()}
             gather = tuple if operand.kind == "tuple" else list
-            return lambda point: gather(make(point) for make in makers.values())
+            return lambda point: gather(makers[str(at)](point) for at in range(len(makers)))
         if operand.kind == "formula":
             formula = parse_formula(operand.value)[0]
             return lambda point: self._dtypes.get(v, v) if isinstance(v := formula(point), str) else v

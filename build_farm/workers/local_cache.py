@@ -147,7 +147,7 @@ class LocalCache:
 
 
 def _hash(*values: object) -> str:
-    # Not the canonical encoding, which sorts keys: the order of shape variables numbers a trace's points.
+    # Not the canonical encoding, which sorts keys: a host function may depend on the order of its arguments.
     return hashlib.sha256(msgspec.json.encode(values)).hexdigest()
 
 
