@@ -3,7 +3,7 @@
 from build_farm._lazy import TYPE_CHECKING, lazy_attributes
 
 # Not lazy: each of the functions `build` and `init` must replace the module of the same name. Both modules are light.
-from build_farm.api.build import build, plan
+from build_farm.api.build import build, plan, reproduce
 from build_farm.api.init import init, schema
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "push",
     "record",
     "report",
+    "reproduce",
     "rollback",
     "schema",
     "show",

@@ -1,4 +1,4 @@
-"""`plan` and `build`. The builder is imported on use, since a light install lacks its dependencies."""
+"""`plan`, `build` and `reproduce`. The builder is imported on use, since a light install lacks its dependencies."""
 
 from __future__ import annotations
 
@@ -7,14 +7,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from build_farm.builder.defaults import DEFAULT_MEMORY_GIB as DEFAULT_MEMORY_GIB
+from build_farm.builder.defaults import DEFAULT_TIMEOUT as DEFAULT_TIMEOUT
 from build_farm.model.errors import UsageError
 
 if TYPE_CHECKING:
-    from build_farm.model.results import BuildResult, Plan, Progress
+    from build_farm.model.results import BuildResult, Plan, Progress, Reproduction
     from build_farm.store.backends.registry import Location
-
-DEFAULT_TIMEOUT = 600.0
-DEFAULT_MEMORY_GIB = 4.0
 
 Manifests = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -60,8 +59,6 @@ def build(
         from build_farm.builder.options import BuildOptions
         from build_farm.builder.pipeline import run_build
 
-    flags = ["--timeout", f"{timeout:g}"] if timeout != DEFAULT_TIMEOUT else []
-    flags += ["--memory", f"{memory_gib:g}"] if memory_gib != DEFAULT_MEMORY_GIB else []
     options = BuildOptions(
         manifests=_paths(manifests),
         store=store,
@@ -71,7 +68,6 @@ def build(
         only=only,
         tag=tag,
         jobs=jobs,
-        flags=flags,
         warnings_as_errors=warnings_as_errors,
         cache=cache,
         cache_read_only=cache_read_only,
@@ -79,6 +75,32 @@ def build(
         scheduler=scheduler,
     )
     return run_build(options, progress)
+
+
+def reproduce(
+    manifests: Manifests,
+    *,
+    store: Location = None,
+    against: str | None = None,
+    sample: int | None = None,
+    seed: int | None = None,
+    targets: Sequence[str] = (),
+    jobs: int | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    memory_gib: float = DEFAULT_MEMORY_GIB,
+    progress: Progress | None = None,
+) -> Reproduction:
+    """Compile a release's variants again with no cache, and compare the bytes. It writes nothing to the store.
+
+    The release is `against`, or else the one that has its manifest's name. A variant that differs is a value in the
+    result, not an exception.
+    """
+    with full_install():
+        from build_farm.builder.options import BuildOptions
+        from build_farm.builder.reproduction import run_reproduction
+
+    options = BuildOptions(_paths(manifests), store, timeout, memory_gib, _names(targets), jobs=jobs)
+    return run_reproduction(options, against, sample, seed, progress)
 
 
 def _paths(manifests: Manifests) -> list[str | os.PathLike[str]]:

@@ -83,10 +83,13 @@ def record(command: Sequence[str], to: str | os.PathLike[str]) -> "Recorded":
 def preflight(
     ref: str, *, store: Location = None, python_path: Sequence[str] = (), sources: bool = True
 ) -> "list[Finding]":
-    """Check every GPU, load every code object, and, if `sources`, compare the compilers and the kernels."""
-    from build_farm.serving.preflight import check_machine
+    """Check every GPU, load every code object, and, if `sources`, compare the compilers, settings and kernels.
 
-    return check_machine(ref, store, python_path, sources)
+    With `sources` it imports modules and calls host functions that the release names, so trust the release.
+    """
+    from build_farm.builder.preflight import run_preflight
+
+    return run_preflight(ref, store, [python_path] if isinstance(python_path, str) else python_path, sources)
 
 
 def register_op(op: "Op", namespace: str = "build_farm") -> tuple[Any, Any]:

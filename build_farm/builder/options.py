@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from build_farm.builder.defaults import DEFAULT_MEMORY_GIB, DEFAULT_TIMEOUT
 from build_farm.builder.runner import JobLimits
 from build_farm.model.errors import UsageError
 from build_farm.model.release import NAME_RULE, is_name
@@ -24,8 +25,6 @@ class BuildOptions(Struct, frozen=True):
     only: str | None = None
     tag: str | None = None
     jobs: int | None = None
-    # The flags, beside --store, that a rebuild of one variant must repeat.
-    flags: Sequence[str] = ()
     warnings_as_errors: bool = False
     cache: Location = None
     cache_read_only: bool = False
@@ -46,6 +45,12 @@ class BuildOptions(Struct, frozen=True):
             raise UsageError("--cache-read-only needs --cache. Name the shared store there, and a folder in --store.")
         if self.part and self.tag is not None:
             raise UsageError("a build with --shard makes no release to tag. Give --tag to the last, plain build.")
+
+    @property
+    def flags(self) -> list[str]:
+        """The flags, beside --store, that a rebuild of one variant must repeat."""
+        limits = (("--timeout", self.timeout, DEFAULT_TIMEOUT), ("--memory", self.memory_gib, DEFAULT_MEMORY_GIB))
+        return [word for flag, value, default in limits if value != default for word in (flag, f"{value:g}")]
 
     @property
     def limits(self) -> JobLimits:

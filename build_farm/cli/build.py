@@ -1,4 +1,4 @@
-"""`build` and `plan`. Their options are named after the API's parameters."""
+"""`build`, `plan` and `reproduce`. Their options are named after the API's parameters."""
 
 import os
 from collections.abc import Iterator
@@ -17,6 +17,12 @@ from build_farm.report.progress import shown_progress
 
 _manifests = click.argument("manifests", metavar="MANIFEST...", nargs=-1, required=True)
 _targets = click.option("--target", "targets", metavar="TARGET", multiple=True, help="Only this target. Repeatable.")
+_against = click.option("--against", metavar="REF", help="The release to compare with. Default: the manifest's NAME.")
+_jobs = click.option("-j", "--jobs", type=int, help="Parallel compiles. Default: all usable cores.")
+_timeout = click.option("--timeout", default=DEFAULT_TIMEOUT, metavar="SECONDS", show_default=True, help="Per compile.")
+_memory = click.option(
+    "--memory", "memory_gib", default=DEFAULT_MEMORY_GIB, metavar="GIB", show_default=True, help="Per compile."
+)
 _strict = click.option("--warnings-as-errors", is_flag=True, help="Exit with 2 on a warning about a manifest or table.")
 _github = click.option(
     "--github/--no-github",
@@ -30,11 +36,9 @@ _github = click.option(
 @_targets
 @click.option("--only", metavar="VARIANT", help="Only the variant with this id, or the entry with this name.")
 @click.option("--tag", metavar="TAG", help="Also point NAME:TAG at the release.")
-@click.option("-j", "--jobs", type=int, help="Parallel compiles. Default: all usable cores.")
-@click.option("--timeout", default=DEFAULT_TIMEOUT, metavar="SECONDS", show_default=True, help="Per compile.")
-@click.option(
-    "--memory", "memory_gib", default=DEFAULT_MEMORY_GIB, metavar="GIB", show_default=True, help="Per compile."
-)
+@_jobs
+@_timeout
+@_memory
 @click.option("--cache", metavar="REMOTE", help="A store to use as a shared build cache.")
 @click.option("--cache-read-only", is_flag=True, help="Read from --cache, but never write to it.")
 @click.option("--shard", metavar="I/N", help="Only fill the cache with part I of N, counted from 1.")
@@ -59,7 +63,7 @@ def build(github: bool, junit: str | None, html: str | None, as_json: bool, **op
 
 @store_command
 @_manifests
-@click.option("--against", metavar="REF", help="The release to compare with. Default: the manifest's NAME.")
+@_against
 @_targets
 @_strict
 @_github
@@ -72,6 +76,26 @@ def plan(github: bool, as_json: bool, **options: Any) -> int:
         result = api.plan(**options)
     emit(as_json, lambda: json_output.plan_document(result), lambda: text.plan_lines(result))
     return _write_reports(result, github)
+
+
+@store_command
+@_manifests
+@_against
+@click.option("--sample", type=int, metavar="N", help="Only N variants, drawn at random. Default: all.")
+@click.option("--seed", type=int, help="Draw the sample that this seed gives. Default: a new one, which is printed.")
+@_targets
+@_jobs
+@_timeout
+@_memory
+def reproduce(as_json: bool, **options: Any) -> int:
+    """Compile a release again with no cache, and compare the bytes. Exits 1 if any differ.
+
+    It uses plain `triton.compile`, and writes nothing to the store.
+    """
+    with shown_progress() as progress:
+        result = api.reproduce(**options, progress=progress)
+    emit(as_json, lambda: json_output.reproduction_document(result), lambda: text.reproduction_lines(result))
+    return int(bool(result.failures))
 
 
 @contextmanager
@@ -103,4 +127,4 @@ def _write_reports(
     return 0
 
 
-COMMANDS = (build, plan)
+COMMANDS = (build, plan, reproduce)

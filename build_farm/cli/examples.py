@@ -20,6 +20,9 @@ build-farm build manifests --junit junit.xml --html report.html
 build-farm plan serving.yaml --target gfx950
 # What would compile, and which input changed
 build-farm plan serving.yaml --store artifacts --against serving:v1
+build-farm reproduce serving.yaml
+# Each night, a sample of what production runs
+build-farm reproduce serving.yaml --store s3://kernels/prod --against serving:prod --sample 200
 build-farm show serving
 build-farm show serving --html report.html
 # Launch data and assembly
@@ -42,6 +45,7 @@ build-farm run serving -- python serve.py
 build-farm run serving --on-miss compile --miss-log misses.jsonl -- python serve.py
 build-farm record --to seen.jsonl -- python serve.py
 build-farm preflight serving --store /srv/kernels --python-path kernels
+build-farm preflight serving --fail-on-unchecked
 build-farm push serving --to s3://kernels/prod --key ci.key
 build-farm fetch serving --from s3://kernels/prod --target local --trust ci.pub
 build-farm fetch serving --from serving.tar

@@ -72,12 +72,22 @@ def record(program: list[str], to: str) -> int:
 @store_option
 @click.option("--python-path", metavar="DIR", multiple=True, help="Also look here for kernels' modules. Repeatable.")
 @click.option("--no-sources", is_flag=True, help="Skip compilers and sources, which the loader does not need.")
+@click.option("--fail-on-unchecked", is_flag=True, help="Exit with 1 also if a kernel could not be checked.")
 @json_option
-def preflight(ref: str, store: str | None, python_path: tuple[str, ...], no_sources: bool, as_json: bool) -> int:
-    """Check that this machine's GPUs, compilers and kernels match a release. Exits 1 if not."""
-    findings = api.preflight(ref, store=store, python_path=python_path, sources=not no_sources)
-    emit(as_json, lambda: json_output.preflight_document(findings), lambda: text.preflight_lines(findings))
-    return int(any(finding.status == "mismatch" for finding in findings))
+def preflight(ref: str, no_sources: bool, fail_on_unchecked: bool, as_json: bool, **options: Any) -> int:
+    """Check that this machine's GPUs, compilers, settings and kernels match a release. Exits 1 if not.
+
+    It imports modules and calls host functions that the release names, so use it on releases that you trust.
+    """
+    findings = api.preflight(ref, sources=not no_sources, **options)
+    failing = ("mismatch", "unchecked") if fail_on_unchecked else ("mismatch",)
+    is_ready = not any(finding.status in failing for finding in findings)
+    emit(
+        as_json,
+        lambda: json_output.preflight_document(findings, is_ready),
+        lambda: text.preflight_lines(findings, is_ready),
+    )
+    return int(not is_ready)
 
 
 COMMANDS = (run, record, preflight)

@@ -12,6 +12,8 @@ from build_farm.model.values import Config, show_config
 from build_farm.model.variants import Built, DropRule, Failed, Kernel, Origin, Specialization
 
 Status = Literal["built", "cached", "failed", "dropped"]
+Difference = Literal["source", "ir", "bytes", "launch", "unknown"]
+FindingStatus = Literal["ok", "mismatch", "unchecked"]
 
 
 def variant_id(release: str, target: str, kernel: Kernel, specialization: Specialization, origin: Origin) -> str:
@@ -158,8 +160,43 @@ class Finding(Struct, frozen=True):
     """One thing that a preflight looked at."""
 
     subject: str
-    status: Literal["ok", "mismatch", "unchecked"]
+    status: FindingStatus
     detail: str
+
+
+class Recompiled(Struct, frozen=True):
+    """A variant of a release, and what its sources give now."""
+
+    id: str
+    release: str
+    name: str
+    target: str
+    kernel: str
+    config: Config
+    settings: dict[str, str]
+    # `missing` is a variant that the manifest no longer yields.
+    status: Literal["same", "different", "failed", "missing"]
+    # The first step at which it is not what the release holds. Format 1 stores too little to tell.
+    differs: Difference | None
+    detail: str
+    # The digests of the stored code object and of the new one.
+    stored: str
+    compiled: str | None
+
+
+class Reproduction(Struct, frozen=True):
+    # For each manifest's name, the digest of the release that was checked.
+    releases: dict[str, str]
+    # The number of variants that the sample was drawn from, and its seed. With no sample, the seed is None.
+    total: int
+    seed: int | None
+    variants: tuple[Recompiled, ...]
+    # The releases' targets that the store does not hold.
+    not_compared: tuple[str, ...]
+
+    @property
+    def failures(self) -> list[Recompiled]:
+        return [variant for variant in self.variants if variant.status != "same"]
 
 
 class Recorded(Struct, frozen=True):

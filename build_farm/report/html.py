@@ -106,7 +106,8 @@ def _row(variant: PlannedVariant | Member, status: str, built: Built | None) -> 
         "kernel": variant.kernel.name,
         "target": variant.target.name,
         "status": status,
-        "config": [(name, show_value(value)) for name, value in origin.config.items()],
+        "config": [(name, show_value(value)) for name, value in origin.config.items()]
+        + list(variant.specialization.knobs.items()),
         "tensors": size_classes(variant.specialization),
         "rows": "; ".join(origin.rows),
         "shapes": origin.covers,

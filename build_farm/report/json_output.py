@@ -65,6 +65,7 @@ def contents_document(contents: Contents) -> Document:
                 "name": item.origin.entry,
                 "target": member.target.name,
                 "config": item.origin.config,
+                "settings": item.specialization.knobs,
                 "kind": item.kind,
                 "dropped_by": item.rule,
                 "substitute": item.substitute and {"config": item.substitute.chosen(member.kernel)},
@@ -85,8 +86,12 @@ def error_document(error: BuildFarmError) -> Document:
     return {"releases": {}, "compiled": 0, "variants": [], "error": details}
 
 
-def preflight_document(findings: Sequence[results.Finding]) -> Document:
-    return {"ok": all(item.status != "mismatch" for item in findings), "findings": msgspec.to_builtins(findings)}
+def preflight_document(findings: Sequence[results.Finding], is_ready: bool) -> Document:
+    return {"ok": is_ready, "findings": msgspec.to_builtins(findings)}
+
+
+def reproduction_document(reproduction: results.Reproduction) -> Document:
+    return {"ok": not reproduction.failures} | msgspec.structs.asdict(reproduction)
 
 
 def _problems(problems: Iterable[Problem]) -> list[Document]:
@@ -106,6 +111,7 @@ def _variant(variant: results.PlannedVariant | Member) -> Document:
         "shapes": variant.origin.shapes,
         "kernel": str(variant.kernel),
         "signature": variant.specialization.signature(variant.kernel),
+        "settings": variant.specialization.knobs,
     }
 
 

@@ -44,10 +44,15 @@ def size_classes(specialization: Specialization) -> str:
     return "+".join(sorted({type_.size for type_ in types if type_.size}))
 
 
+def show_settings(settings: Mapping[str, str]) -> str:
+    return " ".join(f"{name}={value}" for name, value in settings.items())
+
+
 def config_line(variant: results.PlannedVariant | Member, *, rows: bool = True) -> str:
     origin, sizes = variant.origin, size_classes(variant.specialization)
     source = f"  ({listing(origin.rows, 2, '; ')})" if rows and origin.rows else ""
-    return f"{show_config(origin.config) or '(no config)'}{f'  ({sizes} tensors)' if sizes else ''}{source}"
+    settings = f"  with {show_settings(knobs)}" if (knobs := variant.specialization.knobs) else ""
+    return f"{show_config(origin.config) or '(no config)'}{f'  ({sizes} tensors)' if sizes else ''}{settings}{source}"
 
 
 def _warning_lines(warnings: Iterable[Problem]) -> Iterator[str]:
@@ -208,10 +213,32 @@ def verification_lines(verification: results.Verification) -> Iterator[str]:
     yield f"Checked {checked}: {counted(len(verification.damage), 'error') if verification.damage else 'all intact'}."
 
 
-def preflight_lines(findings: Sequence[results.Finding]) -> Iterator[str]:
+def preflight_lines(findings: Sequence[results.Finding], is_ready: bool) -> Iterator[str]:
     yield from table(("status", "subject", ""), [(item.status, item.subject, item.detail) for item in findings])
-    mismatches = sum(item.status == "mismatch" for item in findings)
-    yield f"Not ready: {mismatches:,} of these do not match." if mismatches else "Ready."
+    counts = Counter(item.status for item in findings)
+    if counts["mismatch"]:
+        yield f"Not ready: {counts['mismatch']:,} of these do not match."
+    else:
+        yield "Ready." if is_ready else f"Not ready: {counts['unchecked']:,} of these could not be checked."
+
+
+def reproduction_lines(reproduction: results.Reproduction) -> Iterator[str]:
+    for name, digest in reproduction.releases.items():
+        yield f"{name} is {digest}"
+    if reproduction.not_compared:
+        yield f"Not compared, since the store does not hold them: {', '.join(reproduction.not_compared)}"
+    for item in (item for item in reproduction.variants if item.detail):
+        yield f"{item.status}: {item.name} on {item.target}  [{item.id}]"
+        fields = {"kernel": item.kernel, "config": show_config(item.config), "with": show_settings(item.settings)}
+        yield from labelled(fields | {"why": item.detail, "stored": item.stored, "now": item.compiled or ""})
+    counts = Counter(item.status for item in reproduction.variants)
+    checked = counted(reproduction.total, "variant")
+    if reproduction.seed is not None:
+        checked = f"{len(reproduction.variants):,} of {checked}, drawn with --seed {reproduction.seed}"
+    others = "".join(
+        f", {counts[status]:,} {status}" for status in ("different", "failed", "missing") if counts[status]
+    )
+    yield f"{checked}: {counts['same']:,} the same{others}"
 
 
 def recorded_lines(recorded: results.Recorded, file: str) -> Iterator[str]:

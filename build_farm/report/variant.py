@@ -12,7 +12,7 @@ from build_farm.model import abi
 from build_farm.model.shapes import show_shapes
 from build_farm.model.values import show_config
 from build_farm.report.json_output import Document, variant_document
-from build_farm.report.text import labelled, table
+from build_farm.report.text import labelled, show_settings, table
 
 _NOT_IN_LAUNCH_LINE = ("is", "offsets", "slots", "launcher")
 
@@ -48,6 +48,7 @@ def _member_lines(member: Member) -> Iterator[str]:
         {
             "kernel": str(member.kernel),
             "config": show_config(member.specialization.chosen(member.kernel)),
+            "with": show_settings(member.specialization.knobs),
             "rows": "\n".join(origin.rows),
             "shapes": show_shapes(origin.shapes),
             "object": f"{built.digest}, {built.size:,} bytes",

@@ -3,33 +3,81 @@
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain
+from typing import BinaryIO
 
 import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
 
-from build_farm.model.errors import LaunchError
-from build_farm.model.results import Finding
+from build_farm.model.encoding import fingerprint
+from build_farm.model.errors import LaunchError, listing
+from build_farm.model.release import HostCall, Shard, Variant
+from build_farm.model.results import Finding, FindingStatus
 from build_farm.model.variants import Toolchain
 from build_farm.runtime.catalog import Catalog
 from build_farm.serving.activation import variables
+from build_farm.serving.host_functions import Resolver, replayable
 from build_farm.serving.policy import Policy, Source, from_environment
 from build_farm.serving.server import Servers
 from build_farm.serving.session import SESSION
-from build_farm.store.store import Location
 
-_IMPORT_SECONDS = 600
+# For the imports, or for any one check after them.
+STEP_SECONDS = 600
 # Details of a kernel's finding, for every toolchain.
 STALE = "stale: its source, a helper or a value that it reads has changed since the build"
 UNCHECKED = "it is made at run time, and is checked at its first launch"
 
 
-def check_machine(ref: str, store: Location, python_path: Sequence[str], sources: bool) -> list[Finding]:
-    catalog = Catalog(ref, store)
+class VariantFinding(Finding, frozen=True):
+    """A finding about the one variant that `variant_key` names."""
+
+    variant: str = ""
+    # Variables that a replay needs in order to have the build's settings for speed. None unsets one.
+    env: Mapping[str, str | None] = {}
+
+    @classmethod
+    def of(cls, shard: Shard, variant: Variant, status: FindingStatus, detail: str = "") -> "VariantFinding":
+        return cls(str(shard.kernel), status, detail, variant_key(shard, variant))
+
+
+class Check(Struct, frozen=True):
+    """What is known of one variant."""
+
+    finding: VariantFinding
+    shard: Shard
+    variant: Variant
+    # The host call and the point that launch it, if this machine has that function and may call it.
+    replay: tuple[HostCall, int] | None
+
+    def settled(self, status: FindingStatus, detail: str) -> "Check":
+        return replace(self, finding=replace(self.finding, status=status, detail=detail))
+
+    def unchecked(self, why: str) -> "Check":
+        return self.settled("unchecked", f"{self.finding.detail} ({why})")
+
+
+class _Line(Struct, frozen=True, omit_defaults=True):
+    """One line of the child's answer. An empty one is the last."""
+
+    finding: VariantFinding | None = None
+    # For each host call that can be replayed, by its fingerprint: the call with its files located.
+    calls: dict[str, HostCall] | None = None
+
+
+def variant_key(shard: Shard, variant: Variant) -> str:
+    return fingerprint(str(shard.kernel), shard.kernel.source, shard.environment, variant.specialization.key)
+
+
+def check_machine(catalog: Catalog, python_path: Sequence[str], sources: bool) -> tuple[list[Finding], list[Check]]:
+    """Return the findings about the GPUs, code objects and compilers, and the check of each variant."""
     try:
         devices = range(catalog.context.driver.device_count())
     except LaunchError as error:
-        return [Finding("GPU", "mismatch", str(error))]
-    findings, first_of_target = [], dict[str, int]()
+        return [Finding("GPU", "mismatch", str(error))], []
+    findings, checks, first_of_target = [], [], dict[str, int]()
     for device in devices:
         try:
             first_of_target.setdefault(target := catalog.shards_for(device)[0].target, device)
@@ -37,40 +85,96 @@ def check_machine(ref: str, store: Location, python_path: Sequence[str], sources
         except LaunchError as error:
             findings.append(Finding(f"GPU {device}", "mismatch", str(error)))
     for device in first_of_target.values():
-        findings += _in_child(catalog, device, python_path, sources)
-    return list(dict.fromkeys(findings))
+        shards = map(catalog.shard, catalog.shards_for(device))
+        variants = {variant_key(shard, variant): (shard, variant) for shard in shards for variant in shard.variants}
+        for shard, variant in variants.values():  # Verify here, so that damage raises an error instead of a finding.
+            catalog.code(variant.built, shard.target)
+        calls: dict[str, HostCall] = {}
+        for line in _ask_child(catalog, device, python_path, sources):
+            calls |= line.calls or {}
+            if (finding := line.finding) and finding.variant:
+                shard, variant = variants[finding.variant]
+                replay = _replay_of(shard, variant, calls) if finding.status == "unchecked" else None
+                checks.append(Check(finding, shard, variant, replay))
+            elif finding:
+                findings.append(Finding(finding.subject, finding.status, finding.detail))
+    return list(dict.fromkeys(findings)), checks
 
 
-def _in_child(catalog: Catalog, device: int, python_path: Sequence[str], sources: bool) -> list[Finding]:
-    for ref in catalog.shards_for(device):  # Verify here, so that damage raises an error instead of a finding.
-        for variant in catalog.shard(ref).variants:
-            catalog.code(variant.built, ref.target)
+def _replay_of(shard: Shard, variant: Variant, calls: dict[str, HostCall]) -> tuple[HostCall, int] | None:
+    for origin in variant.origins:
+        # Host code launches the config that failed, and never its fallback.
+        is_launched = origin.entry in shard.calls and not origin.fallback
+        if is_launched and origin.point is not None and (call := calls.get(fingerprint(shard.calls[origin.entry]))):
+            return call, origin.point
+    return None
+
+
+def kernel_findings(checks: Iterable[Check]) -> list[Finding]:
+    """One finding for each kernel: that of its worst variants."""
+    by_kernel: dict[str, dict[str, list[VariantFinding]]] = {}
+    for check in checks:
+        by_kernel.setdefault(check.finding.subject, {}).setdefault(check.shard.environment, []).append(check.finding)
+    findings = []
+    for subject, by_env in sorted(by_kernel.items()):
+        of_envs = list(map(worst, by_env.values()))
+        # A machine has one environment, so it cannot match what was built for each of several.
+        if {"ok", "mismatch"} <= {finding.status for finding in of_envs}:
+            detail = "it matches what was built with one `env`, and not what was built with another"
+            of_envs = [VariantFinding(subject, "unchecked", detail)]
+        finding = worst(of_envs)
+        findings.append(Finding(subject, finding.status, finding.detail))
+    return findings
+
+
+def worst(findings: Sequence[VariantFinding]) -> VariantFinding:
+    """Join findings about one subject."""
+    status = max((finding.status for finding in findings), key=("ok", "unchecked", "mismatch").index)
+    details = [finding.detail for finding in findings if finding.status == status and finding.detail]
+    return replace(findings[0], status=status, detail=listing(details, 3, "; ") if details else "")
+
+
+def _ask_child(catalog: Catalog, device: int, python_path: Sequence[str], sources: bool) -> list[_Line]:
     env = dict(os.environ, PYTHONPATH=os.pathsep.join([*python_path, os.environ.get("PYTHONPATH", "")]))
     env |= variables(Policy((Source(catalog.digest, catalog.location),)), env)
     # In memory, since a deploy job may have no folder that it can write.
-    with open(os.memfd_create("findings"), "rb") as answer:
+    with open(os.memfd_create("findings"), "rb") as answer, open(os.memfd_create("errors"), "rb") as errors:
         arguments = [device, int(sources), answer.fileno()]
         command = [sys.executable, "-m", "build_farm.startup.preflight_child", *map(str, arguments)]
-        try:
-            done = subprocess.run(
-                command, env=env, pass_fds=[answer.fileno()], capture_output=True, timeout=_IMPORT_SECONDS
-            )
-        except subprocess.TimeoutExpired:
-            return [Finding("kernel sources", "mismatch", f"importing them took over {_IMPORT_SECONDS} s")]
+        child = subprocess.Popen(command, env=env, pass_fds=[answer.fileno()], stdout=subprocess.DEVNULL, stderr=errors)
+        code = _wait_while_it_answers(child, answer)
         answer.seek(0)
-        if data := answer.read():
-            return msgspec.json.decode(data, type=list[Finding])
-    last_line = done.stderr.decode(errors="replace").strip().splitlines()[-1:]
-    return [
-        Finding(
-            "compilers and kernel sources", "mismatch", last_line[0] if last_line else f"exit code {done.returncode}"
-        )
-    ]
+        if (data := answer.read()).endswith(b"\n{}\n"):
+            return msgspec.json.Decoder(_Line).decode_lines(data)
+        errors.seek(0)
+        last_line = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
+    why = f"an import or a check took over {STEP_SECONDS} s" if code is None else last_line or f"exit code {code}"
+    return [_Line(VariantFinding("compilers and kernel sources", "mismatch", why))]
 
 
-def run_child(servers: Servers) -> None:
-    """Load the code objects for one device, run each toolchain's checks, and write the findings for the parent."""
+def _wait_while_it_answers(child: subprocess.Popen[bytes], answer: BinaryIO) -> int | None:
+    """Return the child's exit code, or None if it fell silent. A large release may take any time in all."""
+    written = -1
+    try:
+        while written < (written := os.fstat(answer.fileno()).st_size):
+            with suppress(subprocess.TimeoutExpired):
+                return child.wait(STEP_SECONDS)
+        return None
+    finally:
+        child.kill()
+        child.wait()
+
+
+def run_child(servers: Servers, resolve: Resolver) -> None:
+    """Write the findings about one device for the parent. `resolve` imports a `MODULE:NAME`."""
     device, sources, descriptor = map(int, sys.argv[1:])
+    with open(descriptor, "wb") as answer:
+        for line in chain(_answer(servers, resolve, device, bool(sources)), [_Line()]):
+            answer.write(msgspec.json.encode(line) + b"\n")
+            answer.flush()
+
+
+def _answer(servers: Servers, resolve: Resolver, device: int, sources: bool) -> Iterator[_Line]:
     # From the environment, since a store's URL may hold a password, and anyone can read a command line.
     (source,) = from_environment(os.environ).releases
     catalog = Catalog(source.ref, source.store)
@@ -79,17 +183,25 @@ def run_child(servers: Servers) -> None:
     try:
         catalog.context.driver.set_device(device)
         loaded = catalog.preload(device, SESSION.load_host if sources else None)
-        findings = [Finding(subject, "ok", f"{loaded:,} verified and loaded")]
+        yield _Line(VariantFinding(subject, "ok", f"{loaded:,} verified and loaded"))
     except LaunchError as error:
-        findings = [Finding(subject, "mismatch", str(error))]
-    used = {shard.kernel.toolchain for shard in shards} if sources else set()
-    findings += [
-        Finding(name, "mismatch", "unknown toolchain; upgrade build-farm") for name in sorted(used - {*servers})
-    ]
+        yield _Line(VariantFinding(subject, "mismatch", str(error)))
+    if not sources:
+        return
+    # A host function's module may make kernels, or change a setting, so these come first.
+    calls = {fingerprint(call): call for shard in shards for call in shard.calls.values()}
+    yield _Line(calls={key: here for key, call in calls.items() if (here := replayable(call, resolve))})
+    used = {shard.kernel.toolchain for shard in shards}
+    for name in sorted(used - {*servers}):
+        yield _Line(VariantFinding(name, "mismatch", "unknown toolchain; upgrade build-farm"))
     for name, server in servers.items():
         if server and name in used:
-            findings += server.preflight(catalog, [shard for shard in shards if shard.kernel.toolchain == name])
-    os.write(descriptor, msgspec.json.encode(findings))
+            for finding in server.preflight(catalog, [shard for shard in shards if shard.kernel.toolchain == name]):
+                yield _Line(VariantFinding(*msgspec.structs.astuple(finding)))
+
+
+def speed_note(names: Collection[str]) -> str:
+    return f"it was built with another {listing(names)}, which changes only its speed" if names else ""
 
 
 def compare_compiler(title: str, installed: Toolchain, version: str, catalog: Catalog) -> Finding:

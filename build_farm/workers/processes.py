@@ -137,7 +137,7 @@ class Zygote(Process):
         with theirs:
             self._popen = subprocess.Popen(
                 [sys.executable, "-P", "-c", _START, self.scratch, str(theirs.fileno()), json.dumps(module_path())],
-                env=_clean_environment(self.scratch) | dict(env),
+                env=clean_environment(self.scratch) | dict(env),
                 cwd=self.scratch,
                 stdin=subprocess.DEVNULL,
                 stdout=python,
@@ -192,7 +192,7 @@ def module_path() -> list[str]:
     return [*(path for path in map(os.path.abspath, sys.path) if path not in local), ours]
 
 
-def _clean_environment(scratch: str) -> dict[str, str]:
+def clean_environment(scratch: str) -> dict[str, str]:
     # The interpreter itself may need these two in order to start.
     needed = {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "PYTHONHOME") if name in os.environ}
     return needed | {

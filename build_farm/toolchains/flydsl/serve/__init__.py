@@ -28,7 +28,8 @@ def preload(catalog: Catalog, shard: Shard, variant: Variant, device: int) -> bo
 
 
 def preflight(catalog: Catalog, shards: Sequence[Shard]) -> "Iterable[Finding]":
-    return list(_import("checks").findings(catalog, shards))
+    findings: Iterable[Finding] = _import("checks").findings(catalog, shards)
+    return findings
 
 
 def _import(name: str) -> Any:

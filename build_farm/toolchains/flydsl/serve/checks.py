@@ -5,39 +5,43 @@ import inspect
 from collections.abc import Iterator, Sequence
 
 from build_farm.model.errors import NotImportableError
-from build_farm.model.release import Shard
-from build_farm.model.results import Finding
+from build_farm.model.release import Shard, Variant
+from build_farm.model.results import Finding, FindingStatus
 from build_farm.runtime.catalog import Catalog
-from build_farm.serving.preflight import STALE, UNCHECKED, compare_compiler
+from build_farm.serving.host_functions import LIBRARY_CODE, has_host_module, is_library_code, names_library_code
+from build_farm.serving.preflight import STALE, UNCHECKED, VariantFinding, compare_compiler
+from build_farm.toolchains.common.imports import import_object
 from build_farm.toolchains.common.packages import toolchain_of
 from build_farm.toolchains.flydsl import SPEC, compat, factories, launches, programs
 
 
 def findings(catalog: Catalog, shards: Sequence[Shard]) -> Iterator[Finding]:
     yield compare_compiler(SPEC.title, toolchain_of("flydsl", ignored="_native_digest.py"), compat.VERSION, catalog)
-    yield from (_function(shard) for shard in shards if shard.variants)
+    for shard in shards:
+        yield from (VariantFinding.of(shard, variant, *_compare(shard, variant)) for variant in shard.variants)
 
 
-def _function(shard: Shard) -> Finding:
-    """Check only the first variant, since the front end may take seconds for each."""
-    place, built = str(shard.kernel), shard.variants[0].specialization
+def _compare(shard: Shard, variant: Variant) -> tuple[FindingStatus, str]:
+    place, built = str(shard.kernel), variant.specialization
     try:
-        if launches.find(place) is None:
-            return Finding(place, "mismatch", "the module has no such function")
+        if (found := launches.find(place)) is None:
+            return ("unchecked", UNCHECKED) if shard.calls else ("mismatch", "the module has no such function")
     except NotImportableError as error:
-        return Finding(place, "mismatch", f"{error}; check PYTHONPATH")
+        return ("unchecked", UNCHECKED) if has_host_module(shard) else ("mismatch", f"{error}; check PYTHONPATH")
     try:
+        if is_library_code(found[0]) or names_library_code(built, import_object):
+            return "unchecked", LIBRARY_CODE
         request = launches.request_from(place, built)
         if programs.front_end(request).digest == built.program:
-            return Finding(place, "ok", "")
-    except launches.BadSettingError:
-        return Finding(place, "unchecked", UNCHECKED)
+            return "ok", ""
+    except (launches.BadSettingError, NotImportableError):
+        return "unchecked", UNCHECKED
     except Exception as error:
-        return Finding(place, "mismatch", f"FlyDSL rejects it: {type(error).__name__}: {error}")
+        return "mismatch", f"FlyDSL rejects it: {type(error).__name__}: {error}"
     factory_call = factories.factory_call_of(request.jit)
     if factory_call and _hides_arguments(factory_call):
-        return Finding(place, "unchecked", UNCHECKED)
-    return Finding(place, "mismatch", STALE)
+        return "unchecked", UNCHECKED
+    return "mismatch", STALE
 
 
 def _hides_arguments(factory_call: factories.FactoryCall) -> bool:
