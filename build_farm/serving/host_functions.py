@@ -12,8 +12,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from build_farm.model.calls import AnyOperand, Collection, Operand
 from build_farm.model.errors import NotImportableError
-from build_farm.model.manifest import AnyOperand, Collection, Operand
 from build_farm.model.release import HostCall, Shard
 from build_farm.model.variants import Specialization
 

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from build_farm import api
-from build_farm.model.manifest import Call, Collection, Operand
+from build_farm.model.calls import Call, Collection, Operand
 from build_farm.model.release import HostCall
 from build_farm.model.variants import Specialization
 from build_farm.serving.host_functions import names_library_code, replayable

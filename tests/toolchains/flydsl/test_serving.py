@@ -74,10 +74,9 @@ def test_tensors_factories_and_methods_in_misses_and_in_preflight(farm, rocm):
     assert not rocm.calls("load")
     findings = farm.json("preflight", "demo", expect=1)["findings"]
     assert {item["subject"]: item["status"] for item in findings if item["status"] != "ok"} == {
-        "fly:make_pair.pair": "mismatch",
-        "fly:Stepper.run": "unchecked",
+        "fly:make_pair.pair": "mismatch"
     }
-    assert {"FlyDSL", "Triton", "fly:add", "ops:scale"} < {item["subject"] for item in findings}
+    assert {"FlyDSL", "Triton", "fly:add", "fly:Stepper.run", "ops:scale"} < {item["subject"] for item in findings}
     with pytest.raises(LaunchError, match="has a host launcher, which only its compiler can run"):
         build_farm.open_release("demo", farm.store).kernel("add", STEP=1)
 
