@@ -1,6 +1,7 @@
 """FlyDSL's settings, and constexprs that compare equal, from the trace to the launch."""
 
 import json
+from importlib.metadata import version
 
 import pytest
 
@@ -78,7 +79,7 @@ def test_each_launch_gets_the_variant_of_its_constexprs_and_settings(project, ro
 
 
 @pytest.mark.flydsl
-def test_a_recording_keeps_the_settings_and_an_exact_miss_names_them(project, rocm):
+def test_a_recording_keeps_the_settings_and_a_miss_and_preflight_name_them(project, rocm):
     project.write("fly.py", KERNELS)
     signature, settings = {"x": "*fp32"}, {"FLYDSL_COMPILE_OPT_LEVEL": "1"}
     line = {"format": 2, "kernel": "fly:put", "target": "gfx950", "signature": signature, "config": {"VALUE": 1}}
@@ -97,3 +98,24 @@ def test_a_recording_keeps_the_settings_and_an_exact_miss_names_them(project, ro
     assert "the setting `FLYDSL_COMPILE_OPT_LEVEL` is 3, and was built as 1" in said and len(rocm.launches()) == 1
     missed = json.loads((project.folder / "missed.jsonl").read_text())
     assert missed == line | {"settings": {"FLYDSL_COMPILE_OPT_LEVEL": "3"}}
+
+    # FlyDSL 0.3 has no ktrace.
+    other = "FLYDSL_COMPILE_LLVM_DIR" if version("flydsl").startswith("0.3") else "FLYDSL_KTRACE_ENABLE"
+    findings = project.json("preflight", "demo", env={other: "1"}, expect=1)["findings"]
+    (finding,) = (item for item in findings if item["status"] != "ok")
+    assert finding["subject"] == "fly:put" and "would miss" in finding["detail"] and other in finding["detail"]
+
+
+def test_a_trace_takes_no_two_values_for_one(project):
+    project.python("""
+        import dataclasses
+        from build_farm.toolchains.flydsl.captures import state_of
+
+        class Size(int): ...
+
+        Tile = dataclasses.make_dataclass("Tile", ["size"], slots=True, namespace={"__module__": __name__})
+        tile, states = Tile(0), {state_of(Size(1)), state_of(Size(2))}
+        for tile.size in (1, True, 1.0, 0.0, -0.0):
+            states.add(state_of(tile))
+        assert len(states) == 7 and state_of(Tile(1)) in states
+        """)
