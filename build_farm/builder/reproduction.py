@@ -47,8 +47,7 @@ def run_reproduction(
     contents = {name: release.contents() for name, release in releases.items()}
     stored = _stored(contents, options.targets)
     seed = None if sample is None else random.randrange(10**6) if seed is None else seed
-    drawn = sorted(random.Random(seed).sample(range(len(stored)), min(sample or len(stored), len(stored))))
-    chosen = [stored[at] for at in drawn]
+    chosen = [stored[at] for at in draw(len(stored), sample, seed)]
     for name, member in chosen:
         assert member.built is not None
         releases[name].blob(member.built.digest, member.target.name)  # This checks the bytes against their digest.
@@ -68,6 +67,11 @@ def run_reproduction(
     lacking = () if options.targets else sorted({name for it in contents.values() for name in missing_targets(it)})
     digests = {name: release.digest for name, release in releases.items()}
     return Reproduction(digests, len(stored), seed, tuple(variants), tuple(lacking))
+
+
+def draw(total: int, sample: int | None, seed: int | None) -> list[int]:
+    """The places of the variants to check, in order."""
+    return sorted(random.Random(seed).sample(range(total), min(sample or total, total)))
 
 
 def _stored(contents: Mapping[str, Contents], targets: Sequence[str]) -> list[tuple[str, Member]]:

@@ -30,6 +30,9 @@ STEP_SECONDS = 600
 STALE = "stale: its source, a helper or a value that it reads has changed since the build"
 UNCHECKED = "it is made at run time, and is checked at its first launch"
 
+# A status and its detail.
+Verdict = tuple[FindingStatus, str]
+
 
 class VariantFinding(Finding, frozen=True):
     """A finding about the one variant that `variant_key` names."""

@@ -1,3 +1,4 @@
+import re
 import shutil
 import tarfile
 from importlib.metadata import version
@@ -8,10 +9,11 @@ from msgspec.structs import replace
 
 import build_farm
 from build_farm import api
-from build_farm.builder import jobs
+from build_farm.builder.reproduction import draw
+from build_farm.builder.runner import run_locally
 from build_farm.model.encoding import digest_of
 from build_farm.workers.pool import Pool
-from tests.support.project import REPOSITORY, SCALE, SCALE_ENTRY
+from tests.support.project import READS_A_FILE, REPOSITORY, SCALE
 
 pytestmark = pytest.mark.triton
 
@@ -20,67 +22,42 @@ def reproduce(project, **options):
     return api.reproduce(project.folder / "demo.yaml", store=project.store, jobs=1, **options)
 
 
-def verdicts(result):
-    return [(item.status, item.differs) for item in result.variants]
-
-
 def files_in(folder):
     return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
 
 
-def test_a_release_is_reproduced_on_every_target_and_the_store_is_left_alone(built):
+def test_a_sample_is_reproduced_and_the_store_is_left_alone(built):
     before = files_in(built.store)
-    report = built.json("reproduce", "demo.yaml")
-    assert (report["ok"], report["seed"], report["releases"]) == (True, None, built.report["releases"])
-    expected = {(item["id"], item["digest"], "same") for item in built.report["variants"]}
-    assert {(item["id"], item["compiled"], item["status"]) for item in report["variants"]} == expected
+    report = built.json("reproduce", "demo.yaml", "--sample", 3)
+    assert (report["ok"], report["total"], report["releases"]) == (True, 4, built.report["releases"])
+    stored = built.json("show", "demo")["variants"]
+    drawn = [(stored[at]["digest"], "same") for at in draw(4, 3, report["seed"])]
+    assert [(item["compiled"], item["status"]) for item in report["variants"]] == drawn
     assert files_in(built.store) == before
 
 
-def test_a_sample_prints_the_seed_that_draws_it_again(built):
-    built.edit("ops.py", "* 2", "* 3")
-    first = reproduce(built, sample=1, targets=["gfx942"])
-    assert first.total == 2 and verdicts(first) == [("different", "source")]
-    said = built.run(
-        "reproduce", "demo.yaml", "--sample", 1, "--seed", first.seed, "--target", "gfx942", expect=1
-    ).stdout
-    assert first.variants[0].id in said and "the source of the kernel" in said
-    assert said.endswith(f"1 of 2 variants, drawn with --seed {first.seed}: 0 the same, 1 different\n")
+def test_a_seed_decides_the_sample():
+    assert draw(1000, 5, 1) == draw(1000, 5, 1) != draw(1000, 5, 2)
+    assert draw(3, None, None) == draw(3, 9, 1) == [0, 1, 2]
 
 
-def test_a_wrong_binary_in_the_cache_is_found(project, monkeypatch):
-    def poisoned(self, pending):
-        def runner(tasks, store):
-            def corrupt(index, result):
-                code = result.code + b"\0"
-                return store(index, replace(result, code=code, outcome=replace(result.outcome, digest=digest_of(code))))
+def build_with_a_faulty_compiler(project, monkeypatch):
+    """Every code object gets a byte too many, and goes into the cache and the release like that."""
 
-            return honest(tasks, corrupt)
+    def run(pool, limits, tasks, store):
+        def corrupt(index, result):
+            if code := result.code and result.code + b"\0":
+                result = replace(result, code=code, outcome=replace(result.outcome, digest=digest_of(code)))
+            return store(index, result)
 
-        honest, self._runner = self._runner, runner
-        run(self, pending)
+        return run_locally(pool, limits, tasks, corrupt)
 
-    project.kernels(SCALE)
-    project.manifest(SCALE_ENTRY.replace("64, 128", "64"))
-    run = jobs.Jobs._run
-    with monkeypatch.context() as patches:
-        patches.setattr(jobs.Jobs, "_run", poisoned)
-        api.build(project.folder / "demo.yaml", store=project.store)
-    assert verdicts(reproduce(project)) == [("different", "bytes")]
+    monkeypatch.setattr("build_farm.builder.runner.run_locally", run)
+    assert api.build(project.folder / "demo.yaml", store=project.store).releases
 
 
-def test_other_ir_failures_and_variants_that_are_gone_are_told_apart(project):
-    project.kernels("""
-        @triton.constexpr_function
-        def limit():
-            with open("limit.txt") as file:
-                return int(file.read())
-
-        @triton.jit
-        def fill(x, N: tl.constexpr):
-            tl.static_assert(N <= limit(), "N is too large")
-            tl.store(x, limit() if N == 1 else N)
-        """)
+def test_a_wrong_binary_is_told_from_an_edit_a_failure_and_a_variant_that_is_gone(project, monkeypatch):
+    project.kernels(READS_A_FILE + SCALE)
     project.write("limit.txt", "8")
     project.manifest("""
         - name: fill
@@ -88,18 +65,22 @@ def test_other_ir_failures_and_variants_that_are_gone_are_told_apart(project):
           signature: {x: "*fp32:small"}
           matrix: {N: [1, 3, 8, 9]}
           fallbacks: {N: 2}
+        - {name: scale, kernel: "ops:scale", signature: {x: "*fp32:small", n: i32}, configs: {BLOCK: 64}}
         """)
-    project.build()
+    build_with_a_faulty_compiler(project, monkeypatch)
     project.write("limit.txt", "7")
     project.edit("demo.yaml", "3, ", "")
-    result = {item.config["N"]: item for item in reproduce(project).variants}
-    assert {n: (item.status, item.differs) for n, item in result.items()} == {
-        1: ("different", "ir"),
-        2: ("same", None),
-        3: ("missing", None),
-        8: ("failed", None),
+    project.edit("ops.py", "* 2", "* 3")
+    said = project.run("reproduce", "demo.yaml", "--sample", 9, "--seed", 7, expect=1).stdout
+    verdicts = re.findall(r"(?m)^(\w+): .*\n.*\n  config  (.*)\n  why     (\S+ \S+ \S+)", said)
+    assert {config: (status, why) for status, config, why in verdicts} == {
+        "N=1": ("different", "the IR differs,"),
+        "N=2": ("different", "only the bytes"),
+        "N=3": ("missing", "the manifest no"),
+        "N=8": ("failed", "source: N is"),
+        "BLOCK=64": ("different", "the source of"),
     }
-    assert "N is too large" in result[8].detail
+    assert said.endswith("5 of 5 variants, drawn with --seed 7: 0 the same, 3 different, 1 failed, 1 missing\n")
 
 
 def test_another_compiler_and_bad_options_are_errors(built, monkeypatch):

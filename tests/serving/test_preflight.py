@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -9,7 +10,7 @@ from build_farm.model.release import HostCall
 from build_farm.model.variants import Specialization
 from build_farm.serving.host_functions import names_library_code, replayable
 from build_farm.toolchains.common.imports import import_object
-from tests.support.project import Project
+from tests.support.project import READS_A_FILE, Project
 
 pytestmark = pytest.mark.triton
 
@@ -39,26 +40,6 @@ def test_changed_and_missing_sources_are_named(library):
 def test_another_triton_is_named(library):
     library.write("other/sitecustomize.py", "import triton\ntriton.__version__ += '+vendor'")
     assert "+vendor; the release was built with" in mismatches(library, "--python-path", "other")["Triton"]
-
-
-def test_an_edit_that_only_the_ir_shows_is_a_mismatch(project, hip):
-    project.kernels("""
-        @triton.constexpr_function
-        def gain():
-            with open("gain.txt") as file:
-                return int(file.read())
-
-        @triton.jit
-        def fill(x, READS: tl.constexpr):
-            tl.store(x, gain() if READS else 0)
-        """)
-    project.write("gain.txt", "2")
-    project.manifest(
-        "- {name: fill, kernel: 'ops:fill', signature: {x: '*fp32:small'}, matrix: {READS: [false, true]}}"
-    )
-    project.build()
-    project.write("gain.txt", "3")
-    assert mismatches(project)["ops:fill"].startswith("stale")
 
 
 def test_a_setting_under_which_launches_would_miss_is_named(library):
@@ -117,6 +98,7 @@ def host(x, N, A):
     wrapped.launch(x)
     make(10 * N + A)[(1,)](x)
     make_other()[(1,)](x)
+    fill[(1,)](x, 0), fill[(1,)](x, 1)
     generate()[(1,)](x)
     with triton.knobs.language.scope():
         triton.knobs.language.fp32_default = "ieee"
@@ -129,27 +111,29 @@ def host(x, N, A):
 @pytest.fixture(scope="module")
 def _traced(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("traced"))
-    project.kernels(MADE_AT_RUN_TIME, "lib/ops.py")
+    project.kernels(MADE_AT_RUN_TIME + READS_A_FILE, "lib/ops.py")
+    project.write("limit.txt", "8")
     project.manifest(
         "- {name: all, call: 'lib/ops.py:host', args: {x: 'fp32[8]', N: N, A: A}, shapes: {N: [1, 2], A: [3, 4]}}"
     )
-    project.report = project.build()
+    project.write("report.json", json.dumps(project.build()))
     return project
 
 
 @pytest.fixture
-def traced(_traced, project, hip):
-    shutil.copytree(_traced.folder, project.folder, dirs_exist_ok=True)
-    project.report = _traced.report
-    return project
+def traced(_traced, tmp_path, hip):
+    return Project(shutil.copytree(_traced.folder, tmp_path / "copy"))
 
 
-def test_wrapped_generated_and_scoped_kernels_are_confirmed_unless_they_were_edited(traced):
+def test_wrapped_generated_and_scoped_kernels_are_confirmed_unless_their_source_or_ir_changed(traced):
     for old, new in [("x, 1)", "x, 5)"), ("x, 4)", "x, 6)"), ('"tf32x3"', '"ieee"')]:
         traced.edit("lib/ops.py", old, new)
+    traced.write("limit.txt", "7")
     details = mismatches(traced, "--python-path", "lib", env={"AMDGCN_USE_BUFFER_ATOMICS": "0"})
     assert details.pop("ops:rescoped") == "its host function launches it with another TRITON_F32_DEFAULT here"
-    assert {name: detail[:5] for name, detail in details.items()} == {"ops:other": "stale", "ops:wrapped": "stale"}
+    assert {name: detail[:5] for name, detail in details.items()} == dict.fromkeys(
+        ["ops:fill", "ops:other", "ops:wrapped"], "stale"
+    )
 
 
 def test_with_no_folder_to_write_in_they_are_left_unchecked(traced, monkeypatch):
@@ -163,8 +147,8 @@ def test_with_no_folder_to_write_in_they_are_left_unchecked(traced, monkeypatch)
 
 
 def test_a_variants_settings_are_shown(traced):
-    for variants in (traced.report["variants"], traced.json("show", "demo")["variants"]):
-        settings = {item["kernel"]: item["settings"] for item in variants if item["settings"]}
+    for report in (json.loads((traced.folder / "report.json").read_text()), traced.json("show", "demo")):
+        settings = {item["kernel"]: item["settings"] for item in report["variants"] if item["settings"]}
         assert settings == {
             "ops:scoped": {"TRITON_F32_DEFAULT": "ieee"},
             "ops:rescoped": {"TRITON_F32_DEFAULT": "tf32x3"},

@@ -23,6 +23,18 @@ SCALE_ENTRY = """
   signature: {x: "*fp32:16:small", n: i32}
   matrix: {BLOCK: [64, 128]}
 """
+# No identity sees what `limit.txt` holds: only the IR does.
+READS_A_FILE = """
+@triton.constexpr_function
+def limit():
+    with open("limit.txt") as file:
+        return int(file.read())
+
+@triton.jit
+def fill(x, N: tl.constexpr):
+    tl.static_assert(N <= limit(), "N is too large")
+    tl.store(x, limit() if N == 1 else N)
+"""
 
 
 class Project:

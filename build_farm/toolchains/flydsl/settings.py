@@ -85,10 +85,6 @@ def _set_variables(values: Iterable[tuple[str, str | None]]) -> None:
             os.environ.pop(name, None)
 
 
-def is_for_speed(name: str) -> bool:
-    return name in _SAME_NUMERICS
-
-
 def same_numerics(first: Settings, second: Settings) -> bool:
     return _SAME_NUMERICS.issuperset(differing_settings(first, second))
 

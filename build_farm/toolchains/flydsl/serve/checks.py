@@ -1,19 +1,19 @@
-"""Preflight: compares this machine's FlyDSL and functions with a release's. It imports users' modules."""
+"""Preflight: compares this machine's FlyDSL, settings and functions with a release's. It imports users' modules."""
 
 import dis
 import inspect
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
-from msgspec.structs import replace
-
-from build_farm.model.errors import NotImportableError, listing
-from build_farm.model.matching import EXACT, differing_settings
+from build_farm.model.errors import NotImportableError
+from build_farm.model.matching import EXACT
 from build_farm.model.release import Shard, Variant
-from build_farm.model.results import Finding, FindingStatus
+from build_farm.model.results import Finding
 from build_farm.runtime.catalog import Catalog
 from build_farm.serving.host_functions import LIBRARY_CODE, has_host_module, is_library_code, names_library_code
-from build_farm.serving.preflight import STALE, UNCHECKED, VariantFinding, compare_compiler, speed_note, worst
-from build_farm.toolchains.common.imports import import_object
+from build_farm.serving.preflight import STALE, UNCHECKED, Verdict, compare_compiler
+from build_farm.serving.settings_check import SettingsCheck
+from build_farm.toolchains.common.imports import import_module, import_object
 from build_farm.toolchains.common.packages import toolchain_of
 from build_farm.toolchains.flydsl import SPEC, compat, factories, launches, programs, settings
 from build_farm.toolchains.flydsl.serve.explanations import settings_rank
@@ -21,34 +21,35 @@ from build_farm.toolchains.flydsl.serve.explanations import settings_rank
 
 def findings(catalog: Catalog, shards: Sequence[Shard]) -> Iterator[Finding]:
     yield compare_compiler(SPEC.title, toolchain_of("flydsl", ignored="_native_digest.py"), compat.VERSION, catalog)
+    by_name: dict[str, list[Shard]] = {}
     for shard in shards:
-        for variant in shard.variants:
-            # The comparison imports the function's module, which may change a setting.
-            finding = VariantFinding.of(shard, variant, *_compare(shard, variant))
-            built, now = variant.specialization.knobs, settings.Variables(shard.target).current()
-            for_speed = {n: built.get(n) for n in differing_settings(built, now) if settings.is_for_speed(n)}
-            verdict = VariantFinding.of(shard, variant, *_compare_settings(catalog, shard, variant, now))
-            yield replace(worst([finding, verdict]), env=for_speed)
+        by_name.setdefault(str(shard.kernel), []).append(shard)
+        with suppress(NotImportableError):  # All imports come first, since any of them may change a setting.
+            import_module(shard.kernel.module)
+    variables = settings.Variables(shards[0].target)
+    now = variables.current()
+
+    def cost(shard: Shard, variant: Variant) -> int | None:
+        return settings_rank(catalog, shard, variant.specialization.knobs, now)
+
+    for same_name in by_name.values():
+        check = SettingsCheck(same_name, now, cost, settings.same_numerics)
+        for shard in same_name:
+            has_match = False
+            for variant in shard.variants:
+                # Format 1 stored no settings, so only those of this process can have been the build's.
+                is_ours = catalog.root.format == 1 and cost(shard, variant) == EXACT
+                with variables.applied(now if is_ours else variant.specialization.knobs):
+                    status, detail = _compare(shard, variant)
+                has_match |= status == "ok"
+                # Between two launches, host code may change what the function reads.
+                is_launched = any(origin.kind == "call" and not origin.fallback for origin in variant.origins)
+                if status == "mismatch" and has_match and is_launched:
+                    status, detail = "unchecked", UNCHECKED
+                yield check.finding(shard, variant, (status, detail))
 
 
-def _compare_settings(
-    catalog: Catalog, shard: Shard, variant: Variant, now: settings.Settings
-) -> tuple[FindingStatus, str]:
-    built = variant.specialization
-    names = differing_settings(built.knobs, now)
-    if (rank := settings_rank(catalog, shard, built.knobs, now)) is not None:
-        return "ok", "" if rank == EXACT else speed_note(names)
-    names = [name for name in names if not settings.is_for_speed(name)]
-    if lacked := [f"{name}={built.knobs[name]}" for name in names if name not in now]:
-        return "unchecked", f"it was built with {listing(lacked)}, which the program must set before the launch"
-    for other in (item.specialization for item in shard.variants):
-        is_alike = replace(other, program=built.program, knobs=built.knobs).key == built.key
-        if is_alike and settings_rank(catalog, shard, other.knobs, now) is not None:
-            return "ok", ""
-    return "mismatch", f"its launches would miss: it was not built with this process's {listing(names)}"
-
-
-def _compare(shard: Shard, variant: Variant) -> tuple[FindingStatus, str]:
+def _compare(shard: Shard, variant: Variant) -> Verdict:
     place, built = str(shard.kernel), variant.specialization
     try:
         if (found := launches.find(place)) is None:
@@ -58,8 +59,8 @@ def _compare(shard: Shard, variant: Variant) -> tuple[FindingStatus, str]:
     try:
         if is_library_code(found[0]) or names_library_code(built, import_object):
             return "unchecked", LIBRARY_CODE
-        with settings.Variables(shard.target).applied(built.knobs):
-            program = programs.front_end(request := launches.request_from(place, built))
+        request = launches.request_from(place, built)
+        program = programs.front_end(request)
         if program.digest == built.program and variant.built.ir_digest in ("", program.ir_digest):
             return "ok", ""
     except (launches.BadSettingError, NotImportableError):

@@ -8,25 +8,22 @@ from types import ModuleType
 from typing import Any
 
 import triton
-from msgspec.structs import replace
 
 from build_farm.model.errors import NotImportableError, listing
 from build_farm.model.matching import differing_settings
 from build_farm.model.release import Shard, Variant
-from build_farm.model.results import Finding, FindingStatus
+from build_farm.model.results import Finding
 from build_farm.model.targets import Target
-from build_farm.model.values import agrees, value_key
 from build_farm.runtime.catalog import Catalog
 from build_farm.serving.host_functions import LIBRARY_CODE, has_host_module, names_library_code
-from build_farm.serving.preflight import STALE, UNCHECKED, VariantFinding, compare_compiler, speed_note, worst
+from build_farm.serving.preflight import STALE, UNCHECKED, Verdict, compare_compiler
+from build_farm.serving.settings_check import SettingsCheck
 from build_farm.toolchains.common.imports import import_object
 from build_farm.toolchains.common.packages import toolchain_of
 from build_farm.toolchains.triton import SPEC, identity, settings
 from build_farm.toolchains.triton.front_end import Source
 from build_farm.toolchains.triton.launches import kernels_in
 from build_farm.toolchains.triton.serve.index import Index
-
-Verdict = tuple[FindingStatus, str]
 
 _VARIABLES = {"debug": "TRITON_DEBUG", "enable_fp_fusion": "TRITON_DEFAULT_FP_FUSION", "ptx_options": "PTXAS_OPTIONS"}
 _LANGUAGE = ("triton.language", "triton.experimental.gluon.language")
@@ -47,14 +44,12 @@ def findings(catalog: Catalog, shards: Sequence[Shard]) -> Iterator[Finding]:
             current = {identity.identify(jit).digest: jit for jit in live.get((module, name), ())}
         built = {shard.kernel.source for shard in same_name}
         unbuilt = [jit for source, jit in current.items() if source not in built]
-        comparison = _Settings([Index(catalog, shard) for shard in same_name], now, target)
-        for index in comparison.indexes:
-            shard, jit = index.shard, current.get(index.shard.kernel.source)
+        check = _settings_check(catalog, same_name, now, target)
+        for shard in same_name:
+            jit = current.get(shard.kernel.source)
             absent = None if jit else _why_absent(shard, modules[module], unbuilt)
             for variant in shard.variants:
-                verdicts = [absent or _compare_ir(jit, shard, variant, target), comparison.verdict(index, variant)]
-                finding = worst([VariantFinding.of(shard, variant, *verdict) for verdict in verdicts])
-                yield replace(finding, env=comparison.for_speed(variant))
+                yield check.finding(shard, variant, absent or _compare_ir(jit, shard, variant, target))
 
 
 def _imported(module: str) -> ModuleType | BaseException:
@@ -118,52 +113,13 @@ def _compare_ir(jit: Any, shard: Shard, variant: Variant, target: Target) -> Ver
     return "mismatch", STALE
 
 
-class _Settings:
-    """Compares the settings of this process with those of one kernel's variants."""
+def _settings_check(catalog: Catalog, shards: Sequence[Shard], now: settings.Snapshot, target: Target) -> SettingsCheck:
+    indexes, knobs = {id(shard): Index(catalog, shard) for shard in shards}, now.by_backend[target.backend]
+    options = {
+        _VARIABLES[name]: {name: value} for name, value in now.options.items() if name in shards[0].kernel.options
+    }
 
-    def __init__(self, indexes: Sequence[Index], now: settings.Snapshot, target: Target) -> None:
-        self.indexes = indexes
-        self._knobs = now.by_backend[target.backend]
-        self._options = {name: value for name, value in now.options.items() if name in indexes[0].shard.kernel.options}
-        # The launches that some variant serves under these settings.
-        self._served = {
-            self._launch(index.shard, variant)
-            for index in indexes
-            for variant in index.shard.variants
-            if not self._conflicts(index, variant)
-        }
+    def cost(shard: Shard, variant: Variant) -> int | None:
+        return indexes[id(shard)].settings_cost(variant, knobs)
 
-    def verdict(self, index: Index, variant: Variant) -> Verdict:
-        built, conflicts = variant.specialization.knobs, self._conflicts(index, variant)
-        # A program may change a setting around a launch, which is likely if it has variants for this value too.
-        ours = [name for name in conflicts if name not in built or (name in self._knobs and not self._served)]
-        if ours and self._launch(index.shard, variant) not in self._served:
-            return "mismatch", f"its launches would miss: it was not built with this process's {listing(ours)}"
-        if lacked := [name for name in conflicts if name in built]:
-            values = listing(f"{name}={built[name]}" for name in lacked)
-            return "unchecked", f"it was built with {values}, which the program must set before the launch"
-        is_exact = bool(conflicts) or index.settings_cost(variant, self._knobs, exact=True) is not None
-        return "ok", "" if is_exact else speed_note(differing_settings(built, self._knobs))
-
-    def for_speed(self, variant: Variant) -> dict[str, str | None]:
-        """The variant's value of each setting that differs here, and changes only speed."""
-        built = variant.specialization.knobs
-        names = (name for name in differing_settings(built, self._knobs) if _is_for_speed(name))
-        return {name: built.get(name) for name in names if settings.is_portable(built.get(name, ""))}
-
-    def _conflicts(self, index: Index, variant: Variant) -> list[str]:
-        """The settings that keep this variant from serving a launch now."""
-        specialization = variant.specialization
-        options = index.shard.kernel.options | specialization.options
-        names = [_VARIABLES[name] for name, value in self._options.items() if not agrees({name: value}, options)]
-        if index.settings_cost(variant, self._knobs) is None:
-            names += [name for name in differing_settings(specialization.knobs, self._knobs) if not _is_for_speed(name)]
-        return names
-
-    def _launch(self, shard: Shard, variant: Variant) -> str:
-        options = {name: value for name, value in variant.specialization.options.items() if name not in self._options}
-        return value_key((shard.kernel.source, variant.specialization.arguments, options))
-
-
-def _is_for_speed(name: str) -> bool:
-    return settings.same_numerics({}, {name: ""})
+    return SettingsCheck(shards, knobs, cost, settings.same_numerics, options)
