@@ -2,6 +2,8 @@
 
 import ast
 import linecache
+import warnings
+from collections.abc import Iterator
 from functools import cache
 from types import CodeType, FunctionType
 from typing import Any
@@ -12,6 +14,7 @@ from build_farm.model.encoding import fingerprint
 
 Function = ast.FunctionDef | ast.Lambda
 _IGNORED_FIELDS = frozenset({"ctx", "type_comment", "kind", "decorator_list"})
+_MUTATORS = frozenset({"setdefault", "append", "extend", "insert", "update", "pop"})
 
 
 class Read(Struct, frozen=True):
@@ -27,6 +30,16 @@ class Syntax(Struct, frozen=True):
     reads: tuple[Read, ...]
     # What the function's own import statements bind: name -> (module as written, attribute or "").
     imports: dict[str, tuple[str, str]]
+    # Those names that it binds to different things.
+    reimported: frozenset[str]
+    # Every attribute name and string.
+    names: frozenset[str]
+    # The variables that it declares `global` or `nonlocal`, or whose items or attributes it seems to change.
+    written: frozenset[str]
+    # Whether it applies `is` to two objects, neither of which is a literal.
+    compares_identity: bool
+    # A digest of the decorators inside it, which `digest` leaves out.
+    decorators: str
 
 
 @cache
@@ -39,9 +52,34 @@ def syntax_of_source(source: str) -> Syntax:
 def syntax_of_function(function: FunctionType) -> Syntax | None:
     """Parse a function. None if it has no source, as when `exec` made it."""
     code = function.__code__
-    source = "".join(linecache.getlines(code.co_filename, function.__globals__))
-    nodes = [node for node in _functions(source).get(code.co_firstlineno, ()) if _is_source_of(node, code)]
+    nodes = [node for node in _functions(_file_of(function)).get(code.co_firstlineno, ()) if _is_source_of(node, code)]
     return _syntax(nodes[-1]) if nodes else None
+
+
+def matches_its_file(function: FunctionType) -> bool:
+    """Whether a function's file, as it is now, compiles to the function's code. It may have been edited since."""
+    return function.__code__ in _compiled(_file_of(function))
+
+
+def with_inner(code: CodeType) -> Iterator[CodeType]:
+    """This code, and that of the functions and classes inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from with_inner(constant)
+
+
+def _file_of(function: FunctionType) -> str:
+    return "".join(linecache.getlines(function.__code__.co_filename, function.__globals__))
+
+
+@cache
+def _compiled(source: str) -> frozenset[CodeType]:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # The import has shown them.
+            return frozenset(with_inner(compile(source, "<source>", "exec", dont_inherit=True)))
+    except (SyntaxError, ValueError):
+        return frozenset()
 
 
 @cache
@@ -67,7 +105,16 @@ def _is_source_of(node: Function, code: CodeType) -> bool:
 
 def _syntax(node: Function) -> Syntax:
     reader = _Reader(node)
-    return Syntax(fingerprint(_encode(node)), tuple(reader.reads), reader.imports)
+    return Syntax(
+        fingerprint(_encode(node)),
+        tuple(reader.reads),
+        reader.imports,
+        frozenset(reader.reimported),
+        frozenset(reader.names),
+        frozenset(reader.written),
+        reader.compares_identity,
+        fingerprint(_encode(reader.decorators)) if any(reader.decorators) else "",
+    )
 
 
 def _is_docstring(node: object) -> bool:
@@ -114,6 +161,11 @@ class _Reader(ast.NodeVisitor):
     def __init__(self, function: Function) -> None:
         self.reads: dict[Read, None] = {}
         self.imports: dict[str, tuple[str, str]] = {}
+        self.reimported: set[str] = set()
+        self.names: set[str] = set()
+        self.written: set[str] = set()
+        self.compares_identity = False
+        self.decorators: list[list[ast.expr]] = []
         self._certain: set[str] = set()
         self._possible: set[str] = set()
         self._body(function)
@@ -147,10 +199,42 @@ class _Reader(ast.NodeVisitor):
         root: ast.expr = node
         while isinstance(root, ast.Attribute):
             attributes, root = [root.attr, *attributes], root.value
+        self.names.update(attributes)
+        if isinstance(node.ctx, ast.Store) or node.attr in _MUTATORS:
+            self._write(root)
         if isinstance(root, ast.Name):
             self._read((root.id, *attributes))
         else:
             self.visit(root)
+
+    def visit_Subscript(self, node: ast.Subscript) -> None:
+        if isinstance(node.ctx, ast.Store):
+            self._write(node)
+        self.generic_visit(node)
+
+    def _write(self, target: ast.expr) -> None:
+        while isinstance(target, ast.Attribute | ast.Subscript):
+            target = target.value
+        if isinstance(target, ast.Name):
+            self.written.add(target.id)
+
+    def visit_Global(self, node: ast.Global | ast.Nonlocal) -> None:
+        self.written.update(node.names)
+
+    visit_Nonlocal = visit_Global
+
+    def visit_Constant(self, node: ast.Constant) -> None:
+        if isinstance(node.value, str):
+            self.names.add(node.value)
+
+    def visit_Compare(self, node: ast.Compare) -> None:
+        for operator, right in zip(node.ops, node.comparators, strict=True):
+            self.compares_identity |= isinstance(operator, ast.Is | ast.IsNot) and not isinstance(right, ast.Constant)
+        self.generic_visit(node)
+
+    def visit_ClassDef(self, node: ast.ClassDef) -> None:
+        self.decorators.append(node.decorator_list)
+        self.generic_visit(node)
 
     def visit_Assign(self, node: ast.Assign) -> None:
         for part in (node.value, *node.targets):
@@ -191,6 +275,7 @@ class _Reader(ast.NodeVisitor):
     visit_ListComp = visit_SetComp = visit_GeneratorExp = visit_DictComp = _comprehension
 
     def _nested(self, node: Function) -> None:
+        self.decorators.append(getattr(node, "decorator_list", []))
         for part in (*getattr(node, "decorator_list", ()), *node.args.defaults, *node.args.kw_defaults):
             if part:
                 self.visit(part)
@@ -200,8 +285,13 @@ class _Reader(ast.NodeVisitor):
 
     def visit_Import(self, node: ast.Import) -> None:
         for alias in node.names:
-            self.imports[alias.asname or alias.name.partition(".")[0]] = (alias.name, "")
+            self._import(alias.asname or alias.name.partition(".")[0], (alias.name, ""))
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> None:
         for alias in node.names:
-            self.imports[alias.asname or alias.name] = ("." * node.level + (node.module or ""), alias.name)
+            self._import(alias.asname or alias.name, ("." * node.level + (node.module or ""), alias.name))
+
+    def _import(self, name: str, origin: tuple[str, str]) -> None:
+        if self.imports.get(name, origin) != origin:
+            self.reimported.add(name)
+        self.imports[name] = origin

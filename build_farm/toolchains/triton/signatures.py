@@ -6,7 +6,9 @@ kernels; on AMD it imports torch; and its key takes `1`, `True` and `1.0` for th
 
 import dataclasses
 import enum
+import functools
 import inspect
+import struct
 from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import Any
@@ -21,11 +23,13 @@ from build_farm.model.values import element_of
 from build_farm.runtime.facts import extent_of
 from build_farm.toolchains.triton.constants import encode
 from build_farm.toolchains.triton.identity import identify
+from build_farm.toolchains.triton.identity.libraries import is_native
 
 # From a launch's arguments to a value for each parameter, and a key that is equal only where one variant serves.
 Binder = Callable[..., tuple[tuple[Any, ...], tuple[Any, ...]]]
 
 _TENSOR_TYPES: set[type] = set()
+_FLOAT_BITS = struct.Struct("d").pack
 _CONSTANT = "{0} if _bf_type({0}) is _bf_int else _bf_constant({0})"
 _TENSOR = "({0}.dtype, ADDRESS & 15 == 0{1}) if _bf_type({0}) in _bf_tensors else "
 _SIZE = ", _bf_extent({0}) <= _bf_small"
@@ -65,24 +69,47 @@ def binder_for(jit: Any, *, sized: bool, quick: Mapping[type, Callable[[Any], in
     return bind  # type: ignore[no-any-return]
 
 
+class _Itself:
+    """A key that equals only a key of the same object, whatever that object's own `==` says."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Itself and other.value is self.value
+
+
 def _constant_key(value: Any) -> object:
-    kind = type(value)
-    if kind is bool or kind is int or kind is str or value is None:
+    """`==` will not do: it takes True for 1 and 0.0 for -0.0, and a class may define it as it likes."""
+    kind: Any = type(value)
+    if kind is bool or kind is int or kind is str or value is None or kind is FunctionType or kind is type:
         return kind, value
-    if isinstance(value, tuple | list) and not getattr(value, "__dict__", None):
-        return kind, *map(_constant_key, value)
-    if isinstance(value, tl.constexpr):
-        return _constant_key(value.value)
-    if isinstance(value, JITCallable):
-        return kind, getattr(value, "fn", value)
     if kind is float:
-        return kind, repr(value)
-    # `==` will not do for any other: it takes 0.0 for -0.0, and a class may define it as it likes.
-    if kind is tl.dtype or isinstance(value, type | FunctionType | enum.Enum) or kind.__name__ == "dtype":
-        return kind, value
-    if dataclasses.is_dataclass(value) and hasattr(value, "__dict__"):
+        return kind, _FLOAT_BITS(value)
+    if kind is tl.dtype:
+        return kind, value.name
+    if kind is tl.constexpr:
+        return kind, _constant_key(value.value)
+    if kind is tuple or kind is list or (isinstance(value, tuple) and not getattr(value, "__dict__", None)):
+        return kind, *map(_constant_key, value)
+    if isinstance(value, JITCallable | type | enum.Enum) or (kind.__name__, kind.__module__) == ("dtype", "torch"):
+        return _Itself(value)
+    if _is_plain_dataclass(kind):
         return kind, *vars(value), *map(_constant_key, vars(value).values())
-    return kind, identify(value).digest
+    identity = identify(value)
+    return _Itself(value) if identity.gaps else (kind, identity.digest)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_plain_dataclass(kind: type) -> bool:
+    """Whether `vars` has all that an instance holds."""
+    has_more = (any(vars(base).get("__slots__", ())) or is_native(base) for base in kind.__mro__[:-1])
+    return dataclasses.is_dataclass(kind) and "__slots__" not in vars(kind) and not any(has_more)
 
 
 def _other_key(value: Any) -> object:

@@ -41,7 +41,7 @@ def library_name(value: Any) -> list[str]:
     return ["library", module if module.startswith("triton") else module.partition(".")[0].lstrip("_"), name]
 
 
-def _may_be_global(value: object) -> bool:
+def may_be_global(value: object) -> bool:
     """Whether Triton lets a kernel read this from its globals."""
     is_triton = isinstance(value, tl.constexpr | tl.dtype | JITCallable | ModuleType)
     return (
@@ -131,7 +131,7 @@ class WalkV1:
             name = read.chain[0]
             value = _imported(function, name, *syntax.imports[name]) if name in syntax.imports else _ABSENT
             value = scope.get(name, _ABSENT) if value is _ABSENT else value
-            if value is not _ABSENT and (not read.shadowed or (jit and _may_be_global(value))):
+            if value is not _ABSENT and (not read.shadowed or (jit and may_be_global(value))):
                 self._watch(function.__globals__, name, value)
                 reads.append([read.chain, self.encode(self._follow(value, read))])
         return [syntax.digest, defaults, reads]

@@ -1,312 +1,341 @@
 """The walk behind a kernel's identity. It fails closed: what it cannot encode in full, it lists as a gap."""
 
 import builtins
+import copy
 import dataclasses
 import dis
-import enum
 import functools
-import inspect
-import itertools
-import os
+import importlib
+import math
+import struct
 import sys
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MappingProxyType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MethodDescriptorType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+    WrapperDescriptorType,
+)
 from typing import Any
 
 import triton
 import triton.language as tl
-from triton.runtime.jit import JITCallable
+from triton.runtime.jit import BoundConstexprFunction, JITCallable, JITFunction, KernelInterface
 
-from build_farm.toolchains.common.syntax import Read, Syntax
-from build_farm.toolchains.triton.identity.version_1 import WalkV1, is_library, scope_of, state_of
-
-# Their functions depend on their arguments alone. Triton's depend on its version and its settings too.
-_PURE_MODULES = frozenset(
-    {"triton", "builtins", "abc", "bisect", "cmath", "collections", "copy", "dataclasses", "enum", "fractions"}
-    | {"functools", "heapq", "itertools", "math", "numbers", "operator", "re", "string", "struct", "types", "typing"}
+from build_farm.toolchains.common.syntax import (
+    Syntax,
+    matches_its_file,
+    syntax_of_function,
+    syntax_of_source,
+    with_inner,
 )
-# With these, code reaches what it does not name.
-_REFLECTIVE_BUILTINS = frozenset({"globals", "eval", "exec", "open", "input", "id", "hash", "dir", "__import__"})
-_REFLECTIVE_ATTRIBUTES = frozenset(
-    {"__globals__", "__closure__", "__code__", "__doc__", "__file__", "__module__", "__subclasses__", "__builtins__"}
-    | {"__annotations__", "__dataclass_fields__"}
+from build_farm.toolchains.triton.identity.libraries import (
+    REFLECTIVE_ATTRIBUTES,
+    is_from_library,
+    is_in_triton,
+    is_pure,
+    module_of,
 )
-# What Python, `dataclass`, `namedtuple` and `Enum` add to a class. It differs between Python versions.
-_CLASS_INTERNALS = frozenset(
-    {"__module__", "__doc__", "__dict__", "__weakref__", "__qualname__", "__firstlineno__", "__static_attributes__"}
-    | {"__slots__", "__match_args__", "__orig_bases__", "__parameters__", "__type_params__", "__abstractmethods__"}
-    | {"__hash__", "__classcell__", "__classdictcell__", "__slotnames__", "_abc_impl", "_is_protocol", "_make"}
-    | {"_replace", "__replace__", "_asdict", "__getnewargs__", "__setstate__", "__getstate__"}
-)
-_GENERATED_METHODS = frozenset(
-    f"__{name}__" for name in ("new", "init", "repr", "eq", "lt", "le", "gt", "ge", "setattr", "delattr")
-)
-_TRITON = os.path.dirname(triton.__file__)
+from build_farm.toolchains.triton.identity.objects import ObjectWalk
+from build_farm.toolchains.triton.identity.version_1 import is_library, library_name, may_be_global
+from build_farm.toolchains.triton.identity.watch import Watch
+
+_ABSENT = object()
+_MODULE_INTERNALS = frozenset(
+    f"__{name}__"
+    for name in ("name", "doc", "package", "loader", "spec", "file", "cached", "path", "builtins", "annotations")
+) | {"__warningregistry__"}
+# With these, code may read an attribute that it does not name.
+_ANY_ATTRIBUTE = frozenset({"getattr", "hasattr", "vars", "attrgetter", "__dict__", "__getattribute__"})
 
 
-class Walk(WalkV1):
-    """Adds what version 1 skipped."""
-
+class Walk(ObjectWalk):
     def __init__(self) -> None:
         super().__init__()
-        self.gaps: set[str] = set()
-        # Each reads the present items of something mutable that was encoded.
-        self.containers: list[Callable[[], Iterable[Any]]] = []
-        self._functions: list[Any] = []
-        # Every attribute name and string in the code that was walked.
-        self._names: set[str] = set()
+        self.symbols: list[str] = []
+        # Definitions are numbered as they are met, which ends recursion. The values keep the ids in use.
+        self._definitions: dict[int, tuple[int, object]] = {}
+        self._open: list[int] = []
+        self._syntaxes: list[Syntax] = []
+        self._jits: list[Any] = []
+        self._mutables: list[object] = []
 
-    def function_attributes(self) -> list[Any]:
-        """Encode the attributes of the functions that were met, as far as some code may read them."""
-        done: dict[tuple[int, str], Any] = {}
-        while pending := [
-            (at, name)
-            for at, function in enumerate(self._functions)
-            for name in sorted(self._names.intersection(vars(function)))
-            if (at, name) not in done and not (isinstance(function, JITCallable) and name in _jit_attributes())
-        ]:
-            for at, name in pending:
-                attributes = vars(self._functions[at])
-                self._watch(attributes, name, attributes[name])
-                done[at, name] = self.encode(attributes[name])
-        return [[*key, value] for key, value in done.items()]
+    def describe(self, root: Any) -> Any:
+        """Encode `root`: a kernel, or values that some kernel is given and may do anything with."""
+        encoded = self.encode(root)
+        attributes = self._jit_attributes(every=not isinstance(root, JITCallable))
+        first: dict[int, int] = {}
+        aliases = [first.setdefault(id(value), len(first)) for value in self._mutables]
+        compares_identity = any(syntax.compares_identity for syntax in self._syntaxes)
+        return [encoded, attributes, aliases if compares_identity else None, bool(self.gaps)]
 
     def encode(self, value: Any) -> Any:
-        if isinstance(value, tl.constexpr):
-            self._watch(vars(value), "value", value.value)
-        return super().encode(value)
+        kind = type(value)
+        if kind is str and value.startswith("/") and "/" in value[1:]:
+            return self._gap("uses a file's path")
+        if value is None or kind in (bool, int, str):
+            return value
+        if kind is float:
+            return ["float", struct.pack(">d", value).hex() if math.isnan(value) else repr(value)]
+        if kind is bytes or value is Ellipsis or value is NotImplemented:
+            return ["literal", repr(value)]
+        if kind is tl.dtype:
+            return ["dtype", str(value)]
+        if id(value) in self._open:
+            return ["cycle", self._open.index(id(value))]
+        try:
+            if isinstance(value, JITCallable | FunctionType | type | ModuleType):
+                return self._definition(value)
+            self._open.append(id(value))
+            try:
+                return self._object(value)
+            finally:
+                self._open.pop()
+        except Exception as error:  # Looking at an object may run its author's code.
+            return self._gap(f"uses a `{kind.__name__}` that raises {type(error).__name__} when it is inspected")
 
-    def _fresh(self) -> "Walk":
-        walk = Walk()
-        walk.gaps, walk.containers = self.gaps, self.containers
-        walk.variables, walk._names = self.variables, self._names
+    def _branch(self) -> "Walk":
+        walk = copy.copy(self)
+        walk._definitions, walk._jits, walk._mutables, walk.symbols = dict(self._definitions), [], [], []
         return walk
 
-    def _is_named_only(self, definition: Any) -> bool:
-        if isinstance(definition, JITCallable):
-            return bool(definition.fn.__code__.co_filename.startswith(_TRITON))
-        return is_library(definition.__module__)
+    def _object(self, value: Any) -> Any:
+        if type(value) is tuple:
+            return ["tuple", self._each(value)]
+        if type(value) is tl.constexpr:
+            self.watch.variable(vars(value), "value")
+            return ["constexpr", self.encode(value.value)]
+        if isinstance(value, MethodType | BoundConstexprFunction):
+            return ["method", self.encode(value.__func__), self.encode(value.__self__)]
+        if isinstance(value, MethodDescriptorType | WrapperDescriptorType):
+            return ["method", value.__name__, self.encode(value.__objclass__)]
+        if isinstance(value, BuiltinFunctionType | MethodWrapperType):
+            if value.__self__ is None or isinstance(value.__self__, ModuleType):
+                return self._library(value)
+            return ["method", value.__name__, self.encode(value.__self__)]
+        if not isinstance(value, tuple | frozenset | int | float | str) and not dataclasses.is_dataclass(value):
+            self._mutables.append(value)
+        return self._instance(value)
 
     def _definition(self, value: Any) -> Any:
-        module = value.__name__ if isinstance(value, ModuleType) else value.__module__
-        module = value.__globals__.get("__name__") if isinstance(value, FunctionType) else module
-        if isinstance(value, JITCallable) or not is_library(module):
-            return super()._definition(value)
-        self._check_pure(module, value)
-        # A library's closure, such as `singledispatch` makes, holds users' values.
-        name = value.__code__.co_qualname if isinstance(value, FunctionType) else ""
-        if "<locals>" in name and not str(module).startswith("triton"):
-            self.gaps.add(f"calls a function made by `{module}.{name.partition('.')[0]}`")
-        return super()._definition(value)
+        if isinstance(value, ModuleType) and is_library(value.__name__):
+            return ["library", value.__name__] if is_pure(value.__name__) else self._gap(f"uses `{value.__name__}`")
+        if isinstance(value, JITCallable) and is_in_triton(value.fn):
+            return library_name(value)
+        if isinstance(value, FunctionType | type) and is_from_library(value):
+            return self._library(value)
+        if id(value) in self._definitions:
+            return ["again", self._definitions[id(value)][0]]
+        self._definitions[id(value)] = (len(self._definitions), value)
+        if isinstance(value, JITCallable):
+            self._jits.append(value)
+            return self._jit(value) if isinstance(value, JITFunction) else self._constexpr_function(value)
+        if isinstance(value, FunctionType):
+            return self._function(value, syntax_of_function(value) if matches_its_file(value) else None)
+        return self._class(value) if isinstance(value, type) else self._module(value)
 
-    def _check_pure(self, module: object, value: Any) -> None:
-        if str(module).partition(".")[0].lstrip("_") not in _PURE_MODULES or value is triton.knobs:
-            name = value.__name__ if isinstance(value, ModuleType) else f"{module}.{getattr(value, '__name__', '')}"
-            self.gaps.add(f"uses `{name}`")
+    def _library(self, value: Any) -> Any:
+        """Encode a library's function or class, by its name."""
+        module = module_of(value)
+        if not is_library(module) or not is_pure(module, value.__name__):
+            return self._gap(f"uses `{module.lstrip('_')}.{value.__name__}`")
+        if not isinstance(value, FunctionType):
+            return library_name(value)
+        # A closure, such as `singledispatch` makes, holds users' values. Triton's hold only what they wrap.
+        if "<locals>" in (place := value.__code__.co_qualname) and not module.startswith("triton"):
+            return self._gap(f"calls a function made by `{module}.{place.partition('.')[0]}`")
+        inner = getattr(value, "__wrapped__", None)
+        return library_name(value) if inner is None or is_in_triton(inner) else ["wrapper", self.encode(inner)]
 
     def _jit(self, jit: Any) -> Any:
+        self.watch.variable(vars(jit), "_src")
+        if jit.noinline:
+            self.symbols.append(f"{jit.__module__}.{jit.__qualname__}")
+        if not all(is_in_triton(getattr(type(jit), name)) for name in ("parse", "get_capture_scope")):
+            self._gap(f"is read by `{type(jit).__name__}`, a subclass of Triton's")
         # `repr=` only names the symbol, and it often looks the function up by reflection.
-        if (naming := getattr(jit, "_repr", None)) and id(naming) not in self._definitions:
-            self._definitions[id(naming)] = (len(self._definitions), naming)
-            name = WalkV1().encode(naming)
-        else:
-            name = None
-        self._functions.append(jit)
-        return [name, super()._jit(jit)]
+        naming = self._branch()
+        naming.gaps, naming.watch, naming._syntaxes = set(), Watch(), []
+        parameters = [
+            (p.annotation, p.do_not_specialize, p.do_not_specialize_on_alignment, *[p.default] * p.has_default)
+            for p in jit.params
+        ]
+        syntax = syntax_of_source(jit.src)
+        return [
+            "gluon" if jit.is_gluon() else "jit",
+            jit.fn.__qualname__.rpartition(".")[2],
+            [bool(jit.debug), bool(jit.noinline), self.encode(jit.version), naming.encode(jit._repr)],
+            self._each(parameters),
+            self._code(syntax),
+            self._reads_of_jit(jit.fn, syntax),
+        ]
 
-    def _function(self, function: FunctionType, syntax: Syntax | None, *, jit: bool) -> Any:
-        encoded = super()._function(function, syntax, jit=jit)
-        scope, code = scope_of(function), _read(function.__code__)
-        self._names |= code.names
-        self._functions.append(function)
-        self.containers += [functools.partial(_cell_contents, cell) for cell in function.__closure__ or () if not jit]
-        self.gaps.update(f"reads `{name}`" for name in code.names & _REFLECTIVE_ATTRIBUTES)
-        self.gaps.update(f"imports `{name}` in more than one way" for name in code.reimported)
-        for module, _ in syntax.imports.values() if syntax else ():
-            if is_library(module):
-                self._check_pure(module, ModuleType(module))
+    def _constexpr_function(self, jit: Any) -> Any:
+        """Python runs these, so they are scoped as any function is. Triton has the source of one with no wrapper."""
+        if isinstance(jit.fn, FunctionType) and not hasattr(jit.fn, "__wrapped__"):
+            return ["constexpr_function", self._function(jit.fn, syntax_of_source(jit.src))]
+        return ["constexpr_function", self.encode(jit.fn)]
+
+    def _function(self, function: FunctionType, syntax: Syntax | None) -> Any:
+        self.watch.items(
+            lambda: (function.__code__, function.__name__, function.__defaults__, function.__kwdefaults__),
+            vars(function).values,
+        )
+        outer = _globals_of(function.__code__).union(function.__code__.co_freevars)
+        if syntax is None:
+            values = [self._variable(function, name) for name in sorted(outer)]
+            return self._gap(f"calls `{function.__name__}`, whose source is missing or has changed", *values)
         # The syntax cannot tell whether a name that the function also assigns is its own; the bytecode can.
-        covered = {read.chain[0] for read in syntax.reads if not read.shadowed} if syntax else set()
-        outer = code.globals
-        if syntax and jit:  # Triton scopes as the syntax says, and by default reads only some kinds of global.
-            outer = frozenset(read.chain[0] for read in syntax.reads)
-            covered |= set() if triton.knobs.compilation.allow_non_constexpr_globals else outer
-        others = []
-        for name in sorted(outer if jit else outer.union(function.__code__.co_freevars)):
-            if name not in scope and name in _REFLECTIVE_BUILTINS:
-                self.gaps.add(f"calls `{name}()`")
-            elif name not in scope and not isinstance(
-                added := getattr(builtins, name, None), type | BuiltinFunctionType
-            ):
-                others += [[name, self.encode(added)]] if added is not None else []
-            elif name in scope and name not in covered:
-                self._watch(function.__globals__, name, scope[name])
-                others.append([name, self.encode(scope[name])])
-        return [function.__name__, encoded, others]
+        chains = [
+            read.chain for read in syntax.reads if not read.shadowed or read.chain[0] in {*outer, *syntax.imports}
+        ]
+        chains += [(name,) for name in sorted(outer - {chain[0] for chain in chains})]
+        reads = []
+        for chain in dict.fromkeys(chains):
+            name = chain[0]
+            if name in syntax.imports:
+                reads.append([chain, self._member(self._imported(function, name, *syntax.imports[name]), chain)])
+            if name in syntax.imports and name not in outer:
+                continue
+            value = self._variable(function, name)
+            if value is _ABSENT:
+                self.watch.variable(vars(builtins), name)
+                value = vars(builtins).get(name, _ABSENT)
+            if name in syntax.written and name in outer:  # Such as a memo, which the front end fills.
+                reads.append(self._gap(f"changes `{name}`", value))
+            else:
+                reads.append([chain, self._member(value, chain)])
+        state = [function.__defaults__, function.__kwdefaults__, *sorted(vars(function).items())]
+        return [function.__name__, self._code(syntax), self._each(state), reads]
 
-    def _follow(self, value: Any, read: Read) -> Any:
-        # A member of an impure module may be anything, such as `sys.argv` or `os.sep`. Dtypes are safe.
-        member = super()._follow(value, read)
-        if not isinstance(value, ModuleType) or not is_library(value.__name__):
-            return member
-        is_pure = value.__name__.partition(".")[0] in _PURE_MODULES and "knobs" not in read.chain
-        if not (is_pure or type(member).__name__ == "dtype" or isinstance(member, JITCallable)):
-            self.gaps.add(f"uses `{'.'.join(read.chain[:2])}`")
-            return None
-        return member
+    def _reads_of_jit(self, function: FunctionType, syntax: Syntax) -> list[Any]:
+        reads = []
+        for read in syntax.reads:
+            name = read.chain[0]
+            if read.shadowed and name not in function.__globals__ and name not in function.__code__.co_freevars:
+                continue
+            if read.shadowed and not _is_readable(function.__globals__.get(name, tl)):
+                continue
+            if (value := self._variable(function, name)) is not _ABSENT:
+                reads.append([read.chain, self._member(value, read.chain)])
+        return reads
+
+    def _code(self, syntax: Syntax) -> list[str]:
+        self._syntaxes.append(syntax)
+        self.gaps.update(f"reads `{name}`" for name in syntax.names & REFLECTIVE_ATTRIBUTES)
+        self.gaps.update(f"imports `{name}` in more than one way" for name in syntax.reimported)
+        return [syntax.digest, syntax.decorators]
+
+    def _variable(self, function: FunctionType, name: str) -> Any:
+        """Watch and return a variable of a function's closure or module."""
+        if name in function.__code__.co_freevars and function.__closure__:
+            read = functools.partial(_contents, function.__closure__[function.__code__.co_freevars.index(name)])
+            self.watch.items(read)
+            return read()[0]
+        self.watch.variable(function.__globals__, name)
+        return function.__globals__.get(name, _ABSENT)
+
+    def _imported(self, function: FunctionType, name: str, module: str, attribute: str) -> Any:
+        """What an import statement inside `function` binds to `name`."""
+        if is_library(module) and not module.startswith("triton") and not is_pure(module, attribute):
+            self._gap(f"uses `{module}`")
+            return _ABSENT
+        try:
+            imported = importlib.import_module(module, function.__globals__.get("__package__"))
+            if not attribute:
+                return sys.modules[name] if module.startswith(f"{name}.") else imported
+            member = self._attribute(imported, attribute)
+            return importlib.import_module(f"{imported.__name__}.{attribute}") if member is _ABSENT else member
+        except ImportError:
+            return _ABSENT
+
+    def _member(self, value: Any, chain: tuple[str, ...]) -> Any:
+        """Encode what a chain leads to: `consts.SCALE` depends on that one member of the module, and on no other."""
+        for at, name in enumerate(chain[1:], 1):
+            if value is triton.runtime.driver and chain[at:] == ("active", "get_current_target"):
+                return ["target"]
+            if isinstance(value, KernelInterface) and not isinstance(value, JITCallable) and name == "fn":
+                value = value.fn
+            elif isinstance(value, ModuleType):
+                module, value = value, self._attribute(value, name)
+                if is_library(module.__name__) and type(value) in (list, dict, set):  # Such as `sys.argv`.
+                    return self._gap(f"uses `{module.__name__}.{name}`")
+            else:
+                break
+        return ["absent"] if value is _ABSENT else self.encode(value)
+
+    def _attribute(self, module: ModuleType, name: str) -> Any:
+        self.watch.variable(vars(module), name)
+        value = getattr(module, name, _ABSENT)
+        if vars(module).get(name, _ABSENT) is not value and not is_library(module.__name__):
+            # It is computed on each read. The value stands for the code that does so, which need only be watched.
+            provider = self._branch()
+            provider.gaps, provider._syntaxes = set(), []
+            provider.encode((type(module), vars(module).get("__getattr__")))
+        return value
 
     def _module(self, module: ModuleType) -> Any:
-        if not str(getattr(module, "__file__", None) or ".py").endswith(".py"):
-            self.gaps.add(f"uses the compiled module `{module.__name__}`")
-        self.containers.append(vars(module).values)
-        return [super()._module(module), self.encode(vars(module).get("__getattr__"))]
+        """Encode a module that is used whole, as in `getattr(consts, NAME)`: any of its members may be read."""
+        namespace = vars(module)
+        self.watch.items(lambda: [value for name, value in namespace.items() if name not in _MODULE_INTERNALS])
+        if not str(namespace.get("__file__") or ".py").endswith(".py"):
+            return self._gap(f"uses the compiled module `{module.__name__}`")
+        members = [item for item in sorted(namespace.items()) if item[0] not in _MODULE_INTERNALS]
+        return ["module", self._each([type(module), *members])]
 
-    def _class(self, cls: type) -> Any:
-        if str(getattr(sys.modules.get(cls.__module__), "__file__", "")).endswith(".so"):
-            self.gaps.add(f"uses the compiled class `{cls.__qualname__}`")
-        self.containers.append(vars(cls).values)
-        is_generated = dataclasses.is_dataclass(cls) or issubclass(cls, tuple)
-        members = []
-        for name, member in sorted(vars(cls).items()):
-            if name in _CLASS_INTERNALS or name.startswith(("__annotat", "__dataclass_")):
-                continue
-            if issubclass(cls, enum.Enum) and (name in cls.__members__ or _is_enum_internal(name, member)):
-                continue
-            if not _is_field(member) and not _is_made_by_library(member, is_generated and name in _GENERATED_METHODS):
-                members.append([name, self.encode(member)])
-        fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
-        defaults = [
-            [_given(field.default), _given(field.default_factory), field.init, field.compare] for field in fields
-        ]
-        values = (
-            [[name, member.value] for name, member in getattr(cls, "__members__", {}).items()]
-            if issubclass(cls, enum.Enum)
-            else []
-        )
-        annotations = [
-            [name, kind if isinstance(kind, type | str | tl.dtype) else None]
-            for name, kind in inspect.get_annotations(cls).items()
-        ]
-        described = self.encode((type(cls), cls.__bases__, *map(tuple, (*annotations, *defaults, *values))))
-        return ["class", cls.__name__, members, described]
-
-    def _data(self, value: Any) -> Any:
-        if value is os.environ or isinstance(value, os.PathLike):
-            self.gaps.add("reads the environment" if value is os.environ else "uses a file's path")
-            return None
-        if isinstance(value, dict | MappingProxyType):
-            self.containers += [value.keys, value.values]
-        elif isinstance(value, list | set | deque):
-            self.containers.append(value.__iter__)
-        elif not isinstance(value, tuple | frozenset | str | bytes) and isinstance(value, Mapping | Sequence | Set):
-            self.gaps.add(f"uses a `{type(value).__name__}`")
-        if isinstance(value, property | functools.cached_property | staticmethod | classmethod):
-            parts = ("fget", "func", "__func__")
-            return [type(value).__name__, *(self.encode(getattr(value, name, None)) for name in parts)]
-        module = type(value).__module__
-        if module.partition(".")[0] in ("torch", "numpy") and (
-            type(value).__name__.endswith(("dtype", "DType")) or hasattr(value, "tolist")
-        ):
-            return WalkV1().encode(value)
-        extra: list[Any] = [value.default_factory] if isinstance(value, defaultdict) else []
-        if isinstance(value, SimpleNamespace) or not is_library(module):
-            extra.append(self._instance_state(value))
-        return [super()._data(value), self.encode(tuple(extra)) if extra else None]
-
-    def _instance_state(self, value: Any) -> tuple[Any, ...]:
-        """Watch the attributes of a user's object, and return those that version 1 leaves out."""
-        attributes = getattr(value, "__dict__", {})
-        slots = [name for name in state_of(value) if name not in attributes]
-        self.containers += [attributes.values, lambda: [getattr(value, name, None) for name in slots]]
-        for name in attributes.keys() - state_of(value).keys():
-            # Whether a `cached_property` has been computed yet must not count, but it may also have been assigned.
-            self.gaps.add(f"reads the cached `{type(value).__name__}.{name}`")
-        if not isinstance(value, enum.Enum | int | float | str | bytes | Mapping | Set | Sequence | functools.partial):
-            return ()
-        return tuple(sorted((name, item) for name, item in state_of(value).items() if not _is_sunder(name)))
-
-    def _library_object(self, value: Any) -> Any:
-        if isinstance(value, BuiltinFunctionType):
-            if value.__module__ is not None:
-                self._check_pure(value.__module__, value)
-            if value.__name__ in _REFLECTIVE_BUILTINS:
-                self.gaps.add(f"calls `{value.__name__}()`")
-        elif not hasattr(value, "__wrapped__") and ("<" in (text := repr(value)) or len(text) > 200):
-            self.gaps.add(f"uses a `{type(value).__qualname__}`")
-            return None
-        return super()._library_object(value)
+    def _jit_attributes(self, every: bool) -> list[Any]:
+        """Encode what a program has set on its @jit functions, if code may read it: host code keeps state there too."""
+        encoded: dict[tuple[int, str], Any] = {}
+        while True:
+            names = {name for syntax in self._syntaxes for name in syntax.names}
+            reads_any = any(read.chain[-1] in _ANY_ATTRIBUTE for syntax in self._syntaxes for read in syntax.reads)
+            pending = [
+                (at, name)
+                for at, jit in enumerate(self._jits)
+                for name in _added_to(jit)
+                if (every or reads_any or name in names) and (at, name) not in encoded
+            ]
+            if not pending:
+                break
+            for at, name in pending:
+                self.watch.variable(vars(self._jits[at]), name)
+                encoded[at, name] = self.encode(vars(self._jits[at])[name])
+        self.watch.items(*(functools.partial(_added_to, jit) for jit in self._jits if reads_any))
+        return [[*key, value] for key, value in encoded.items()]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Code:
-    """What a function's bytecode, and that of the functions inside it, refers to."""
-
-    globals: frozenset[str]
-    names: frozenset[str]
-    reimported: frozenset[str]
+def _is_readable(value: object) -> bool:
+    """Whether Triton lets a kernel read this from its globals."""
+    is_tritons = module_of(value).startswith("triton.")
+    return may_be_global(value) or is_tritons or bool(triton.knobs.compilation.allow_non_constexpr_globals)
 
 
 @functools.lru_cache(maxsize=4096)
-def _read(code: CodeType) -> _Code:
-    instructions = [instruction for part in _with_inner(code) for instruction in dis.get_instructions(part)]
-    loads = {item.argval for item in instructions if item.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
-    names = {name for part in _with_inner(code) for name in (*part.co_names, *part.co_consts) if isinstance(name, str)}
-    pairs = itertools.pairwise(instructions)
-    imported = Counter(b.argval for a, b in pairs if a.opname.startswith("IMPORT_") and b.opname.startswith("STORE_"))
-    return _Code(frozenset(loads), frozenset(names), frozenset(name for name, count in imported.items() if count > 1))
+def _globals_of(code: CodeType) -> frozenset[str]:
+    instructions = (instruction for part in with_inner(code) for instruction in dis.get_instructions(part))
+    return frozenset(item.argval for item in instructions if item.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
 
 
-def _with_inner(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_inner(constant)
+def _added_to(jit: Any) -> list[str]:
+    names = vars(jit).keys() - _set_by_triton()
+    return sorted(name for name in names if not name.startswith("_build_farm"))
 
 
 @functools.cache
-def _jit_attributes() -> frozenset[str]:
+def _set_by_triton() -> frozenset[str]:
     """The attributes that Triton itself gives a @jit function, when it is made or launched."""
-    codes = (getattr(member, "__code__", None) for cls in triton.JITFunction.__mro__ for member in vars(cls).values())
-    instructions = (instruction for code in codes if code for instruction in dis.get_instructions(code))
+    methods = (member for cls in JITFunction.__mro__ for member in vars(cls).values())
+    codes = (method.__code__ for method in methods if isinstance(method, FunctionType))
+    instructions = (instruction for code in codes for instruction in dis.get_instructions(code))
     return frozenset(item.argval for item in instructions if item.opname == "STORE_ATTR")
 
 
-def _cell_contents(cell: CellType) -> list[Any]:
+def _contents(cell: CellType) -> tuple[Any]:
     try:
-        return [cell.cell_contents]
-    except ValueError:
-        return []
-
-
-def _given(default: object) -> object:
-    return ("missing",) if default is dataclasses.MISSING else default
-
-
-def _is_sunder(name: str) -> bool:
-    return name.startswith("_") and name.endswith("_")
-
-
-def _is_enum_internal(name: str, member: object) -> bool:
-    return _is_sunder(name) and not isinstance(getattr(member, "__func__", member), FunctionType)
-
-
-def _is_field(member: object) -> bool:
-    """A slot, or a named tuple's field. Its value belongs to the instance."""
-    return (
-        inspect.ismemberdescriptor(member)
-        or inspect.isgetsetdescriptor(member)
-        or type(member).__name__ == "_tuplegetter"
-    )
-
-
-def _is_made_by_library(member: object, may_be_generated: bool) -> bool:
-    """A method that `dataclass`, `namedtuple`, `Enum` or Triton's `aggregate` has added."""
-    function = inspect.unwrap(getattr(member, "__func__", member))  # type: ignore[arg-type]
-    if not isinstance(function, FunctionType):
-        return False
-    module = str(function.__globals__.get("__name__"))
-    is_added = module in ("enum", "collections", "dataclasses", "typing", "functools") or module.startswith("triton.")
-    return (is_added and (_is_sunder(function.__name__) or "<locals>" in function.__code__.co_qualname)) or (
-        may_be_generated and function.__code__.co_filename.startswith("<")
-    )
+        return (cell.cell_contents,)
+    except ValueError:  # It is not assigned yet.
+        return (_ABSENT,)
