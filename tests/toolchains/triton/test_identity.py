@@ -195,7 +195,7 @@ def test_the_syntax_encoding_is_the_same_on_other_pythons():
     found += map(str, Path.home().glob(".pyenv/versions/3.1[1-9].*/bin/python"))
     script = f"""
 import ast, json, re, sys
-text = open({str(REPOSITORY / "build_farm/toolchains/syntax.py")!r}).read()
+text = open({str(REPOSITORY / "build_farm/toolchains/common/syntax.py")!r}).read()
 exec(re.search(r"_IGNORED_FIELDS = .*", text)[0])
 exec("from typing import Any\\n" + text[text.index("def _is_docstring") : text.index("class _Reader")])
 print(sys.version_info[:2], json.dumps(_encode(ast.parse(sys.argv[1]))), sep="|")
