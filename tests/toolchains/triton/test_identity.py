@@ -1,6 +1,7 @@
 """A kernel's identity changes with all that can change its code, and with nothing else."""
 
 import ast
+import copy
 import importlib.util
 import itertools
 import keyword
@@ -18,6 +19,7 @@ from build_farm.model.values import value_key
 from build_farm.toolchains.common.syntax import syntax_of_source
 from build_farm.toolchains.triton import constants
 from build_farm.toolchains.triton.identity import identify
+from build_farm.toolchains.triton.signatures import binder_for
 from tests.support.project import HEADER, REPOSITORY
 
 pytestmark = pytest.mark.triton
@@ -91,7 +93,7 @@ kernel = make(tl.constexpr(29))
 
 
 @pytest.fixture(scope="module")
-def identity_of(tmp_path_factory):
+def load(tmp_path_factory):
     def load(source):
         name = f"module{next(_numbers)}"
         path = tmp_path_factory.mktemp("source") / f"{name}.py"
@@ -99,9 +101,14 @@ def identity_of(tmp_path_factory):
         spec = importlib.util.spec_from_file_location(name, path)
         sys.modules[name] = module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
-        return identify(module.kernel).digest
+        return module
 
     return load
+
+
+@pytest.fixture(scope="module")
+def identity_of(load):
+    return lambda source: identify(load(source).kernel).digest
 
 
 @pytest.mark.parametrize(
@@ -150,6 +157,79 @@ def test_it_follows_an_import_inside_a_function(identity_of, monkeypatch):
     assert identity_of(source) != before
 
 
+def test_a_kernel_in_a_module_under_torch_counts_by_its_source(identity_of):
+    source = "__name__ = 'torch._inductor.generated'\n@triton.jit\ndef kernel(x):\n    tl.store(x, {})"
+    assert identity_of(source.format(2)) != identity_of(source.format(3))
+
+
+def test_it_is_complete_and_stays_the_same_when_the_kernel_is_compiled_or_carries_host_state(load):
+    module = load(SOURCE)
+    before = identify(module.kernel)
+    kernel = load("@triton.jit\ndef kernel(x):\n    tl.store(x, tl.sum(tl.arange(0, 4)))").kernel
+    uncompiled = identify(kernel)
+    assert kernel.cache_key
+    kernel.launches = 1
+    module.computed("ANY"), copy.deepcopy(module.TILE), module.Tile.__annotations__
+    assert (before.gaps, before.holds(), uncompiled.holds()) == ((), True, True)
+    assert (identify(module.kernel).digest, identify(kernel).digest) == (before.digest, uncompiled.digest)
+
+
+def test_a_function_whose_file_was_edited_after_the_import_is_a_gap(load):
+    module = load("def kernel():\n    return 2")
+    Path(module.__file__).write_text(HEADER + "def kernel():\n    return 3")
+    assert identify(module.kernel).gaps == ("calls `kernel`, whose source is missing or has changed",)
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        "Frozen(0.0), Frozen(-0.0)",
+        "Frozen(1), Frozen(True)",
+        "Frozen(1), Frozen(tl.constexpr(1))",
+        "Derived(2), Derived(3)",
+        "Equal(2), Equal(3)",
+        "Mode.A, Mode.B",
+        "(1,), [1]",
+        "math.nan, -math.nan",
+        "True, numpy.True_",
+        "0.5, numpy.float32(0.5)",
+        "tl.PropagateNan.ALL, tl.PropagateNan.NONE",
+        "tl.pointer_type(tl.int8), tl.pointer_type(tl.int8, const=True)",
+        "triton.jit(helper), triton.jit(helper, noinline=True)",
+    ],
+)
+def test_constexprs_that_may_compile_differently_share_neither_a_route_nor_a_variant(load, pair):
+    module = load(
+        f"""
+        import dataclasses, enum, math, numpy
+        Frozen = dataclasses.make_dataclass("Frozen", ["s"], frozen=True)
+
+        @dataclasses.dataclass(unsafe_hash=True)
+        class Derived:
+            n: dataclasses.InitVar[int]
+            def __post_init__(self, n): self.s = n
+
+        class Equal:
+            def __init__(self, s=0): self.s = s
+            def __eq__(self, other): return True
+            def __hash__(self): return 0
+
+        class Mode(Equal, enum.Enum):
+            A, B = 1, 2
+
+        def helper(): pass
+
+        @triton.jit
+        def kernel(C: tl.constexpr): pass
+
+        VALUES = {pair}
+        """
+    )
+    bind = binder_for(module.kernel, sized=False)
+    assert len({bind(value)[1] for value in module.VALUES * 2}) == 2
+    assert len({value_key(constants.encode(value)) for value in module.VALUES * 2}) == 2
+
+
 @given(st.data())
 def test_it_ignores_comments_blank_lines_formatting_and_paths(identity_of, data):
     lines = data.draw(st.sampled_from([SOURCE, ast.unparse(ast.parse(SOURCE))])).splitlines()
@@ -178,7 +258,12 @@ def test_syntax_digests_differ_exactly_when_the_trees_do(bodies):
 
 
 values = st.recursive(
-    st.none() | st.booleans() | st.integers(-1, 2) | st.integers() | st.floats() | st.sampled_from([1.0, "1", "inf"]),
+    st.none()
+    | st.booleans()
+    | st.integers(-1, 2)
+    | st.integers()
+    | st.floats().filter(lambda x: x == x)
+    | st.sampled_from([1.0, "1", "inf", float("nan")]),
     lambda inner: st.lists(inner, max_size=2) | st.lists(inner, max_size=2).map(tuple),
     max_leaves=3,
 )
