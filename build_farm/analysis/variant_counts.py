@@ -2,21 +2,36 @@
 
 from collections.abc import Iterable, Mapping
 
+from build_farm.analysis.coverage import coverage_of, is_coverable
 from build_farm.model.results import PlannedVariant, Share
 
 # The compile time of a kernel that this machine has never compiled: about that of a GEMM.
 ASSUMED_SECONDS = 1.0
 
+ShareKey = tuple[str, str, str, str]
 
-def explain(variants: Iterable[PlannedVariant], seconds: Mapping[str, float]) -> tuple[Share, ...]:
-    """Count the variants of each release, entry, target and kernel. `seconds` has the known compile times."""
-    groups: dict[tuple[str, str, str, str], list[PlannedVariant]] = {}
+
+def share_key(variant: PlannedVariant) -> ShareKey:
+    return variant.release, variant.name, variant.target.name, str(variant.kernel)
+
+
+def explain(
+    variants: Iterable[PlannedVariant], seconds: Mapping[str, float], savings: Mapping[ShareKey, Mapping[str, int]]
+) -> tuple[Share, ...]:
+    """Count the variants of each release, entry, target and kernel.
+
+    `seconds` has the known compile times, and `savings` the variants that making a constexpr dynamic would save.
+    """
+    groups: dict[ShareKey, list[PlannedVariant]] = {}
     for variant in variants:
-        groups.setdefault((variant.release, variant.name, variant.target.name, str(variant.kernel)), []).append(variant)
+        groups.setdefault(share_key(variant), []).append(variant)
     shares = []
     for key, group in groups.items():
-        each = seconds.get(timing := group[0].timing_key, ASSUMED_SECONDS)
-        shares.append(Share(*key, len(group), _multipliers(group), len(group) * each, timing in seconds))
+        each, count = seconds.get(timing := group[0].timing_key, ASSUMED_SECONDS), len(group)
+        coverage = coverage_of((variant.kernel, variant.specialization) for variant in group if is_coverable(variant))
+        left = {name: count - saved for name, saved in savings.get(key, {}).items()}
+        cost = (count * each, timing in seconds)
+        shares.append(Share(*key, count, _multipliers(group), *cost, coverage if coverage.configs else None, left))
     return tuple(shares)
 
 

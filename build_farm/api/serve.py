@@ -30,13 +30,16 @@ def activate(
     preload: bool | None = None,
     miss_log: str | os.PathLike[str] | None = None,
     trust: Keys = None,
+    log_inexact: bool | None = None,
 ) -> None:
     """Serve every JIT launch of this process and its children from a release.
 
     A second call adds a release, which then comes first. Settings apply to the whole process: an omitted one
     keeps its value, and `allow` adds to the list.
     """
-    policy = amend(activation.current_policy(), [ref], store, on_miss, exact, allow, preload, miss_log, trust)
+    policy = amend(
+        activation.current_policy(), [ref], store, on_miss, exact, allow, preload, miss_log, trust, log_inexact
+    )
     activation.activate(policy, servers())
     if preload:
         SESSION.preload_once(SESSION.context.device())
@@ -52,10 +55,13 @@ def environment(
     preload: bool | None = None,
     miss_log: str | os.PathLike[str] | None = None,
     trust: Keys = None,
+    log_inexact: bool | None = None,
 ) -> dict[str, str]:
     """Return this process's environment, changed so that a Python program started in it is served from `refs`."""
     named = [refs] if isinstance(refs, str) else refs
-    policy = amend(from_environment(os.environ), named, store, on_miss, exact, allow, preload, miss_log, trust)
+    policy = amend(
+        from_environment(os.environ), named, store, on_miss, exact, allow, preload, miss_log, trust, log_inexact
+    )
     return dict(os.environ) | activation.variables(activation.open_releases(policy)[0], os.environ)
 
 

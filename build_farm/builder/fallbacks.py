@@ -1,13 +1,15 @@
-"""The rules under which a failed variant is dropped: `fallbacks`, `known_failures` and `@autotune`.
+"""The rules under which a failed variant is dropped: `fallbacks`, `known_failures`, `@autotune` and `generalize`.
 
 A failure that is not `cacheable` may be the machine's, so no rule drops it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
+from build_farm.analysis.coverage import coverage_of, without_assumptions
 from build_farm.builder.jobs import Jobs, Request
+from build_farm.model.errors import Problem, listing
 from build_farm.model.results import PlannedVariant, VariantResult
 from build_farm.model.values import show_config
 from build_farm.planner.plan import KernelPlan, planned
@@ -25,7 +27,8 @@ def compile_all(plans: Sequence[KernelPlan], jobs: Jobs, *, afresh: bool, whole:
         Request(
             plan,
             variant,
-            not afresh and (bound.optional or bool(bound.fallbacks) or _is_known(plan, variant)),
+            not afresh
+            and (bound.optional or bool(bound.fallbacks or bound.origin.general) or _is_known(plan, variant)),
         )
         for plan, bound, variant in wanted
     ]
@@ -41,6 +44,23 @@ def compile_all(plans: Sequence[KernelPlan], jobs: Jobs, *, afresh: bool, whole:
         ruled = [_with_rules(plan, bound, results[at], served) for at, bound in items]
         by_plan.append(ruled + [result for id_, result in taken.items() if id_ not in listed])
     return by_plan
+
+
+def lost_generality(plan: KernelPlan, results: Sequence[VariantResult]) -> Iterator[Problem]:
+    """Warn of each config that builds, but not in the variant that assumes nothing."""
+    dropped = [result for result in results if result.dropped_by and result.variant.origin.general == "none"]
+    built = [result.variant.specialization for result in results if not result.failure] if dropped else []
+    for result in dropped:
+        variant = result.variant
+        alike = [item for item in built if without_assumptions(plan.kernel, item).key == variant.specialization.key]
+        if alike and result.failure:
+            names = listing(f"`{name}`" for name in coverage_of((plan.kernel, item) for item in alike).assumed)
+            cause = (
+                f"the general variant of {plan.kernel.name} on {variant.target.name} with "
+                f"{show_config(variant.config) or 'no config'} fails ({result.failure.cause}), so a launch can miss "
+                f"with another alignment, size or value of {names}"
+            )
+            yield Problem.of("not-covered", variant.at, cause, "list or trace all such launches", name=variant.name)
 
 
 def _fall_back(
@@ -85,6 +105,8 @@ def _with_rules(plan: KernelPlan, bound: Bound, result: VariantResult, served: s
     """`served` are the autotuned launches for which some config is left."""
     if result.status != "failed" or not (result.failure and result.failure.cacheable):
         return result
+    if bound.origin.general:
+        return replace(result, status="dropped", dropped_by="generalize")
     if _is_known(plan, result.variant):
         return replace(result, status="dropped", dropped_by="known_failures")
     if not (bound.optional and result.failure.skippable):

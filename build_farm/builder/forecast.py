@@ -1,12 +1,16 @@
 """Looking a plan up in a store: in the build cache for what would compile, and in the release for why."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 
 from build_farm.analysis.pairing import Member
 from build_farm.analysis.rebuild_causes import why_compiled
-from build_farm.analysis.variant_counts import explain
+from build_farm.analysis.variant_counts import explain, share_key
 from build_farm.builder import cache_keys
+from build_farm.builder.defaults import DEFAULT_MEMORY_GIB
+from build_farm.builder.probes import could_be_dynamic
+from build_farm.builder.runner import JobLimits
 from build_farm.model.encoding import fingerprint
 from build_farm.model.errors import ReleaseNotFoundError, StoreError, UsageError, listing
 from build_farm.model.release import Contents
@@ -33,9 +37,14 @@ def run_plan(
 ) -> Plan:
     with Pool(usable_cores(), timeout) as pool:
         planned = make_plan(manifests, pool, targets, None, warnings_as_errors)
+        advice = could_be_dynamic(planned.kernel_plans, pool, JobLimits(timeout, int(DEFAULT_MEMORY_GIB * 2**30)))
     forecast = _forecast_for(planned.kernel_plans, store, against)
     variants = tuple(variant for plan in planned.kernel_plans for variant in plan.variants)
-    shares = explain(variants, pool.local_cache.seconds())
+    savings: dict[tuple[str, str, str, str], Counter[str]] = {}
+    for plan, names in zip(planned.kernel_plans, advice, strict=True):
+        saved = savings.setdefault(share_key(plan.variants[0]), Counter())
+        saved.update({name: len(plan.variants) - left for name, left in names.items()})
+    shares = explain(variants, pool.local_cache.seconds(), savings)
     return Plan(variants, planned.warnings, shares, pool.jobs, planned.traced, forecast)
 
 

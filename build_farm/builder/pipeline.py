@@ -3,9 +3,10 @@
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from itertools import chain
 
 from build_farm.builder.advice import with_advice
-from build_farm.builder.fallbacks import compile_all
+from build_farm.builder.fallbacks import compile_all, lost_generality
 from build_farm.builder.jobs import Jobs
 from build_farm.builder.options import BuildOptions
 from build_farm.builder.runner import open_runner
@@ -52,7 +53,7 @@ def run_build(options: BuildOptions, progress: Progress | None) -> BuildResult:
         if options.shard:
             workdir.check_kept()
         moved = tuple(str(Ref(name, tag)) for name in releases for tag in tags)
-        warnings = (*workdir.warnings(), *planned.warnings)
+        warnings = (*workdir.warnings(), *planned.warnings, *chain(*map(lost_generality, plans, by_plan)))
     phases = {"planning": planned_at - started, "compiling": compiled_at - planned_at}
     phases["publishing"] = time.monotonic() - compiled_at
     flags = [*(["--store", store.location] if options.store else []), *options.flags]

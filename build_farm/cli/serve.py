@@ -40,6 +40,7 @@ class _WithProgram(click.Command):
 @click.option("--allow", metavar="MODULE", multiple=True, help="Its kernels may compile. Repeatable.")
 @click.option("--preload", is_flag=True, help="Load everything before each device's first launch.")
 @click.option("--miss-log", metavar="FILE", help="Add each miss to this recording.")
+@click.option("--log-inexact", is_flag=True, help="Add each inexact hit to the miss log too.")
 @trust_option
 @click.pass_obj
 def run(program: list[str], /, refs: tuple[str, ...], store: str | None, **settings: Any) -> None:

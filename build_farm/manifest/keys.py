@@ -108,6 +108,13 @@ def integer(least: int = 0) -> Type:
     return Type({"type": "integer", "minimum": least}, read)
 
 
+def _boolean(fields: Fields, node: Node, what: str) -> bool | None:
+    if isinstance(node, Scalar) and type(node.value) is bool:
+        return node.value
+    fields.invalid(node.at, f"invalid {what}", "write true or false", expected="boolean")
+    return None
+
+
 def text_where(schema: Schema, is_valid: Callable[[str], object], noun: str, remedy: str) -> Type:
     """Text that must pass a check."""
 
@@ -121,5 +128,6 @@ def text_where(schema: Schema, is_valid: Callable[[str], object], noun: str, rem
 
 
 TEXT = Type({"type": "string"}, Fields.text, str)
+BOOLEAN = Type({"type": "boolean"}, _boolean)
 SCALAR = Type({"type": ["string", "number", "boolean", "null"]})
 ROW = Type({"type": "object"}, Fields.row)

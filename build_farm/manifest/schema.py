@@ -3,7 +3,7 @@
 import os
 
 from build_farm.manifest.entries import KINDS
-from build_farm.manifest.entries.common import COMMON_KEYS, INHERITED, name_key
+from build_farm.manifest.entries.common import COMMON_KEYS, COVERAGE_KEYS, INHERITED, name_key
 from build_farm.manifest.fields import Fields, Node
 from build_farm.manifest.keys import TEXT, Key, Schema, Type, list_of, section_schema
 from build_farm.manifest.target_keys import TARGET, TARGET_DEFINITIONS
@@ -30,6 +30,7 @@ TOP_LEVEL = {
     # It may be empty here, where each entry may have its own.
     "targets": INHERITED["targets"]._replace(type=list_of(TARGET)),
     "setup": COMMON_KEYS["setup"],
+    "generalize": COVERAGE_KEYS["generalize"],
     "python_path": Key(
         "Folders that are searched for modules, relative to the manifest.", list_of(Type(TEXT.schema, _folder))
     ),

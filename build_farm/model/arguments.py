@@ -35,6 +35,7 @@ Path: TypeAlias = tuple[int, ...]
 class Type(Struct, frozen=True):
     """A run-time argument, spelled `i32`, `i32:16`, `*bf16:16:small` or `tensordesc<bf16[64, 64]>`.
 
+    A dynamic constexpr is spelled with the values that it may take, as `i32:0..1023`.
     An opaque one, such as `tensor<bf16[?, ?]>`, means something only to the toolchain that wrote it.
     """
 
@@ -44,8 +45,11 @@ class Type(Struct, frozen=True):
     aligned: bool = False
     size: Literal["small", "large"] | None = None
     block: tuple[int, ...] = ()
+    values: range | None = None
 
     def __str__(self) -> str:
+        if self.values:
+            return f"{self.base}:{self.values[0]}..{self.values[-1]}"
         return self.base + (":16" if self.aligned else "") + (f":{self.size}" if self.size else "")
 
 
@@ -61,6 +65,8 @@ def parse_type(text: str) -> Type:
     if "<" in text and (match := re.fullmatch(r"tensordesc<(\w+)\[(\d+(?:, *\d+){0,4})\](,.+)?>", text)):
         element, block = _element(text, match[1]), tuple(map(int, match[2].split(",")))
         return Type("descriptor", f"tensordesc<{element}{list(block)}{match[3] or ''}>", element, block=block)
+    if ".." in text and (match := re.fullmatch(r"i32:(\d{1,10})\.\.(\d{1,10})", text)):
+        return Type("integer", "i32", "i32", values=range(int(match[1]), int(match[2]) + 1))
     if re.fullmatch(r"stream|pointer|(tensor|pointer|scalar|object|bytes)<.+>", text):
         return Type("opaque", text, "")
     if text.startswith("tensordesc"):
@@ -85,6 +91,14 @@ def parse_type(text: str) -> Type:
     if hints:
         raise BadTypeError(text, "has a suffix, which only integers and pointers take", f"write `{base}`")
     return Type("bool" if element == "u1" else "float", base, element)
+
+
+def may_be_dynamic(argument: Argument) -> bool:
+    return isinstance(argument, Constant) and type(argument.value) is int and 0 <= argument.value < 2**31
+
+
+def dynamic_type(values: range) -> str:
+    return str(Type("integer", "i32", "i32", values=values))
 
 
 def _element(text: str, name: str) -> str:

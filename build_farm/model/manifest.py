@@ -116,6 +116,9 @@ class _Entry(Struct, frozen=True, kw_only=True, tag_field="is"):
     setup: tuple[Setting, ...] = ()
     # Each value of a rule is a list of alternatives. A rule may also name a `kernel`.
     known_failures: tuple[Row, ...] = ()
+    generalize: bool = False
+    # The names of the constexprs to pass at run time.
+    dynamic: tuple[Setting, ...] = ()
 
     @property
     def module(self) -> str:

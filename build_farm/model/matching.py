@@ -12,6 +12,7 @@ from build_farm.model.values import Value, element_bytes, from_float, value_key
 EXACT = 0
 _OTHER_TYPE = 1  # The type holds the value, but is not the default i32 or fp32.
 _UNUSED_FACT = 20  # The variant does not use the argument's alignment, small size or known value.
+_DYNAMIC = 5  # A constexpr is passed at run time.
 _INTEGER_AS_FLOAT = 100
 OTHER_SETTINGS = 10_000  # It was compiled with other settings, which do not change its results.
 
@@ -77,6 +78,10 @@ def _rank(built: Argument, given: Argument | Observed) -> int | None:
             return EXACT if _same(built.value, value) else None
         case Constant(), Observed("float", value):
             return EXACT if _same(built.value, from_float(value)) else None
+        case str(), Constant(value) | Observed("integer", value) if (values := parse_type(built).values) is not None:
+            return _DYNAMIC if type(value) is int and value in values else None
+        case str(), _ if parse_type(built).values is not None:
+            return _DYNAMIC if built == given else None
         case str(), str():
             assumed, actual = parse_type(built), parse_type(given)
             # `*k` marks a read-only pointer, which is passed like any other.

@@ -53,6 +53,20 @@ class PlannedVariant(Struct, frozen=True):
         return f"{self.target.name} {self.kernel}"
 
 
+class Coverage(Struct, frozen=True):
+    """What one kernel's variants serve. A config here is one with its set of types."""
+
+    configs: int
+    # The configs that are served for any shape and alignment.
+    general: int
+    # The arguments of which the other configs assume an alignment, a size class or the value 1.
+    assumed: tuple[str, ...]
+    # The least and the greatest value of each dynamic constexpr.
+    dynamic: dict[str, tuple[int, int]]
+    # The constexprs that are compiled in.
+    constexprs: tuple[str, ...]
+
+
 class Share(Struct, frozen=True):
     """One kernel's variants for one entry and target."""
 
@@ -66,6 +80,10 @@ class Share(Struct, frozen=True):
     # CPU time for a cold build, and whether it rests on this machine's earlier builds.
     seconds: float
     measured: bool
+    # None for a toolchain that cannot generalize.
+    coverage: Coverage | None = None
+    # For each constexpr that multiplies them and can be dynamic, how many would be left if it were.
+    could_be_dynamic: dict[str, int] = {}
 
 
 class Cause(Struct, frozen=True):

@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 from build_farm.model.abi import Launch
-from build_farm.model.arguments import Argument, Constant, show_argument
+from build_farm.model.arguments import Argument, Constant, parse_type, show_argument
 from build_farm.model.shapes import Shape, shown_shapes
 from build_farm.model.values import Config, value_key
 
@@ -60,10 +60,16 @@ class Specialization(Struct, frozen=True, omit_defaults=True):
         return {parameter.name: show_argument(item) for parameter, item in pairs if not parameter.constexpr}
 
     def chosen(self, kernel: Kernel) -> Config:
-        """Every constexpr, and the compiler options that differ from the default."""
+        """Every constexpr that is compiled in, and the compiler options that differ from the default."""
         pairs = zip(kernel.parameters, self.arguments, strict=True)
         constexprs = {p.name: item.value for p, item in pairs if p.constexpr and isinstance(item, Constant)}
         return constexprs | {name: value for name, value in self.options.items() if name not in constexprs}
+
+    def dynamic(self, kernel: Kernel) -> dict[str, range]:
+        """The constexprs that are passed at run time, with the values that each may take."""
+        pairs = zip(kernel.parameters, self.arguments, strict=True)
+        types = {p.name: parse_type(item) for p, item in pairs if p.constexpr and isinstance(item, str)}
+        return {name: type_.values for name, type_ in types.items() if type_.values}
 
     def settings(self, kernel: Kernel) -> Config:
         """Every constexpr and every compiler option."""
@@ -71,6 +77,9 @@ class Specialization(Struct, frozen=True, omit_defaults=True):
 
 
 EntryKind: TypeAlias = Literal["kernel", "call", "recording", "objects", "op"]
+
+# `common`: what all of its config's variants assume. `layout`: aligned pointers, and their strides. `none`: nothing.
+Generality: TypeAlias = Literal["common", "layout", "none"]
 
 
 class Origin(Struct, frozen=True, omit_defaults=True):
@@ -94,6 +103,8 @@ class Origin(Struct, frozen=True, omit_defaults=True):
     ordinal: int = 0
     # The number of a point at which the entry's host function launches it.
     point: int | None = None
+    # Set where `generalize` added it: what it still assumes.
+    general: Generality | None = None
 
     @property
     def shapes(self) -> tuple[Config, ...]:
@@ -132,7 +143,7 @@ class Built(Struct, frozen=True, omit_defaults=True, tag_field="is", tag="built"
 
 FailureKind: TypeAlias = Literal["source", "compile", "crash", "timeout", "memory", "machine", "resources"]
 
-DropRule: TypeAlias = Literal["autotune", "fallbacks", "known_failures"]
+DropRule: TypeAlias = Literal["autotune", "fallbacks", "known_failures", "generalize"]
 
 
 class Failed(Struct, frozen=True, omit_defaults=True, tag_field="is", tag="failed"):

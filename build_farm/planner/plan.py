@@ -17,10 +17,11 @@ from build_farm.model.results import PlannedVariant, variant_id
 from build_farm.model.targets import TARGETS, Target, target_name
 from build_farm.model.variants import Kernel
 from build_farm.planner.expansion import expand
+from build_farm.planner.generalization import general_variants
 from build_farm.planner.ops.op_entries import expand_ops
 from build_farm.planner.ops.proof import Proof, prove, with_op_remedies
 from build_farm.toolchains.base import Binding, Bound, Installation
-from build_farm.toolchains.registry import why_reserved
+from build_farm.toolchains.registry import toolchain_named, why_reserved
 from build_farm.workers import protocol
 from build_farm.workers.pool import Pool
 
@@ -92,6 +93,8 @@ def make_plan(
             if (kernel := binding.kernel) and binding.variants:
                 proof = proofs[id(entry.op)] if isinstance(entry, OpEntry) else None
                 bounds = tuple(proof.labelled(binding.variants) if proof else binding.variants)
+                if entry.generalize and toolchain_named(kernel.toolchain).generalizes:
+                    bounds += tuple(general_variants(kernel, bounds))
                 variants = tuple(planned(manifest, site.target, kernel, bound) for bound in bounds)
                 warnings.update(_gap_warnings(entry, kernel, binding.gaps))
                 installation = pool.installation(site.env, kernel.toolchain)
@@ -155,10 +158,21 @@ def _unknown_names(kernel_plans: Sequence[KernelPlan]) -> Iterator[Problem]:
         known |= {
             parameter.name for kernel in kernels_of_entry for parameter in kernel.parameters if parameter.constexpr
         }
+        dynamic = {name for plan in kernel_plans if plan.entry.at == entry.at for name in _dynamic_names(plan)}
+        for setting in (setting for setting in entry.dynamic if setting.value not in dynamic):
+            constexprs = {p.name for k in kernels_of_entry for p in k.parameters if p.constexpr}
+            cause = f"`{setting.value}` cannot be dynamic: it is not a whole-number constexpr of this entry's kernels"
+            remedy = "remove it" if setting.value in constexprs else did_you_mean(setting.value, constexprs)
+            yield Problem.of("unknown-key", setting.at, cause, remedy, name=setting.value)
         for name, setting in (item for rule in entry.known_failures for item in rule.settings.items()):
             if name not in known:
                 cause = f"unknown key `{name}` in `known_failures`"
                 yield Problem.of("unknown-key", setting.at, cause, did_you_mean(name, known), name=name)
+
+
+def _dynamic_names(plan: KernelPlan) -> set[str]:
+    bounds = plan.bounds if plan.entry.dynamic and toolchain_named(plan.kernel.toolchain).generalizes else ()
+    return {name for bound in bounds for name in bound.specialization.dynamic(plan.kernel)}
 
 
 def _gap_warnings(entry: Entry, kernel: Kernel, gaps: Sequence[str]) -> Iterator[Problem]:

@@ -5,14 +5,17 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
+from build_farm.analysis.coverage import stored_coverage
 from build_farm.analysis.diff import Change, Diff, Loss
 from build_farm.analysis.occupancy import occupancy
 from build_farm.analysis.pairing import Member
 from build_farm.analysis.rebuild_causes import toolchain_change
 from build_farm.model.encoding import hex_of
 from build_farm.model.errors import listing
+from build_farm.model.results import Coverage
 from build_farm.model.shapes import show_shapes
 from build_farm.report import markdown
+from build_farm.report.coverage import coverage_documents, coverage_fields
 from build_farm.report.json_output import Document, built_document, release_document
 from build_farm.report.markdown import code
 from build_farm.report.text import config_line, counted, drop_reason, labelled, table
@@ -82,6 +85,10 @@ def diff_document(diff: Diff) -> Document:
             }
             for loss in diff.lost
         ],
+        "coverage": {
+            side: coverage_documents(stored_coverage(contents))
+            for side, contents in (("old", diff.old), ("new", diff.new))
+        },
         "redefined": msgspec.to_builtins(diff.redefined),
         "not_compared": diff.not_compared,
         "violations": diff.violations,
@@ -116,8 +123,19 @@ def _notes(diff: Diff) -> Iterator[tuple[str, str]]:
         yield "toolchain", toolchain_change(diff.old.root.toolchains, diff.new.root.toolchains)
     if diff.redefined:
         yield "also changed", listing(f"the {item.what} of {item.name} on {item.target}" for item in diff.redefined)
+    old, new = stored_coverage(diff.old), stored_coverage(diff.new)
+    for (entry, target, kernel), coverage in new.items():
+        before = old.get((entry, target, kernel))
+        if before and _reach(before) != _reach(coverage):
+            (covers, misses), was = coverage_fields(coverage).values(), coverage_fields(before)["covers"]
+            yield "coverage", f"{entry} on {target}, {kernel} covers {covers} (was {was}); misses {misses}"
     if diff.not_compared:
         yield "not compared, because a store lacks them", listing(diff.not_compared)
+
+
+def _reach(coverage: Coverage) -> object:
+    """What a reviewer must see change. More or fewer configs show as variants."""
+    return coverage.general == coverage.configs, coverage.general > 0, coverage.dynamic
 
 
 def _tally(diff: Diff) -> list[Sequence[str]]:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from string import Template
 
+from build_farm.analysis.coverage import coverage_by_kernel, stored_coverage
 from build_farm.analysis.occupancy import CORES, occupancy
 from build_farm.analysis.pairing import Member, members_of
 from build_farm.model.encoding import hex_of
@@ -17,6 +18,7 @@ from build_farm.model.shapes import ENDLESS, Shape, main_variable, points, show_
 from build_farm.model.targets import Target
 from build_farm.model.values import show_value
 from build_farm.model.variants import Built
+from build_farm.report.coverage import ByKernel, coverage_lines
 from build_farm.report.json_output import Document
 from build_farm.report.text import as_text, drop_reason, failure_fields, headline, labelled, size_classes
 
@@ -25,7 +27,7 @@ _MAX_CHARTS = 16
 
 def page_html(outcome: BuildResult | Contents | BuildFarmError, logs: Mapping[str, str]) -> str:
     """Render the page. `logs` has the compiler's output for each failed variant, by id."""
-    data: Document = {"releases": {}, "targets": [], "variants": [], "problems": [], "phases": {}}
+    data: Document = {"releases": {}, "targets": [], "variants": [], "problems": [], "phases": {}, "coverage": []}
     if isinstance(outcome, BuildResult):
         data |= _of_build(outcome, logs)
     elif isinstance(outcome, Contents):
@@ -68,6 +70,7 @@ def _of_build(result: BuildResult, logs: Mapping[str, str]) -> Document:
         "variants": rows,
         "problems": [_problem("warning", warning) for warning in result.warnings],
         "phases": result.phases,
+        "coverage": _coverage(coverage_by_kernel(item.variant for item in result.variants if not item.failure)),
     }
 
 
@@ -79,7 +82,12 @@ def _of_release(contents: Contents) -> Document:
             title = f"{member.origin.entry} on {member.target.name} is dropped by `{member.dropped.rule}`"
             row.update(id=member.dropped.id, failure=_failure(title, {"dropped": drop_reason(member)}, ""))
     name, targets = contents.root.name, _targets([member.target for member in members])
-    return {"title": name, "releases": {name: contents.digest}, "targets": targets, "variants": rows}
+    page = {"title": name, "releases": {name: contents.digest}, "targets": targets, "variants": rows}
+    return page | {"coverage": _coverage(stored_coverage(contents))}
+
+
+def _coverage(by_kernel: ByKernel) -> list[str]:
+    return [as_text("\n".join(coverage_lines({key: coverage}))) for key, coverage in by_kernel.items()]
 
 
 def _failure(title: str, fields: Mapping[str, str], log: str) -> Document:
@@ -107,6 +115,8 @@ def _row(variant: PlannedVariant | Member, status: str, built: Built | None) -> 
         "target": variant.target.name,
         "status": status,
         "config": [(name, show_value(value)) for name, value in origin.config.items()]
+        + [(name, "dynamic") for name in variant.specialization.dynamic(variant.kernel)]
+        + ([("assumes", origin.general)] if origin.general else [])
         + list(variant.specialization.knobs.items()),
         "tensors": size_classes(variant.specialization),
         "rows": "; ".join(origin.rows),

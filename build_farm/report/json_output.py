@@ -5,11 +5,13 @@ from typing import Any
 
 import msgspec
 
+from build_farm.analysis.coverage import stored_coverage
 from build_farm.analysis.pairing import Member, members_of
 from build_farm.model import results
 from build_farm.model.errors import BuildFarmError, ManifestError, Problem
 from build_farm.model.release import Contents
 from build_farm.model.variants import Built
+from build_farm.report.coverage import coverage_documents
 
 Document = dict[str, Any]
 
@@ -60,6 +62,7 @@ def contents_document(contents: Contents) -> Document:
         "format": contents.root.format,
         "targets": [target.name for target in contents.root.targets],
         "variants": [variant_document(member) for member in members if member.built],
+        "coverage": coverage_documents(stored_coverage(contents)),
         "dropped": [
             {
                 "name": item.origin.entry,
@@ -112,6 +115,8 @@ def _variant(variant: results.PlannedVariant | Member) -> Document:
         "kernel": str(variant.kernel),
         "signature": variant.specialization.signature(variant.kernel),
         "settings": variant.specialization.knobs,
+        "general": variant.origin.general,
+        "dynamic": {name: (v[0], v[-1]) for name, v in variant.specialization.dynamic(variant.kernel).items()},
     }
 
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from shlex import quote
 
+from build_farm.analysis.coverage import stored_coverage
 from build_farm.analysis.pairing import Member, members_of
 from build_farm.model import results
 from build_farm.model.arguments import leaves, parse_type
@@ -16,6 +17,7 @@ from build_farm.model.results import BuildResult, Plan, VariantResult
 from build_farm.model.shapes import show_shapes
 from build_farm.model.values import show_config
 from build_farm.model.variants import Specialization
+from build_farm.report.coverage import coverage_fields, coverage_lines
 
 _VERBS = {
     "source": "is rejected by the front end",
@@ -26,6 +28,7 @@ _VERBS = {
     "machine": "met a fault of the build machine",
     "resources": "does not fit",
 }
+GENERALITIES = {"common": "general, with the common assumptions", "layout": "general, aligned", "none": "general"}
 _WARNINGS_SHOWN = 10
 
 
@@ -52,7 +55,9 @@ def config_line(variant: results.PlannedVariant | Member, *, rows: bool = True) 
     origin, sizes = variant.origin, size_classes(variant.specialization)
     source = f"  ({listing(origin.rows, 2, '; ')})" if rows and origin.rows else ""
     settings = f"  with {show_settings(knobs)}" if (knobs := variant.specialization.knobs) else ""
-    return f"{show_config(origin.config) or '(no config)'}{f'  ({sizes} tensors)' if sizes else ''}{settings}{source}"
+    dynamic = "".join(f"  ({name} dynamic)" for name in variant.specialization.dynamic(variant.kernel))
+    kind = f"  ({GENERALITIES[origin.general]})" if origin.general else f"  ({sizes} tensors)" if sizes else ""
+    return f"{show_config(origin.config) or '(no config)'}{dynamic}{kind}{settings}{source}"
 
 
 def _warning_lines(warnings: Iterable[Problem]) -> Iterator[str]:
@@ -70,8 +75,13 @@ def plan_lines(plan: Plan) -> Iterator[str]:
     for share in plan.shares:
         yield f"{share.name} on {share.target}, {share.kernel}: {counted(share.variants, 'variant')}"
         yield from (f"  {name}: {share.variants:,} with it, {left:,} without" for name, left in share.without.items())
+        for name, left in share.could_be_dynamic.items():
+            yield f"  try     `dynamic: [{name}]` in this entry, which leaves {left:,} of {share.variants:,} variants"
+        yield from labelled(coverage_fields(share.coverage)) if share.coverage else ()
     by_target = Counter(variant.target.name for variant in variants)
     yield f"{counted(len(variants), 'variant')}: {', '.join(f'{n:,} on {t}' for t, n in by_target.items())}"
+    if (left := sum(min([share.variants, *share.could_be_dynamic.values()]) for share in plan.shares)) < len(variants):
+        yield f"With the `dynamic` lines above, {left:,} of {len(variants):,} variants would remain."
     seconds = plan.estimated_seconds
     is_measured = all(share.measured for share in plan.shares)
     basis = "judging by earlier builds on this machine" if is_measured else "assuming 1 s for a new kernel"
@@ -205,6 +215,8 @@ def contents_lines(contents: Contents) -> Iterator[str]:
             dropped.append("dropped " + drop_reason(member, f": {entry} on {target}  {config}"))
     yield from table(("entry", "target", "object", "LDS", "registers", "spills", "config"), rows)
     yield from dropped
+    if by_kernel := stored_coverage(contents):
+        yield from ("", *coverage_lines(by_kernel))
 
 
 def verification_lines(verification: results.Verification) -> Iterator[str]:

@@ -21,13 +21,16 @@ class CallClassifier:
         self._chosen: dict[object, int] = {}
         self.names = list(candidates[0].runtime_arguments)
         # For each of the kernel's parameters, its index among a call's arguments.
-        self.positions = [-1 if p.constexpr else self.names.index(p.name) for p in candidates[0].kernel.parameters]
+        parameters = candidates[0].kernel.parameters
+        self.positions = [self.names.index(p.name) if p.name in self.names else -1 for p in parameters]
         built = [leaf for c in candidates for _, leaf in leaves(list(c.runtime_arguments.values()))]
         self.literals = {
             leaf.value for leaf in built if isinstance(leaf, Constant) and type(leaf.value) in (int, float)
         }
-        types = (parse_type(leaf) for leaf in built if isinstance(leaf, str))
-        ranges = [integer_range("u64"), *(integer_range(t.element) for t in types if t.kind == "integer")]
+        types = [parse_type(leaf) for leaf in built if isinstance(leaf, str)]
+        # A dynamic constexpr's values start low, and end at a power of two, as a class of integers does.
+        self.literals.update(*(range(type_.values.start) for type_ in types if type_.values))
+        ranges = [integer_range("u64"), *(t.values or integer_range(t.element) for t in types if t.kind == "integer")]
         self.integer_limit = min(item.stop for item in ranges)
         self.has_sizes = target.startswith("gfx")
 

@@ -82,6 +82,8 @@ class _OnDevice:
         self._classifier = entry.classifier(self._candidates)
         self.classify = self._classifier.classify
         self.names = self._classifier.names
+        self._passed = [next(p for p in self._parameters if p.name == name) for name in self.names]
+        self._config = config
         self.settings = self._candidates[0].settings
         self.routes: dict[object, Route] = {}
 
@@ -90,9 +92,11 @@ class _OnDevice:
         if len(arguments) > len(self.names):
             raise ArgumentError(f"{self._what} got {len(arguments)} arguments. {expected}")
         rest = []
-        for parameter in [p for p in self._parameters if not p.constexpr][len(arguments) :]:
+        for parameter in self._passed[len(arguments) :]:
             if parameter.name in named:
                 rest.append(named.pop(parameter.name))
+            elif parameter.constexpr and parameter.name in self._config:
+                rest.append(self._config[parameter.name])
             elif parameter.default and not isinstance(parameter.default.value, dict | list):
                 rest.append(parameter.default.value)
             else:
@@ -111,7 +115,7 @@ class _OnDevice:
         if chosen.variant is None:
             raise self._catalog.known_failure(self._what, chosen.dropped)
         settings = chosen.variant.specialization.settings(chosen.kernel) if chosen.dropped else self.settings
-        changed = {p.name: settings[p.name] for p in self._parameters if p.constexpr and chosen.dropped}
+        changed = {p.name: settings[p.name] for p in self._parameters if chosen.dropped and p.name not in self.names}
         changed = {name: value for name, value in changed.items() if not agrees({name: value}, self.settings)}
         if changed and not callable(grid):
             message = (

@@ -28,10 +28,14 @@ class Candidate(Struct, frozen=True):
 
     @property
     def runtime_arguments(self) -> dict[str, Argument]:
-        pairs = zip(
-            self.kernel.parameters, (self.variant.specialization if self.variant else self.asked).arguments, strict=True
-        )
-        return {parameter.name: argument for parameter, argument in pairs if not parameter.constexpr}
+        """Those that a launch passes: the run-time parameters, and then the dynamic constexprs."""
+        arguments = (self.variant.specialization if self.variant else self.asked).arguments
+        pairs = sorted(zip(self.kernel.parameters, arguments, strict=True), key=lambda pair: pair[0].constexpr)
+        return {p.name: argument for p, argument in pairs if not p.constexpr or isinstance(argument, str)}
+
+    @property
+    def dynamic(self) -> dict[str, range]:
+        return self.asked.dynamic(self.kernel)
 
 
 def launch_kind(shard: Shard) -> type[Launch]:
@@ -51,7 +55,7 @@ def candidates_in(shard: Shard, entry: str) -> list[Candidate]:
         for origin in variant.origins
         if origin.entry == entry
     ]
-    dropped = [item for item in shard.dropped if item.origin.entry == entry]
+    dropped = [item for item in shard.dropped if item.origin.entry == entry and item.rule != "generalize"]
     built = {c.asked.key: c.variant for c in candidates} if dropped else {}
     return candidates + [
         Candidate(shard.kernel, d.specialization, d.origin, built.get(d.substitute.key) if d.substitute else None, d)
@@ -84,7 +88,7 @@ def by_config(candidates: Sequence[Candidate], config: Mapping[str, Any], what: 
     kernel = candidates[0].kernel
     known = {*candidates[0].settings, *kernel.foreign_options, *(n for c in candidates for n in c.origin.config)}
     knobs = {name for candidate in candidates for name in candidate.asked.knobs} - known
-    known |= knobs
+    known |= knobs | {p.name for p in kernel.parameters if p.constexpr}
     for name in config.keys() - known:
         remedy = did_you_mean(name, known, "name constexprs and compiler options only.")
         raise NoVariantError(f"{what} has no constexpr or option `{name}`; {remedy}\n{_configs(candidates)}")
@@ -95,10 +99,12 @@ def by_config(candidates: Sequence[Candidate], config: Mapping[str, Any], what: 
         )
 
     def matches(candidate: Candidate) -> bool:
-        sources = (candidate.settings, candidate.origin.config)
+        sources, dynamic = (candidate.settings, candidate.origin.config), candidate.dynamic
         return all(
             _as_setting(given) == candidate.asked.knobs.get(name)
             if name in knobs
+            else type(given) is int and given in dynamic[name]
+            if name in dynamic
             else any(name in source and equals_stored(given, source[name]) for source in sources)
             for name, given in config.items()
             if name not in kernel.foreign_options or name in sources[0]
@@ -107,6 +113,8 @@ def by_config(candidates: Sequence[Candidate], config: Mapping[str, Any], what: 
     chosen = list(filter(matches, candidates))
     # A fallback is selected directly only if no other config matches.
     chosen = [candidate for candidate in chosen if not candidate.origin.fallback] or chosen
+    # A dynamic constexpr need not be named. Exact variants are only for the values that it cannot take.
+    chosen = [candidate for candidate in chosen if candidate.dynamic] or chosen
     if not chosen:
         asked = " ".join(f"{name}={given!r}" for name, given in config.items())
         raise NoVariantError(f"{what} has no variant with {asked}.\n{_configs(candidates)}")

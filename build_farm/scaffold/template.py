@@ -23,7 +23,7 @@ def head_lines(name: str, targets: Sequence[str], python_path: Sequence[str]) ->
     yield from (f"name: {_flow(name)}", f"targets: {_flow(list(targets))}")
     if python_path:
         yield f"python_path: {_flow(list(python_path))}"
-    yield "kernels:"
+    yield from ("generalize: true  # Also build variants that serve any shape and alignment.", "kernels:")
 
 
 def entry_lines(guess: Guess, only_on: Sequence[str] = ()) -> Iterator[str]:

@@ -29,6 +29,7 @@ class Policy(Struct, frozen=True):
     miss_log: str = ""
     record: str = ""
     trust: tuple[str, ...] = ()
+    log_inexact: bool = False
 
     def allows(self, module: str) -> bool:
         return any(fnmatchcase(module, name) or module.startswith(f"{name}.") for name in self.allow)
@@ -48,6 +49,7 @@ def amend(
     preload: bool | None,
     miss_log: str | os.PathLike[str] | None,
     trust: Keys,
+    log_inexact: bool | None,
 ) -> Policy:
     """Add releases to a policy, and override each setting that is not None."""
     changes: dict[str, Any] = {
@@ -57,6 +59,7 @@ def amend(
         "allow": tuple(dict.fromkeys([*policy.allow, *([allow] if isinstance(allow, str) else allow)])),
         "preload": preload,
         "miss_log": miss_log and os.path.abspath(miss_log),
+        "log_inexact": log_inexact,
         "trust": None if trust is None else key_sources(trust),
     }
     return replace(policy, **{name: value for name, value in changes.items() if value is not None})
@@ -73,6 +76,7 @@ def to_environment(policy: Policy) -> dict[str, str]:
         "BUILD_FARM_ALLOW": ",".join(policy.allow),
         "BUILD_FARM_PRELOAD": str(int(policy.preload)),
         "BUILD_FARM_MISS_LOG": policy.miss_log,
+        "BUILD_FARM_LOG_INEXACT": str(int(policy.log_inexact)),
         "BUILD_FARM_RECORD": policy.record,
     } | ({VARIABLE: os.pathsep.join(policy.trust)} if policy.trust else {})
 
@@ -100,6 +104,7 @@ def from_environment(env: Mapping[str, str]) -> Policy:
         path("BUILD_FARM_MISS_LOG"),
         path("BUILD_FARM_RECORD"),
         key_sources(None, env),
+        flag("BUILD_FARM_LOG_INEXACT"),
     )
 
 

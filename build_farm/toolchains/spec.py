@@ -27,6 +27,7 @@ class ToolchainSpec:
         decorators: tuple[str, ...] = (),
         packages: tuple[str, ...] = (),
         has_fallbacks_in_calls: bool = False,
+        generalizes: bool = False,
         env: Mapping[str, str] | None = None,
         reserved_env: Mapping[str, str] | None = None,
     ) -> None:
@@ -42,6 +43,8 @@ class ToolchainSpec:
         self.packages = packages
         # Its launcher computes its own grid, so a traced launch can take another config than the host code chose.
         self.has_fallbacks_in_calls = has_fallbacks_in_calls
+        # It compiles a variant that assumes less than any launch did, and can pass a constexpr at run time.
+        self.generalizes = generalizes
         # What every build process has in its environment.
         self.env = env or {}
         # What a manifest's `env` may not change, each with the reason.

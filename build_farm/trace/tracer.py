@@ -63,6 +63,7 @@ class Tracer:
         # Those of the entry that is being traced.
         self.function: object = None
         self.fallbacks: tuple[Row, ...] = ()
+        self.dynamic: frozenset[str] = frozenset()
         # The current point's launches. An autotuned one is a group of alternatives.
         self.groups: list[tuple[Launched, ...]] = []
         self._saved_at: object = None
@@ -114,6 +115,8 @@ class Tracer:
         failures: dict[str, TraceFailure] = {}
         deadline, stop = time.monotonic() + _REPORT_SECONDS, numbers.start
         self.groups, self.until, self.fallbacks = [], until, entry.fallbacks
+        # A replay looks for a launch as it was made.
+        self.dynamic = frozenset(() if until else (setting.value for setting in entry.dynamic))
         BRANCHES.reset()
         try:
             self.function = function = self._import_object(entry.kernel)

@@ -106,6 +106,13 @@ class LocalCache:
         old = [(job, result) for job, result in self.history(lineage).items() if job not in jobs]
         self._write(f"history/{_hash(lineage)}", dict(old[-_MOST_HISTORY:]) | dict(jobs))
 
+    def probes(self) -> dict[str, bool]:
+        """Whether the front end accepted a job, for `plan`'s advice."""
+        return self._read("probes", dict[str, bool]) or {}
+
+    def keep_probes(self, probes: Mapping[str, bool]) -> None:
+        self._write("probes", dict([*self.probes().items(), *probes.items()][-_MOST_HISTORY:]))
+
     def seconds(self) -> dict[str, float]:
         """The mean time of a compile, by `TARGET KERNEL`."""
         return self._read("seconds", dict[str, float]) or {}
@@ -116,12 +123,12 @@ class LocalCache:
 
     def _expansion_place(self, site: protocol.Site, entry: Entry) -> tuple[str, str]:
         if isinstance(entry, CallEntry):
-            return f"traces/{_hash(self._machine, site, entry.kernel, entry.call, entry.fallbacks)}", ""
+            call = (entry.call, entry.fallbacks, [setting.value for setting in entry.dynamic])
+            return f"traces/{_hash(self._machine, site, entry.kernel, call)}", ""
         # The entries of an op, or of a recording, share their name.
         signatures = (entry.signatures, entry.matrix) if isinstance(entry, OpEntry) else getattr(entry, "knobs", ())
-        return f"bindings/{_hash(self._machine, site, entry.at.file, entry.name, entry.kernel, signatures)}", _hash(
-            entry
-        )
+        name = _hash(self._machine, site, entry.at.file, entry.name, entry.kernel, signatures)
+        return f"bindings/{name}", _hash(entry)
 
     def _load(self, name: str, key: str, kind: type[T]) -> T | None:
         stamped = self._read(name, _Stamped[msgspec.Raw])

@@ -3,9 +3,9 @@
 import math
 import re
 
-from build_farm.manifest.entries.common import COMMON_KEYS, FALLBACKS, Common, Kind, place_key
+from build_farm.manifest.entries.common import COMMON_KEYS, COVERAGE_KEYS, FALLBACKS, Common, Kind, place_key
 from build_farm.manifest.fields import Fields, Mapping, Node, Scalar, Sequence, alternatives, items_of
-from build_farm.manifest.keys import ROW, Key, Section, Type
+from build_farm.manifest.keys import BOOLEAN, ROW, Key, Section, Type
 from build_farm.manifest.notation import SHAPES, parse_tensor
 from build_farm.model.calls import AnyOperand, Call, Collection, Operand, TensorOperand
 from build_farm.model.errors import Position
@@ -20,9 +20,10 @@ _KEYS = COMMON_KEYS | {
     "args": Key('Named or positional arguments, such as "bf16[M, K]".', Type({"type": ["object", "array"]})),
     "kwargs": Key("Named arguments, beside a list in `args`.", Type(ROW.schema)),
     "shapes": SHAPES,
-    "backward": Key("Also follow autograd from the outputs.", Type({"type": "boolean"})),
+    "backward": Key("Also follow autograd from the outputs.", BOOLEAN),
     "data": Key("The values to try where host code reads a tensor's data.", Type({})),
     "fallbacks": FALLBACKS,
+    **COVERAGE_KEYS,
 }
 
 
@@ -37,9 +38,6 @@ def _read(keys: Section, common: Common, fields: Fields) -> list[CallEntry]:
     if not (args or keys["kwargs"]):
         operands = {name: (reader.formula(name, keys.at),) for name in sorted(set().union(*shapes))}
 
-    backward = getattr(keys["backward"], "value", None) if keys["backward"] else False
-    if not isinstance(backward, bool):
-        fields.invalid(keys.position("backward"), "invalid `backward`", "write true or false", expected="boolean")
     places = data.items if isinstance(data, Mapping) else {"*": data}
     values = {place: tuple(map(reader.datum, items_of(node))) for place, node in places.items() if items_of(node)}
 
@@ -49,7 +47,7 @@ def _read(keys: Section, common: Common, fields: Fields) -> list[CallEntry]:
     # Calling host code with invalid arguments would only repeat their errors.
     if len(fields.problems) > before or keys.invalid - {"targets"}:
         return []
-    call = Call(positional, operands, shapes, bool(backward), values)
+    call = Call(positional, operands, shapes, bool(keys["backward"]), values)
     return [CallEntry(**common, call=call, fallbacks=keys["fallbacks"])]
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from build_farm.analysis.limits import LIMITABLE
 from build_farm.manifest.fields import Fields, Mapping, Node, Scalar, alternatives, is_absent, items_of
 from build_farm.manifest.keys import (
+    BOOLEAN,
     ROW,
     SCALAR,
     TEXT,
@@ -16,6 +17,7 @@ from build_farm.manifest.keys import (
     Type,
     integer,
     list_of,
+    located,
     mapping_of,
     section,
     text_where,
@@ -40,6 +42,8 @@ class Kind(NamedTuple):
     # The top-level key under which such entries are listed.
     under: str = "kernels"
     needs_targets: bool = True
+    # The default of `generalize`.
+    generalizes: bool = False
 
 
 def _env(fields: Fields, node: Node, what: str) -> dict[str, str]:
@@ -134,6 +138,11 @@ COMMON_KEYS = {
     "known_failures": Key("Rules. A variant that matches one is dropped if it fails.", RULES),
 }
 
+COVERAGE_KEYS = {
+    "generalize": Key("Also build variants that serve any shape and alignment. Default: only for recordings.", BOOLEAN),
+    "dynamic": Key("Integer constexprs to compile as run-time arguments.", list_of(located(TEXT))),
+}
+
 
 def common_fields(kind: Kind, keys: Section, top: Section, fields: Fields) -> Common:
     """Merge an entry's common keys over those of the top level."""
@@ -141,6 +150,7 @@ def common_fields(kind: Kind, keys: Section, top: Section, fields: Fields) -> Co
     if kind.needs_targets and keys.nodes and not has_targets:
         remedy = "add `targets: [gfx942]` here or at the top level"
         fields.error("missing-key", keys.at, "the entry has no targets", remedy, name="targets")
+    choices = (keys["generalize"], top["generalize"], kind.generalizes) if "generalize" in kind.keys else (False,)
     return {
         "name": keys["name"],
         "at": keys.at,
@@ -151,4 +161,6 @@ def common_fields(kind: Kind, keys: Section, top: Section, fields: Fields) -> Co
         "env": top["env"] | keys["env"],
         "setup": tuple(filter(None, top["setup"] + keys.get("setup", ()))),
         "known_failures": keys.get("known_failures", ()),
+        "generalize": next(choice for choice in choices if choice is not None),
+        "dynamic": keys.get("dynamic", ()),
     }

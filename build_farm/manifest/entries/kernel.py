@@ -2,7 +2,16 @@
 
 import itertools
 
-from build_farm.manifest.entries.common import COMMON_KEYS, CONFIG, FALLBACKS, RULES, Common, Kind, place_key
+from build_farm.manifest.entries.common import (
+    COMMON_KEYS,
+    CONFIG,
+    COVERAGE_KEYS,
+    FALLBACKS,
+    RULES,
+    Common,
+    Kind,
+    place_key,
+)
 from build_farm.manifest.fields import Fields, Node, alternatives
 from build_farm.manifest.keys import ROW, Key, Section, Type, list_of, mapping_of, section
 from build_farm.manifest.tables.configs import check_duplicates, read_tables
@@ -41,6 +50,7 @@ _KEYS = COMMON_KEYS | {
     "winners": Key("Pinned `@autotune` winners.", list_of(section(_WINNER))),
     "tables": TABLES,
     "fallbacks": FALLBACKS,
+    **COVERAGE_KEYS,
 }
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from build_farm.manifest.entries.common import COMMON_KEYS, Common, Kind
+from build_farm.manifest.entries.common import COMMON_KEYS, COVERAGE_KEYS, Common, Kind
 from build_farm.manifest.fields import Fields
 from build_farm.manifest.input_files import read_text
 from build_farm.manifest.keys import TEXT, Key, Section
@@ -17,7 +17,7 @@ from build_farm.model.targets import Target
 from build_farm.model.values import Config
 
 MAX_BYTES = 256 * 2**20
-_KEYS = COMMON_KEYS | {"recording": Key("A file that `build-farm record` wrote.", TEXT, required=True)}
+_KEYS = COMMON_KEYS | COVERAGE_KEYS | {"recording": Key("A file that `build-farm record` wrote.", TEXT, required=True)}
 
 
 def _read(keys: Section, common: Common, fields: Fields) -> list[RecordedEntry]:
@@ -97,4 +97,4 @@ def _entries(common: Common, target: Target, lines: list[tuple[Line, Position]])
         )
 
 
-KIND = Kind("recording", _KEYS, _read, needs_targets=False)
+KIND = Kind("recording", _KEYS, _read, needs_targets=False, generalizes=True)

@@ -260,6 +260,7 @@ function start() {
     status: counts.map(([status]) => status),
   };
   for (const [id, values] of Object.entries(choices)) byId(id).append(...[...values].map((value) => new Option(value, value)));
+  show("coverage", data.coverage.length, () => paged(data.coverage, 10, (text) => make("pre", text)));
   show("problems", data.problems.length, () => paged(data.problems, 10, ({ level, text }) => make(`pre.${level}`, text)));
   byId("filters").hidden = !data.variants.length;
   byId("filters").oninput = draw;

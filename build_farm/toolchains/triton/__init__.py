@@ -8,6 +8,7 @@ SPEC = ToolchainSpec(
     entry_kinds=("kernel", "call", "recording", "op"),
     decorators=("@triton.jit", "@gluon.jit"),
     packages=("triton",),
+    generalizes=True,
     env={"TRITON_DISABLE_LINE_INFO": "1"},
     reserved_env={
         "TRITON_DISABLE_LINE_INFO": "line info would put source paths into the code objects",

@@ -24,6 +24,8 @@ from build_farm.toolchains.base import SOURCE_CHANGED, Binding, Compiled, Compil
 from build_farm.toolchains.common.guesses import Discovery
 from build_farm.toolchains.common.imports import import_object
 from build_farm.toolchains.triton import compat, settings
+from build_farm.toolchains.triton.dynamic import check_values
+from build_farm.toolchains.triton.dynamic.arithmetic import NotDynamicError
 from build_farm.toolchains.triton.expand import Expander
 from build_farm.toolchains.triton.front_end import Source
 from build_farm.toolchains.triton.identity import Identity, identify
@@ -86,6 +88,7 @@ class TritonCompiler(Compiler):
                 if (now := settings.current(rescan=True).by_backend[self.target.backend]) != job.specialization.knobs:
                     return _settings_differ(now, job.specialization.knobs)
                 lowering = source.front_end(self.target)
+                check_values(source, self.target)
                 identity.accept_changes()
                 kind = "compile"
                 keep_ir("mlir", lowering.module.str_nodebug())
@@ -123,13 +126,13 @@ class TritonCompiler(Compiler):
         return Source.stored(decorated.jit, kernel, job.specialization, job.files) if is_same else None, identity
 
     def _replayed(self, job: Job, entry: CallEntry, point: int) -> tuple[Source | None, Identity]:
-        key, launches = (job.source, job.specialization.key), self._interceptor.seen
         # All that the kernel reads must be as it was when the kernel was launched.
-        if key not in launches or not launches[key].holds():
-            launches.pop(key, None)
-            self.tracer.replay(entry, point, key)
-        launch = launches.get(key)
-        return (launch.source, launch.identity) if launch and launch.holds() else (None, identify(None))
+        launch = self._interceptor.launch_for(job.source, job.specialization)
+        if launch is None:
+            self._interceptor.wanted = job.specialization
+            self.tracer.replay(entry, point, (job.source, job.specialization.key))
+            launch = self._interceptor.launch_for(job.source, job.specialization)
+        return (launch.source.serving(job.specialization), launch.identity) if launch else (None, identify(None))
 
     def _compiled(self, job: Job, code: bytes, metadata: dict[str, Any]) -> Compiled:
         waves = metadata["num_warps"]  # Warp specialization adds to the number that was asked for.
@@ -178,6 +181,8 @@ def _failure(error: Exception, kind: FailureKind) -> Failed:
         is_bare = inner and (not text or text in (str(inner), repr(inner)))
         cause = f"{type(inner).__name__}: {inner}" if is_bare else text or type(located[-1]).__name__
         return Failed("source", "\n".join([cause, *excerpt]), cause.strip().partition("\n")[0], skippable=skippable)
+    if isinstance(error, NotDynamicError):
+        return Failed(kind, str(error), str(error), "remove it from `dynamic`")
     message = f"{type(error).__name__}: {error}".partition("\nRepro command")[0].strip()
     cacheable = not isinstance(error, OSError | NotImportableError)
     return Failed(kind, message, message.partition("\n")[0], skippable=skippable, cacheable=cacheable)

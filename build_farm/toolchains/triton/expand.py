@@ -18,6 +18,9 @@ from build_farm.toolchains.base import Binding, Bound
 from build_farm.toolchains.common.table_checks import TableChecks
 from build_farm.toolchains.triton import constants
 from build_farm.toolchains.triton import settings as triton_settings
+from build_farm.toolchains.triton.dynamic import DynamicConstexprs
+from build_farm.toolchains.triton.dynamic.arithmetic import NotDynamicError
+from build_farm.toolchains.triton.front_end import Source
 from build_farm.toolchains.triton.identity import Identity, identify
 from build_farm.toolchains.triton.kernels import (
     RESERVED_OPTIONS,
@@ -46,6 +49,8 @@ class Expander:
         self._files: dict[str, str] = {}
         self._normalized: dict[str, Value] = {}
         self._gaps = set(identity.gaps)
+        self._dynamic_names = {setting.value for setting in entry.dynamic}
+        self._dynamic = DynamicConstexprs(self._dynamic_names, target)
         self._now = triton_settings.current(rescan=True)
         self._knobs = self._settings_of_entry()
         self._heuristics = tuple(
@@ -101,9 +106,22 @@ class Expander:
         arguments = tuple(self._argument(p, settings.get(p.name), at) for p in self._parameters.values())
         options = self._compiler_options(settings, at)
         origin = Origin(self._entry.name, self._shown(config), self._entry.kind, self._heuristics, pre_hook)
-        return [
-            Bound(Specialization(sized, options, knobs=self._knobs), origin, at) for sized in self._sized(arguments)
-        ]
+        exact = [Specialization(sized, options, knobs=self._knobs) for sized in self._sized(arguments)]
+        if not self._entry.dynamic or self._problems:
+            return [Bound(specialization, origin, at) for specialization in exact]
+        return [self._as_dynamic(Bound(specialization, origin, at), settings) for specialization in exact]
+
+    def _as_dynamic(self, exact: Bound, given: Settings) -> Bound:
+        source = Source.stored(self._decorated.jit, self._kernel, exact.specialization, self._files)
+        try:
+            specialization = self._dynamic.applied_to(source, self._dynamic_names - given.keys())
+        except NotDynamicError as error:
+            self._note(self._entry.dynamic[0].at, str(error), "remove it from `dynamic`", "unsupported")
+            return exact
+        names, origin = specialization.dynamic(self._kernel), exact.origin
+        config = {name: value for name, value in origin.config.items() if name not in names}
+        heuristics = tuple(name for name in origin.heuristics if name not in names)
+        return Bound(specialization, replace(origin, config=config, heuristics=heuristics), exact.at)
 
     def _winners(self, built: list[Config]) -> tuple[Winner, ...]:
         winners, exists = [], {}
@@ -226,7 +244,7 @@ class Expander:
 
     def _typed(self, value: Value, at: Position) -> Argument:
         if isinstance(value, str):
-            if parse_type(value).kind == "opaque":
+            if parse_type(value).kind == "opaque" or parse_type(value).values is not None:
                 raise BadTypeError(value, "is not a type of Triton's", "write, say, `*bf16:16` or `i32`")
             return str(parse_type(value))
         if isinstance(value, list):
@@ -257,6 +275,8 @@ class Expander:
     def _unset(self, parameter: Any, at: Position) -> Argument:
         name = parameter.name
         if parameter.is_constexpr:
+            if name in self._dynamic_names:
+                return Constant(1)  # A placeholder.
             if parameter.has_default and name not in self._heuristics:
                 return Constant(constants.encode(parameter.default))
             why = ", which @heuristics sets only at launch" if name in self._heuristics else ""

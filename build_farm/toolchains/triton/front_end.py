@@ -1,5 +1,6 @@
 """Triton's front end: from a kernel and one specialization to its IR. The build, preflight and serving share it."""
 
+import copy
 import importlib
 import operator
 from collections import namedtuple
@@ -8,6 +9,7 @@ from functools import reduce
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 from triton._C.libtriton import ir
 from triton.compiler.compiler import ASTSource
 
@@ -18,6 +20,16 @@ from build_farm.model.variants import Kernel, Specialization
 from build_farm.toolchains.triton import constants
 from build_farm.toolchains.triton.kernels import backend_for
 from build_farm.toolchains.triton.stages import Lowering
+
+
+class _Dynamic(int):
+    """Stands for a dynamic constexpr in a kernel's name."""
+
+    def __repr__(self) -> str:
+        return "dynamic"
+
+    def __format__(self, spec: str) -> str:
+        return repr(self)
 
 
 class Source(Struct, frozen=True):
@@ -55,6 +67,11 @@ class Source(Struct, frozen=True):
         }
         return cls(jit, kernel, specialization, values, options)
 
+    def serving(self, general: Specialization) -> "Source":
+        """The source of a variant that assumes less than this one."""
+        constants = {path: self.constants[path] for path, _ in _constants(general)}
+        return replace(self, specialization=general, constants=constants)
+
     def has_its_constants(self) -> bool:
         """False if one of the objects is not, or no longer, what the specialization says."""
         stored = _constants(self.specialization)
@@ -72,8 +89,18 @@ class Source(Struct, frozen=True):
         signature = dict(zip(self.jit.arg_names, map(_signature, arguments), strict=True))
         is_gluon = self.jit.is_gluon()
         kind = importlib.import_module("triton.experimental.gluon._runtime").GluonASTSource if is_gluon else ASTSource
-        source = kind(self.jit, signature, dict(self.constants), {p: backend.parse_attr(h) for p, h in hints.items()})
+        attributes = {path: backend.parse_attr(hint) for path, hint in hints.items()}
+        source = kind(self._named_jit(), signature, dict(self.constants), attributes)
         return source, {"debug": self.kernel.options["debug"], **self.options}
+
+    def _named_jit(self) -> Any:
+        """A kernel's `repr` may read a constexpr that is now dynamic."""
+        dynamic = dict.fromkeys(self.specialization.dynamic(self.kernel), _Dynamic())
+        if not dynamic:
+            return self.jit
+        jit = copy.copy(self.jit)
+        jit.repr = lambda proxy: self.jit.repr(proxy._replace(constants=dynamic | proxy.constants))
+        return jit
 
     def front_end(self, target: Target) -> Lowering:
         """Run the first steps of `triton.compile`. Raises whatever the kernel's own code does."""

@@ -1,6 +1,8 @@
 """Intercepts the Triton launches of host code."""
 
 import copy
+import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,8 +11,12 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction, MockTensor
 
 from build_farm._patch import patch
-from build_farm.model.variants import Kernel
+from build_farm.model.matching import match
+from build_farm.model.values import value_key
+from build_farm.model.variants import Kernel, Specialization
 from build_farm.toolchains.triton import launches, settings
+from build_farm.toolchains.triton.dynamic import DynamicConstexprs
+from build_farm.toolchains.triton.dynamic.arithmetic import NotDynamicError
 from build_farm.toolchains.triton.front_end import Source
 from build_farm.toolchains.triton.identity import Identity, identify
 from build_farm.toolchains.triton.kernels import describe
@@ -28,6 +34,13 @@ class TracedLaunch(Launched):
     # Of the objects among its constants.
     constants_identity: Identity | None
 
+    def is_served_by(self, source: str, variant: Specialization) -> bool:
+        ours = self.source.specialization
+        if self.kernel.source != source or ours.knobs != variant.knobs:
+            return False
+        is_match = isinstance(match(variant.arguments, ours.arguments), int)
+        return is_match and value_key(ours.options) == value_key(variant.options)
+
     def holds(self) -> bool:
         """False once something that the kernel reads has changed."""
         return self.identity.holds() and (self.constants_identity is None or self.constants_identity.holds())
@@ -44,6 +57,9 @@ class _KernelState:
 class Interceptor:
     def __init__(self, tracer: Tracer) -> None:
         self.seen: dict[tuple[str, str], TracedLaunch] = {}
+        # The variant that a replay looks for.
+        self.wanted: Specialization | None = None
+        self._dynamic = functools.cache(lambda names: DynamicConstexprs(names, tracer.target))
         self._tracer = tracer
         self._target = tracer.target
         self._compiled = _CompiledStandIn()
@@ -55,6 +71,12 @@ class Interceptor:
         ]
         # Host code that reads the winner may launch something else for each.
         Autotuner.best_config = property(lambda tuner: BRANCHES.choose(id(tuner), tuner.traced_configs))
+
+    def launch_for(self, source: str, variant: Specialization) -> TracedLaunch | None:
+        """A launch that this variant serves, if one was seen and still holds. Its objects can compile the variant."""
+        exact = self.seen.get((source, variant.key))
+        launches = itertools.chain([exact] if exact else [], reversed(self.seen.values()))
+        return next((launch for launch in launches if launch.is_served_by(source, variant) and launch.holds()), None)
 
     def _launch(self, jit: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         grid, warmup = kwargs.pop("grid"), kwargs.pop("warmup")
@@ -72,7 +94,7 @@ class Interceptor:
         seen = known.by_key.get(key)
         if seen is None or (seen.constants_identity and not seen.constants_identity.holds()):
             seen = known.by_key[key] = self._see(jit, known, values, kwargs)
-        if self._tracer.until and self._tracer.until == seen.key:
+        if self._tracer.until and self.wanted and seen.is_served_by(self._tracer.until[0], self.wanted):
             self.seen[seen.key] = seen
             raise FoundError
         if callable(grid) and not warmup:
@@ -90,6 +112,12 @@ class Interceptor:
             if not getattr(value, "is_cuda", True) and not getattr(value, "is_meta", False):
                 BRANCHES.refuse(f"passes `{name}`, a tensor that is not on the GPU", 'make it with device="cuda"')
         source = Source.launched(jit, known.kernel, specialization, values, keywords)
+        if self._tracer.dynamic:
+            try:
+                specialization = self._dynamic(self._tracer.dynamic).applied_to(source)
+            except NotDynamicError as error:
+                BRANCHES.refuse(f"launches a kernel that `dynamic` does not suit. {error}", "remove it from `dynamic`")
+            known.identity.accept_changes()
         identity, of_constants = known.identity, launches.identity_of_constants(list(source.constants.values()))
         gaps = identity.gaps + (of_constants.gaps if of_constants else ())
         seen = TracedLaunch(

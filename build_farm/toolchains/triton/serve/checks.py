@@ -25,7 +25,6 @@ from build_farm.toolchains.triton.front_end import Source
 from build_farm.toolchains.triton.launches import kernels_in
 from build_farm.toolchains.triton.serve.index import Index
 
-_VARIABLES = {"debug": "TRITON_DEBUG", "enable_fp_fusion": "TRITON_DEFAULT_FP_FUSION", "ptx_options": "PTXAS_OPTIONS"}
 _LANGUAGE = ("triton.language", "triton.experimental.gluon.language")
 _NO_DIGEST = "only its identity was compared, since a release of format 1 holds no digest of the IR"
 
@@ -115,9 +114,8 @@ def _compare_ir(jit: Any, shard: Shard, variant: Variant, target: Target) -> Ver
 
 def _settings_check(catalog: Catalog, shards: Sequence[Shard], now: settings.Snapshot, target: Target) -> SettingsCheck:
     indexes, knobs = {id(shard): Index(catalog, shard) for shard in shards}, now.by_backend[target.backend]
-    options = {
-        _VARIABLES[name]: {name: value} for name, value in now.options.items() if name in shards[0].kernel.options
-    }
+    variables, known = now.variables_of_options, shards[0].kernel.options
+    options = {variables[name]: {name: value} for name, value in now.options.items() if name in known}
 
     def cost(shard: Shard, variant: Variant) -> int | None:
         return indexes[id(shard)].settings_cost(variant, knobs)

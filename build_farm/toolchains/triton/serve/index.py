@@ -1,5 +1,6 @@
 """A shard's variants by config, and which of them may serve a launch under the settings in force."""
 
+import itertools
 import os
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -22,20 +23,25 @@ class Match(NamedTuple):
     variant: Variant
 
 
+def _config_key(specialization: Specialization, positions: tuple[int, ...]) -> str:
+    return value_key(([specialization.arguments[at] for at in positions], specialization.options))
+
+
 class Index:
     def __init__(self, catalog: Catalog, shard: Shard) -> None:
         self.catalog, self.shard = catalog, shard
         self.has_env = shard.environment != _NO_ENV
-        self._constexprs = [at for at, parameter in enumerate(shard.kernel.parameters) if parameter.constexpr]
-        self._by_config: dict[str, list[Variant]] = {}
+        constexprs = [at for at, parameter in enumerate(shard.kernel.parameters) if parameter.constexpr]
+        # First by the positions of the constexprs that are compiled in, and then by their values and the options.
+        self._by_config: dict[tuple[int, ...], dict[str, list[Variant]]] = {}
         for variant in shard.variants:
-            self._by_config.setdefault(self._config_key(variant.specialization), []).append(variant)
-
-    def _config_key(self, specialization: Specialization) -> str:
-        return value_key(([specialization.arguments[at] for at in self._constexprs], specialization.options))
+            fixed = tuple(at for at in constexprs if not isinstance(variant.specialization.arguments[at], str))
+            by_values = self._by_config.setdefault(fixed, {})
+            by_values.setdefault(_config_key(variant.specialization, fixed), []).append(variant)
 
     def matches(self, wanted: Specialization, exact: bool) -> Iterator[Match]:
-        for variant in self._by_config.get(self._config_key(wanted), ()):
+        groups = (by_values.get(_config_key(wanted, fixed), ()) for fixed, by_values in self._by_config.items())
+        for variant in itertools.chain(*groups):
             rank = match(variant.specialization.arguments, wanted.arguments, exact=exact)
             if isinstance(rank, int) and (cost := self.settings_cost(variant, wanted.knobs, exact)) is not None:
                 yield Match(rank + cost, self.catalog, self.shard, variant)

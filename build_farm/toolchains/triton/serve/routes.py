@@ -25,6 +25,9 @@ from build_farm.toolchains.triton.serve.compiled_kernel import ServedKernel
 from build_farm.toolchains.triton.serve.index import Index, Match
 from build_farm.toolchains.triton.signatures import binder_for
 
+# Each value of a dynamic constexpr has a route, and a server may meet ever more of them.
+_MOST_ROUTES = 2**15
+
 
 class Route:
     """How one class of launches is served. Its variant is loaded on first use."""
@@ -55,20 +58,24 @@ class Route:
         on_device, variant = self.on_device, match.variant
         if not variant.built.ir_digest:  # Format 1 has none.
             return True
+        if id(variant) in on_device.confirmed and not self.watched:
+            return True
         source = Source.launched(on_device.jit, match.shard.kernel, variant.specialization, values, keywords)
-        digest = source.ir_digest(on_device.target)
+        if is_same := source.ir_digest(on_device.target) == variant.built.ir_digest:
+            on_device.confirmed.add(id(variant))
         for identity in filter(None, (on_device.identity, self.watched)):
             identity.accept_changes()
-        return digest == variant.built.ir_digest
+        return is_same
 
     @cached_property
     def served(self) -> ServedKernel | None:
         if self.best is None:
             return None
-        _, catalog, shard, variant = self.best
-        served = ServedKernel(self.on_device.jit, catalog, shard, variant, self.on_device.device)
+        served = self.on_device.loaded(self.best)
         if SESSION.policy.record:
             SESSION.record(self.line)
+        if SESSION.policy.log_inexact and not self.exact and not self.line.unservable:
+            SESSION.log_miss(self.line)
         return served
 
     @cached_property
@@ -98,6 +105,9 @@ class KernelOnDevice:
         self.target = Target(name, wave_size_of(name), lds_bytes=0)
         self.binder = binder_for(jit, sized=self.target.backend == "hip")
         self.routes: dict[object, Route] = {}
+        # The ids of the variants whose IR the front end has confirmed.
+        self.confirmed: set[int] = set()
+        self._loaded: dict[int, ServedKernel] = {}
         self._wrong_device = ""
         self._same_name: list[tuple[Catalog, ShardRef]] = []
         try:
@@ -135,8 +145,16 @@ class KernelOnDevice:
     def route(self, key: object, values: Sequence[Any], keywords: Mapping[str, Any]) -> Route:
         route = self.routes.get(key)
         if route is None or (route.watched and not route.watched.holds()):
+            if len(self.routes) >= _MOST_ROUTES:
+                self.routes.clear()
             route = self.routes[key] = Route(self, values, keywords)
         return route
+
+    def loaded(self, match: Match) -> ServedKernel:
+        """Many routes may lead to one variant, as each value of a dynamic constexpr does."""
+        if (key := id(match.variant)) not in self._loaded:
+            self._loaded[key] = ServedKernel(self.jit, match.catalog, match.shard, match.variant, self.device)
+        return self._loaded[key]
 
     def matches(
         self, wanted: Specialization, values: Sequence[Any], keywords: Mapping[str, Any], now: settings.Snapshot
@@ -154,7 +172,8 @@ class KernelOnDevice:
     def known_failure(self, wanted: Specialization) -> KnownFailureError | None:
         """Return the build's error for a dropped variant that would have served."""
         for index in self._indexes:
-            for dropped in index.shard.dropped:
+            # Where a general variant failed, the JIT's more specialized one may well compile.
+            for dropped in (item for item in index.shard.dropped if item.rule != "generalize"):
                 built = dropped.specialization
                 same_options = value_key(built.options) == value_key(wanted.options) and built.knobs == wanted.knobs
                 if same_options and isinstance(match(built.arguments, wanted.arguments), int):
