@@ -32,6 +32,13 @@ def traced(work: Path, rounds: int, manifest: Path = ROOT / "benchmarks/manifest
     contest(f"cold, {len(builders.jobs)} traced variants", builders.ours, "pool", builders.pool, rounds)
 
 
+def dynamic(manifest: Path, exact: Path, rounds: int) -> None:
+    """Build an entry with `dynamic`. The pool compiles what the JIT would need, which `exact` lists."""
+    ours, baseline = Builders(manifest), Builders(exact)
+    title = f"cold, {len(ours.jobs)} variants for the JIT's {len(baseline.jobs)}"
+    contest(title, lambda folder: bool(ours.ours(folder)), "pool", lambda folder: bool(baseline.pool(folder)), rounds)
+
+
 def rebuilds(work: Path, rounds: int) -> None:
     builders = _one_row(work, rounds, "small kernels", workloads.small(0), "A", 2000)
     builders.pool(work)
@@ -89,7 +96,10 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="*", help=f"of: {', '.join(PARTS)}. Default: all.")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--traced", type=Path, metavar="MANIFEST", help="measure only this one, for one gfx9 target")
+    parser.add_argument("--dynamic", type=Path, nargs=2, metavar=("MANIFEST", "EXACT"), help=dynamic.__doc__)
     options = parser.parse_args()
+    if options.dynamic:
+        raise SystemExit(dynamic(*options.dynamic, options.rounds))
     for name in ["traced"] if options.traced else options.parts or PARTS:
         with tempfile.TemporaryDirectory() as scratch:
             PARTS[name](Path(scratch), options.rounds, *filter(None, [options.traced]))
