@@ -59,6 +59,7 @@ VARIABLES = {
 VALUES = {
     "literal": piece("", "<<3|4>>"),
     "global": piece("V$ = <<3|4>>", "V$", "V$ = 5"),
+    "constant lambdas": piece("f$, g$ = lambda: <<3|4>>, lambda: 5", "f$()"),
     "sign of zero": piece("V$ = <<0.0|-0.0>>", "math.copysign(3, V$)", "V$ = -0.0"),
     "type of one": piece("V$ = <<1|True>>", "len(str(V$))", "V$ = 1.0"),
     "order of a dict": piece("D$ = <<{3: 0, 4: 0}|{4: 0, 3: 0}>>", "next(iter(D$))", "D$[3] = D$.pop(3)"),

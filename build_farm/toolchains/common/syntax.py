@@ -2,6 +2,7 @@
 
 import ast
 import linecache
+import operator
 import warnings
 from collections.abc import Iterator
 from functools import cache
@@ -51,14 +52,30 @@ def syntax_of_source(source: str) -> Syntax:
 
 def syntax_of_function(function: FunctionType) -> Syntax | None:
     """Parse a function. None if it has no source, as when `exec` made it."""
-    code = function.__code__
-    nodes = [node for node in _functions(_file_of(function)).get(code.co_firstlineno, ()) if _is_source_of(node, code)]
+    nodes = _candidates(function)
     return _syntax(nodes[-1]) if nodes else None
 
 
-def matches_its_file(function: FunctionType) -> bool:
-    """Whether a function's file, as it is now, compiles to the function's code. It may have been edited since."""
-    return function.__code__ in _compiled(_file_of(function))
+def verified_syntax(function: FunctionType) -> Syntax | None:
+    """Parse a function, if its source compiles to its code. The file may have been edited since the import."""
+    code = function.__code__
+    if code not in _compiled(_file_of(function)):
+        return None
+    nodes = _candidates(function)
+    if len(nodes) > 1 and not _places(code):  # Python 3.12 gives no columns for a lambda that returns a constant.
+        nodes = [node for node in nodes if isinstance(node, ast.Lambda) and _compiles_to(node, code)]
+    return _syntax(nodes[-1]) if nodes else None
+
+
+def _candidates(function: FunctionType) -> list[Function]:
+    code = function.__code__
+    return [node for node in _functions(_file_of(function)).get(code.co_firstlineno, ()) if _is_source_of(node, code)]
+
+
+def _compiles_to(node: ast.Lambda, code: CodeType) -> bool:
+    *_, other = (item for item in compile(ast.Expression(node), "", "eval").co_consts if isinstance(item, CodeType))
+    parts = operator.attrgetter("co_code", "co_consts", "co_names", "co_varnames")
+    return repr(parts(other)) == repr(parts(code))
 
 
 def with_inner(code: CodeType) -> Iterator[CodeType]:
@@ -99,8 +116,12 @@ def _is_source_of(node: Function, code: CodeType) -> bool:
     # Several lambdas may share a line: ours is the one whose body has the code's instructions.
     body = node.body
     start, end = (body.lineno, body.col_offset), (body.end_lineno or 0, body.end_col_offset or 0)
-    places = [(line or 0, column or 0) for line, _, column, last in code.co_positions() if column or last]
+    places = _places(code)
     return code.co_name == "<lambda>" and (not places or any(start <= place < end for place in places))
+
+
+def _places(code: CodeType) -> list[tuple[int, int]]:
+    return [(line or 0, column or 0) for line, _, column, last in code.co_positions() if column or last]
 
 
 def _syntax(node: Function) -> Syntax:
@@ -228,8 +249,8 @@ class _Reader(ast.NodeVisitor):
             self.names.add(node.value)
 
     def visit_Compare(self, node: ast.Compare) -> None:
-        for operator, right in zip(node.ops, node.comparators, strict=True):
-            self.compares_identity |= isinstance(operator, ast.Is | ast.IsNot) and not isinstance(right, ast.Constant)
+        for test, right in zip(node.ops, node.comparators, strict=True):
+            self.compares_identity |= isinstance(test, ast.Is | ast.IsNot) and not isinstance(right, ast.Constant)
         self.generic_visit(node)
 
     def visit_ClassDef(self, node: ast.ClassDef) -> None:

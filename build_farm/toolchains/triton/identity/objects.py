@@ -27,7 +27,8 @@ _CLASS_INTERNALS = frozenset(
     {"__module__", "__doc__", "__dict__", "__weakref__", "__qualname__", "__firstlineno__", "__static_attributes__"}
     | {"__slots__", "__orig_bases__", "__parameters__", "__type_params__", "__abstractmethods__", "__slotnames__"}
     | {"__annotations__", "__annotate_func__", "__annotations_cache__", "__classdictcell__", "_abc_impl"}
-    | {"__dataclass_fields__", "__dataclass_params__", "_is_protocol"}
+    | {"__dataclass_fields__", "__dataclass_params__", "_is_protocol", "__protocol_attrs__", "__mutable_keys__"}
+    | {"__callable_proto_members_only__", "__non_callable_proto_members__", "__readonly_keys__"}
 )
 _ENUM_MEMBER_INTERNALS = frozenset({"_name_", "_value_", "_sort_order_", "_inverted_", "__objclass__"})
 _CLASS_MAKERS = ("enum", "collections", "dataclasses", "typing", "functools")

@@ -28,9 +28,8 @@ from triton.runtime.jit import BoundConstexprFunction, JITCallable, JITFunction,
 
 from build_farm.toolchains.common.syntax import (
     Syntax,
-    matches_its_file,
-    syntax_of_function,
     syntax_of_source,
+    verified_syntax,
     with_inner,
 )
 from build_farm.toolchains.triton.identity.libraries import (
@@ -135,7 +134,7 @@ class Walk(ObjectWalk):
             self._jits.append(value)
             return self._jit(value) if isinstance(value, JITFunction) else self._constexpr_function(value)
         if isinstance(value, FunctionType):
-            return self._function(value, syntax_of_function(value) if matches_its_file(value) else None)
+            return self._function(value, verified_syntax(value))
         return self._class(value) if isinstance(value, type) else self._module(value)
 
     def _library(self, value: Any) -> Any:
