@@ -15,10 +15,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 import yaml
 
 import build_farm
+from build_farm.serving.session import SESSION
 from build_farm.toolchains.common.imports import import_object
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp8": torch.float8_e4m3fn}
@@ -74,7 +76,7 @@ def times(entries: list[Entry], activate: Callable[[], None]) -> None:
     matches = Index.matches
     for kind in (None, "layout", "none"):
         Index.matches = lambda *given, kind=kind: (m for m in matches(*given) if m.variant.origins[0].general == kind)
-        activate()
+        SESSION.policy = msgspec.structs.replace(SESSION.policy)  # Under a new policy, each launch is routed again.
         for name, run in calls.items():
             try:
                 graphs[name][kind or "listed"] = captured(run)
