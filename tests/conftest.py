@@ -1,3 +1,4 @@
+import compileall
 import os
 import shutil
 import signal
@@ -7,7 +8,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support import servers
-from tests.support.project import SCALE, SCALE_ENTRY, Project
+from tests.support.project import REPOSITORY, SCALE, SCALE_ENTRY, Project
 from tests.support.stand_ins import Recorder, compile_stand_in
 
 pytest_plugins = ["tests.support.skips"]
@@ -22,6 +23,12 @@ os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_CONFIG_FILE": os.devnul
 # They do not inherit a handler.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, lambda number, frame: None)
+
+
+def pytest_configure(config):
+    """The tests start about a thousand processes, which must not each compile the package if Python writes no .pyc."""
+    if not hasattr(config, "workerinput"):
+        compileall.compile_dir(REPOSITORY / "build_farm", quiet=2)
 
 
 def pytest_collection_modifyitems(config, items):

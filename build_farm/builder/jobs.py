@@ -45,6 +45,10 @@ class Request(Struct, frozen=True):
         return Job(*what, replay, self.plan.scope, previous, may_fail=self.may_fail)
 
 
+# Each job to run, with the outcome that it may confirm.
+Pending = dict[JobKey, tuple[Request, Built | Failed | None]]
+
+
 class Jobs:
     """The cache's key only finds a candidate. It is used if the front end gives the IR that it was compiled from.
 
@@ -84,10 +88,14 @@ class Jobs:
             else:
                 pending[key] = request, hit if hit and self._is_for_target(hit, request) else None
         is_first, self._requested = not self._requested, self._requested + len(requests)
-        if (missing := sum(hit is None for _, hit in pending.values())) or is_first:
+        if (missing := len({key[:2] for key, (_, hit) in pending.items() if hit is None})) or is_first:
             self._announce(missing)
-        if pending:
-            self._run(pending)
+        # Where several scopes need one job, the first compiles it, and the others only check its IR.
+        firsts = {key[:2]: key for key in reversed(pending)}
+        self._run({key: item for key, item in pending.items() if item[1] or firsts[key[:2]] == key})
+        rest = {key: request for key, (request, _) in pending.items() if key not in self._done}
+        shared = {key: self._done[firsts[key[:2]]].outcome for key in rest}
+        self._run({key: (rest[key], hit if isinstance(hit, Built) else None) for key, hit in shared.items()}, set(rest))
         known = self._workdir.results
         for group, results in by_group({key[:2]: known[key[:2]] for key in new if key[:2] in known}).items():
             self._cache.merge(group, results)
@@ -115,7 +123,11 @@ class Jobs:
         if self._progress:
             self._progress.planned(self._requested, self._to_compile)
 
-    def _run(self, pending: dict[JobKey, tuple[Request, Built | Failed | None]]) -> None:
+    def _run(self, pending: Pending, repeats: Collection[JobKey] = ()) -> None:
+        """`repeats` were not in the cache, and are not among the compiles that were announced."""
+        if not pending:
+            return
+
         def store(index: int, result: JobResult) -> JobResult:
             key, outcome = order[index], result.outcome
             request, hit = pending[key]
@@ -139,12 +151,13 @@ class Jobs:
             key, outcome = order[index], result.outcome
             (request, hit), self._done[key] = pending[key], replace(result, inputs=None)
             self._verified(key[2]).add(_label(key, outcome), result.inputs)
+            if outcome != hit or key in repeats:
+                self._fresh.add(key)
             if outcome == hit:
                 continue
-            self._fresh.add(key)
             self.compiled += result.ran_back_end
             history.note(key, result)
-            if hit:
+            if hit or key in repeats:
                 self._announce(1)
             if self._progress:
                 misfit = _misfit(request.plan, outcome) if isinstance(outcome, Built) else None

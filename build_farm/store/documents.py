@@ -24,6 +24,8 @@ def damaged(what: str, why: str) -> DamagedStoreError:
 
 
 def check_format(version: int, what: str, newest: int = FORMAT) -> None:
+    if version < 1:
+        raise damaged(what, f"there is no format version {version}")
     if version > newest:
         raise NewerFormatError(
             f"{what} has format version {version}, and this build-farm reads up to version {newest}. "

@@ -66,7 +66,7 @@ def test_a_recording_pins_the_winners_that_it_saw(library):
     assert library.run("record", "--to", "seen", "--", sys.executable, program, env=env).stdout == "64 2\n"
     winners = [line for line in map(json.loads, (library.folder / "seen").open()) if "winner" in line]
     assert [(line["when"], line["winner"]["BLOCK"]) for line in winners] == [({"x": "fp32", "n": 64}, 64)]
-    library.manifest("- {name: seen, recording: seen}")
+    library.manifest("- {name: seen, recording: seen, generalize: false}")
     assert len(library.build()["variants"]) == 2
     assert choices(library, "launch(64); launch(128)", "--exact") == [(64, 0), (64, 2)]
 

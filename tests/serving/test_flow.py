@@ -27,7 +27,9 @@ def test_a_recorded_program_runs_on_its_release_as_it_did_under_the_jit(project,
     assert "No release can serve" not in said
     under_jit = len(hip.launches())
 
-    project.manifest("- {name: seen, recording: seen.jsonl}", targets=target)
+    # General variants triple the build, so one case has them.
+    top = "" if (program, target) == ("zoo", "gfx942") else "generalize: false\n"
+    project.manifest("- {name: seen, recording: seen.jsonl}", targets=target, top=top)
     project.edit("demo.yaml", "python_path: [.]", f"python_path: {FOLDERS}")
     assert project.build()["warnings"] == []
 

@@ -38,7 +38,7 @@ def test_it_follows_children_survives_a_kill_and_lists_what_cannot_be_served(lib
     assert "ops:scale: it is compiled by a call of triton.compile" in said
     lines = (library.folder / "seen").read_text().splitlines()
     assert [json.loads(line)["kernel"] for line in lines] == ["ops:absent", "ops:reads", "ops:scale", "serve:inner"]
-    library.manifest("- {name: seen, recording: seen}")
+    library.manifest("- {name: seen, recording: seen, generalize: false}")
     report = library.build()
     assert len(report["variants"]) == 2
     assert [warning["remedy"] for warning in report["warnings"]] == [
@@ -70,7 +70,7 @@ def test_a_recording_describes_its_own_target(built):
     built.write("seen", "\ufeff# From staging.\r\n" + LINE % ("sm_90", "*fp32:16") * 2)
 
     def plan(entry, targets):
-        built.manifest(entry, targets=targets)
+        built.manifest(entry, targets=targets, top="generalize: false\n")
         planned = built.json("plan", "demo.yaml")
         return [variant["target"] for variant in planned["variants"]], [w["cause"] for w in planned["warnings"]]
 

@@ -113,6 +113,7 @@ for jit in (ops.square, ops.step):
         ("os.environ['DISABLE_LLVM_OPT'] = '1'", "the setting `DISABLE_LLVM_OPT` is 1, and was built as the default"),
         ("triton.knobs.runtime.debug = True", "the setting `TRITON_DEBUG` sets `debug`"),
         ("triton.knobs.language.default_fp_fusion = False", "`enable_fp_fusion` is False"),
+        ("triton._C.libtriton.llvm.optimize_module = lambda *a: None; os.putenv('X', '')", "llvm optimize_module"),
         ("triton.knobs.runtime.add_stages_inspection_hook = lambda *a: None", "`add_stages_inspection_hook`"),
     ],
 )

@@ -119,6 +119,7 @@ def test_its_manifest_and_recording_build_the_same_code_beside_it(frozen, monkey
     assert {(v["name"], v["digest"]) for v in old} <= {(v["name"], v["digest"]) for v in new}
     diff = frozen.json("diff", REF, "frozen:new", "--fail-on-lost-coverage", "--fail-on-spills")
     assert (diff["violations"], diff["redefined"]) == ([], [])
-    # Format 1 summarized a trace's shapes more coarsely.
-    assert {cause["kind"] for change in diff["changes"] for cause in change["causes"]} <= {"shapes"}
+    # Format 1 summarized a trace's shapes more coarsely, and its recordings had no general variants.
+    changes = [change for change in diff["changes"] if (change["kind"], change["name"]) != ("added", "seen")]
+    assert {cause["kind"] for change in changes for cause in change["causes"]} <= {"shapes"}
     assert api.verify(store=frozen.store).damage == ()

@@ -229,7 +229,7 @@ def _option_defaults() -> Config:
 
 
 def _patches() -> dict[str, str]:
-    """The functions of a back end, and the passes, that a program has replaced with its own."""
+    """The functions of a back end, and of Triton's native library, that a program has replaced with its own."""
     patches = {}
     for label, namespace in _patchable():
         for name, member in namespace.items():
@@ -260,5 +260,8 @@ def _patchable() -> list[tuple[str, Mapping[str, Any]]]:
     for vendor in set(_VENDORS.values()) & triton.backends.backends.keys():
         backend = triton.backends.backends[vendor].compiler
         namespaces += [(f"{vendor} back end's", vars(owner)) for owner in (backend, sys.modules[backend.__module__])]
-    passes = (module for module in vars(libtriton.passes).values() if isinstance(module, ModuleType))
-    return namespaces + [(f"pass {module.__name__.rpartition('.')[2]}", vars(module)) for module in passes]
+    modules = [libtriton]
+    for module in modules:  # It grows as the loop finds submodules.
+        modules += [item for item in vars(module).values() if isinstance(item, ModuleType) and item not in modules]
+    names = (module.__name__.partition("libtriton.")[2].replace(".", " ") for module in modules[1:])
+    return namespaces + list(zip(names, map(vars, modules[1:]), strict=True))
