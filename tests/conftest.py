@@ -1,6 +1,5 @@
 import compileall
 import os
-import shutil
 import signal
 from importlib.metadata import version
 
@@ -62,9 +61,7 @@ def _built_once(tmp_path_factory):
 @pytest.fixture
 def built(_built_once, project):
     """A copy of a project whose `scale` kernel is built, in two configs, for gfx942 and sm_90."""
-    shutil.copytree(_built_once.folder, project.folder, dirs_exist_ok=True)
-    project.report = _built_once.report
-    return project
+    return project.copied_from(_built_once)
 
 
 @pytest.fixture(scope="session")

@@ -78,7 +78,7 @@ class Specialization(Struct, frozen=True, omit_defaults=True):
 
 EntryKind: TypeAlias = Literal["kernel", "call", "recording", "objects", "op"]
 
-# `common`: what all of its config's variants assume. `layout`: aligned pointers, and their strides. `none`: nothing.
+# `common`: what all of its config's variants assume. `layout`: pointers, strides and widths. `none`: nothing.
 Generality: TypeAlias = Literal["common", "layout", "none"]
 
 

@@ -10,7 +10,8 @@ from build_farm.model.arguments import Argument, parse_type
 from build_farm.model.variants import Generality, Kernel, Parameter
 from build_farm.toolchains.base import Bound
 
-_STRIDE = re.compile(r"stride|^ld_?[a-z]$", re.IGNORECASE)
+# Strides and the widths of rows. A wide load under a mask needs both to be aligned.
+_LAYOUT = re.compile(r"^[NK]$|(?i:stride|^ld_?[a-z]$|col|dim|hidden|width)")
 
 
 def general_variants(kernel: Kernel, bounds: Sequence[Bound]) -> Iterator[Bound]:
@@ -38,8 +39,8 @@ def general_variants(kernel: Kernel, bounds: Sequence[Bound]) -> Iterator[Bound]
 
 
 def _layout_only(parameter: Parameter, argument: Argument) -> Argument:
-    """Keep what lets the compiler use wide loads: that pointers and strides are aligned, and that a stride is 1."""
+    """Keep what wide loads need: that pointers, strides and widths are aligned, and that a stride is 1."""
     is_pointer = isinstance(argument, str) and parse_type(argument).kind == "pointer"
-    if parameter.constexpr or is_pointer or _STRIDE.search(parameter.name):
+    if parameter.constexpr or is_pointer or _LAYOUT.search(parameter.name):
         return argument
     return common_to([argument], keep=False)

@@ -158,7 +158,8 @@ def _unknown_names(kernel_plans: Sequence[KernelPlan]) -> Iterator[Problem]:
         known |= {
             parameter.name for kernel in kernels_of_entry for parameter in kernel.parameters if parameter.constexpr
         }
-        dynamic = {name for plan in kernel_plans if plan.entry.at == entry.at for name in _dynamic_names(plan)}
+        plans = [plan for plan in kernel_plans if plan.entry.at == entry.at] if entry.dynamic else []
+        dynamic = {name for plan in plans for it in plan.bounds for name in it.specialization.dynamic(plan.kernel)}
         for setting in (setting for setting in entry.dynamic if setting.value not in dynamic):
             constexprs = {p.name for k in kernels_of_entry for p in k.parameters if p.constexpr}
             cause = f"`{setting.value}` cannot be dynamic: it is not a whole-number constexpr of this entry's kernels"
@@ -168,11 +169,6 @@ def _unknown_names(kernel_plans: Sequence[KernelPlan]) -> Iterator[Problem]:
             if name not in known:
                 cause = f"unknown key `{name}` in `known_failures`"
                 yield Problem.of("unknown-key", setting.at, cause, did_you_mean(name, known), name=name)
-
-
-def _dynamic_names(plan: KernelPlan) -> set[str]:
-    bounds = plan.bounds if plan.entry.dynamic and toolchain_named(plan.kernel.toolchain).generalizes else ()
-    return {name for bound in bounds for name in bound.specialization.dynamic(plan.kernel)}
 
 
 def _gap_warnings(entry: Entry, kernel: Kernel, gaps: Sequence[str]) -> Iterator[Problem]:

@@ -1,5 +1,3 @@
-import shutil
-
 import pytest
 
 from tests.support.project import REPOSITORY, SCALE, Project
@@ -62,6 +60,4 @@ def _library(tmp_path_factory):
 @pytest.fixture
 def library(_library, project, hip):
     """A built project on the HIP stand-in. Its scripts need no torch: they take `Tensor` from `fake`."""
-    shutil.copytree(_library.folder, project.folder, dirs_exist_ok=True)
-    project.report = _library.report
-    return project
+    return project.copied_from(_library)

@@ -1,12 +1,11 @@
 """`generalize` and `dynamic`: launches that nobody listed are served, and never by a guess."""
 
 import json
-import shutil
 import struct
 
 import pytest
 
-from tests.support.project import REPOSITORY, Project
+from tests.support.project import PRELUDE, REPOSITORY, Project
 
 pytestmark = pytest.mark.triton
 
@@ -42,16 +41,6 @@ ENTRIES = """
 """
 LINE = {"format": 1, "kernel": "ops:rows", "target": "gfx942", "config": {"BLOCK": 1024}}
 LINE["signature"] = {"x": "*fp32:16:small", "stride_x": 1, "n": "i32:16"}
-PRELUDE = """
-import build_farm, ops
-from fake import Tensor
-
-def attempt(launch, *arguments, **keywords):
-    try:
-        launch(*arguments, **keywords)
-    except build_farm.BuildFarmError as error:
-        print(type(error).__name__, error)
-"""
 
 
 @pytest.fixture(scope="module")
@@ -67,9 +56,7 @@ def _covered(tmp_path_factory):
 
 @pytest.fixture
 def covered(_covered, project, hip):
-    shutil.copytree(_covered.folder, project.folder, dirs_exist_ok=True)
-    project.report = _covered.report
-    return project
+    return project.copied_from(_covered)
 
 
 def launched(project, hip, name):
@@ -175,7 +162,7 @@ ARITHMETIC = {
     "tl.load(x).to(tl.bfloat16) * N": "would compute in other types",
     "tl.load(x).to(tl.int8) + N": "would compute in other types",
     "(-N - 1) // 2": "may divide a negative number",
-    "tl.sum(tl.arange(0, N))": "needs its value at compile time",
+    "tl.sum(tl.arange(2, N))": "needs its value at compile time",
 }
 
 

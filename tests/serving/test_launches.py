@@ -8,18 +8,10 @@ import textwrap
 
 import pytest
 
+from tests.support.project import PRELUDE
+
 pytestmark = pytest.mark.triton
 
-PRELUDE = """
-import build_farm, ops, triton
-from fake import Tensor
-
-def attempt(launch, *arguments, **keywords):
-    try:
-        launch(*arguments, **keywords)
-    except build_farm.BuildFarmError as error:
-        print(type(error).__name__, error)
-"""
 LAUNCH = "import ops, fake\nops.scale[(1,)](fake.Tensor(), 17, BLOCK=64)\n"
 
 

@@ -1,6 +1,5 @@
 """Compiler settings count at the moment of the launch: in a trace, a recording, the build and serving."""
 
-import shutil
 import sys
 
 import pytest
@@ -74,9 +73,7 @@ def _traced(tmp_path_factory):
 
 @pytest.fixture
 def traced(_traced, project, hip):
-    shutil.copytree(_traced.folder, project.folder, dirs_exist_ok=True)
-    project.report = _traced.report
-    return project
+    return project.copied_from(_traced)
 
 
 def test_a_trace_and_a_recording_both_serve_each_launch_the_code_of_its_settings(traced):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -36,11 +37,29 @@ def fill(x, N: tl.constexpr):
     tl.store(x, limit() if N == 1 else N)
 """
 
+# The start of a script that launches the kernels of `ops`, and prints each of our errors.
+PRELUDE = """
+import build_farm, ops, triton
+from fake import Tensor
+
+def attempt(launch, *arguments, **keywords):
+    try:
+        launch(*arguments, **keywords)
+    except build_farm.BuildFarmError as error:
+        print(type(error).__name__, error)
+"""
+
 
 class Project:
     def __init__(self, folder):
         self.folder = Path(folder)
         self.store = self.folder / "artifacts"
+
+    def copied_from(self, built):
+        """Take over the files and the build report of a project that several tests share."""
+        shutil.copytree(built.folder, self.folder, dirs_exist_ok=True)
+        self.report = built.report
+        return self
 
     def write(self, name, text):
         path = self.folder / name

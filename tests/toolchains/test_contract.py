@@ -1,7 +1,6 @@
 """What every toolchain must do. A newly registered one fails here until it has an entry in SAMPLES."""
 
 import shlex
-import shutil
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -133,9 +132,7 @@ def _built_sample(name, tmp_path_factory):
 
 @pytest.fixture
 def sample(_built_sample, project):
-    shutil.copytree(_built_sample.folder, project.folder, dirs_exist_ok=True)
-    project.report = _built_sample.report
-    return project
+    return project.copied_from(_built_sample)
 
 
 def test_the_registry_and_the_installation_import_no_compiler_and_the_installation_is_stable(name, project):

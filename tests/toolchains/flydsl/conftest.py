@@ -1,5 +1,3 @@
-import shutil
-
 import pytest
 
 from tests.support.project import REPOSITORY, SCALE, Project
@@ -43,6 +41,4 @@ def _farm(tmp_path_factory):
 @pytest.fixture
 def farm(_farm, project):
     """A copy of a project in which Triton and FlyDSL kernels are built for gfx950."""
-    shutil.copytree(_farm.folder, project.folder, dirs_exist_ok=True)
-    project.report = _farm.report
-    return project
+    return project.copied_from(_farm)

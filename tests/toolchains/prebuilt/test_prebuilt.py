@@ -39,9 +39,7 @@ def _shelf(_built_once, tmp_path_factory):
 
 @pytest.fixture
 def shelf(_shelf, project):
-    shutil.copytree(_shelf.folder, project.folder, dirs_exist_ok=True)
-    project.report = _shelf.report
-    return project
+    return project.copied_from(_shelf)
 
 
 def test_files_are_stored_byte_for_byte_under_the_target_that_their_header_names(shelf):

@@ -51,7 +51,7 @@ class DynamicConstexprs:
                 self._values[key] = safe_values(dynamic, self._target)
             except NotDynamicError:
                 with settings.applied(exact.specialization.knobs, self._target.backend):
-                    if exact.ir_digest(self._target):
+                    if not set(unset).isdisjoint(named.values()) or exact.ir_digest(self._target):
                         raise
                 self._values[key] = _ANY_VALUE  # The config fails anyway, which is for the build to report.
         given = (exact.specialization.chosen(exact.kernel)[name] for name in named.values() if name not in unset)

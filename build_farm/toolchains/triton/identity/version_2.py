@@ -60,6 +60,8 @@ class Walk(ObjectWalk):
         self._definitions: dict[int, tuple[int, object]] = {}
         self._open: list[int] = []
         self._syntaxes: list[Syntax] = []
+        # A module that defines kernels is read as the user's are, even if it is one of torch's.
+        self._kernel_modules: set[str] = set()
         self._jits: list[Any] = []
         self._mutables: list[object] = []
 
@@ -100,6 +102,7 @@ class Walk(ObjectWalk):
     def _branch(self) -> "Walk":
         walk = copy.copy(self)
         walk._definitions, walk._jits, walk._mutables, walk.symbols = dict(self._definitions), [], [], []
+        walk._kernel_modules = set(self._kernel_modules)
         return walk
 
     def _object(self, value: Any) -> Any:
@@ -125,13 +128,15 @@ class Walk(ObjectWalk):
             return ["library", value.__name__] if is_pure(value.__name__) else self._gap(f"uses `{value.__name__}`")
         if isinstance(value, JITCallable) and is_in_triton(value.fn):
             return library_name(value)
-        if isinstance(value, FunctionType | type) and is_from_library(value):
+        is_plain = isinstance(value, FunctionType | type)
+        if is_plain and is_from_library(value) and module_of(value) not in self._kernel_modules:
             return self._library(value)
         if id(value) in self._definitions:
             return ["again", self._definitions[id(value)][0]]
         self._definitions[id(value)] = (len(self._definitions), value)
         if isinstance(value, JITCallable):
             self._jits.append(value)
+            self._kernel_modules.add(value.__module__)
             return self._jit(value) if isinstance(value, JITFunction) else self._constexpr_function(value)
         if isinstance(value, FunctionType):
             return self._function(value, verified_syntax(value))
