@@ -305,7 +305,10 @@ CARRIERS = {
         "@triton.jit\ndef h$(): pass\nh$.A = tl.constexpr(INNER)", "h$.A", "h$.A = tl.constexpr(77)"
     ),
     "helper under torch": piece(
-        "from m$ import h$", "h$()", files={"m$.py": f"__name__ = 'torch._inductor.m$'\n{_HELPER}"}, moves=True
+        "from m$ import h$",
+        "h$()",
+        files={"m$.py": f"sys.modules[(__name__ := 'torch._inductor.m$')] = sys.modules['m$']\n{_HELPER}"},
+        moves=True,
     ),
     "helper added to Triton": piece(f"{_HELPER}\ntl.h$ = h$", "tl.h$()"),
     "helper's closure": piece(

@@ -36,3 +36,9 @@ def gpu_store(torch, tmp_path_factory):
 def _kernels_on_the_path(monkeypatch):
     monkeypatch.syspath_prepend(REPOSITORY / "manifests/kernels")
     monkeypatch.syspath_prepend(REPOSITORY / "tests/support")
+
+
+@pytest.fixture(autouse=True)
+def _default_ptxas(monkeypatch):
+    """torch.compile points this at torch's own ptxas, and later tests' programs would inherit that setting."""
+    monkeypatch.delenv("TRITON_PTXAS_PATH", raising=False)
