@@ -99,7 +99,6 @@ def test_another_compiler_and_bad_options_are_errors(built, monkeypatch):
 
 
 @pytest.mark.flydsl
-@pytest.mark.skipif(not version("triton").startswith("3.9."), reason="built with Triton 3.9")
 def test_a_release_of_format_1_is_reproduced(project):
     shutil.copytree(REPOSITORY / "tests/store/format_1", project.folder, dirs_exist_ok=True)
     with tarfile.open(project.folder / "store.tar.gz") as archive:
@@ -108,6 +107,7 @@ def test_a_release_of_format_1_is_reproduced(project):
     manifest["kernels"] = [entry for entry in manifest["kernels"] if entry["name"] in kept]
     del manifest["ops"]
     project.write("demo.yaml", yaml.safe_dump(manifest))
-    result = reproduce(project, against="frozen:triton-3.9", targets=["gfx942"])
+    ref = "frozen:triton-" + version("triton").rpartition(".")[0]
+    result = reproduce(project, against=ref, targets=["gfx942"])
     assert {item.name for item in result.variants if item.status == "same"} == kept
     assert {item.status for item in result.variants if item.name not in kept} == {"missing"}
