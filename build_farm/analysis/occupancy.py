@@ -22,11 +22,14 @@ class Core(Struct, frozen=True):
 
 
 _CDNA = Core(512, 8, 512, waves=8, work_groups=32)
+_RDNA = Core(1536, 24, 256, waves=16, work_groups=64, lds_pools=2)
 CORES = {
     **dict.fromkeys(("gfx90a", "gfx942", "gfx950"), _CDNA),
-    **dict.fromkeys(("gfx1100", "gfx1201"), Core(1536, 24, 256, waves=16, work_groups=64, lds_pools=2)),
-    "gfx1250": Core(1024, 16, 1024, waves=16, work_groups=64),
-    **dict.fromkeys(("sm_80", "sm_90", "sm_100"), Core(512, 8, 255, waves=16, work_groups=32)),
+    **dict.fromkeys(("gfx1100", "gfx1101", "gfx1151", "gfx1200", "gfx1201"), _RDNA),
+    **dict.fromkeys(("gfx1250", "gfx1250-strict"), Core(1024, 16, 1024, waves=16, work_groups=64)),
+    **dict.fromkeys(("sm_80", "sm_90", "sm_100", "sm_103"), Core(512, 8, 255, waves=16, work_groups=32)),
+    "sm_86": Core(512, 8, 255, waves=12, work_groups=16),
+    **dict.fromkeys(("sm_89", "sm_120", "sm_121"), Core(512, 8, 255, waves=12, work_groups=24)),
 }
 
 

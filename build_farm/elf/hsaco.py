@@ -23,7 +23,7 @@ def read_hsaco(elf: Any) -> CodeObject:
     defined = {symbol.name: symbol for symbol in symbols if symbol["st_shndx"] != "SHN_UNDEF"}
     metadata = _metadata(elf)
     # What precedes the architecture differs between LLVM releases.
-    named = re.search(r"gfx[0-9a-f]+(-[0-9a-f]+)?(-generic)?", metadata.get("amdhsa.target", ""))
+    named = re.search(r"gfx[0-9a-f]+(-[0-9a-f]+)?(-generic|-strict)?", metadata.get("amdhsa.target", ""))
     machine = elf["e_flags"] & 0xFF
     return CodeObject(
         target=MACHINES.get(machine) or (named[0] if named else f"the AMD machine {machine:#x}"),

@@ -6,15 +6,16 @@ from msgspec.structs import replace
 
 from build_farm.manifest.fields import Fields, Node, Scalar
 from build_farm.manifest.keys import TEXT, Key, Section, Type, integer, mapping_of, section
-from build_farm.model.errors import Position, did_you_mean
+from build_farm.model.errors import Position
 from build_farm.model.modes import FEATURES, modes_in, overlaid
+from build_farm.model.products import target_hint
 from build_farm.model.targets import TARGETS, Target, backend_of, is_architecture, target_name, wave_size_of
 
 
 def find_target(fields: Fields, text: str, at: Position) -> Target | None:
     if target := fields.targets.get(target_name(text)):
         return replace(target, given_modes=overlaid(target.given_modes, modes_in(text)))
-    remedy = did_you_mean(target_name(text), fields.targets) + " To add a target, use `define_targets`."
+    remedy = target_hint(text, fields.targets) + " To add a target, use `define_targets`."
     fields.error("not-found", at, f"unknown target `{text}`", remedy, name=text)
     return None
 
@@ -58,7 +59,7 @@ def _define_targets(fields: Fields, node: Node, what: str) -> None:
     for text, at in mapping.keys.items():
         name = target_name(text)
         if not is_architecture(name):
-            fields.invalid(at, f"invalid architecture `{name}`", "use the compiler's name: gfx1151, sm_89", value=name)
+            fields.invalid(at, f"invalid architecture `{name}`", "use the compiler's name: gfx1150, sm_87", value=name)
             continue
         keys = Section(_KEYS, fields, mapping.items[text], f"target `{name}`")
         like = keys["like"] if "like" in keys.nodes else fields.targets.get(name)

@@ -9,8 +9,9 @@ from build_farm.model.modes import overlaid
 
 Backend: TypeAlias = Literal["hip", "cuda"]
 KIB = 1024
-_DEFAULT_MODES = dict.fromkeys(("gfx908", "gfx90a", "gfx942", "gfx950"), ("sramecc+", "xnack-")) | {
-    "gfx1250": ("xnack+",)
+_DEFAULT_MODES = {
+    **dict.fromkeys(("gfx908", "gfx90a", "gfx942", "gfx950"), ("sramecc+", "xnack-")),
+    "gfx1250": ("xnack+",),
 }
 
 
@@ -38,25 +39,36 @@ class Target(Struct, frozen=True, omit_defaults=True):
         return backend_of(self.name)
 
 
+def _builtin(name: str, lds_kib: int, compute_units: int, device_name: str, tensor_memory_columns: int = 0) -> Target:
+    return Target(name, wave_size_of(name), lds_kib * KIB, 1024, tensor_memory_columns, compute_units, device_name)
+
+
+def wave_size_of(name: str) -> int:
+    """Return the wave size of Triton's code: 64 up to gfx9, and 32 elsewhere."""
+    return 64 if name.startswith("gfx") and len(name) == len("gfx942") else 32
+
+
 TARGETS = {
     target.name: target
     for target in (
-        Target("gfx90a", wave_size=64, lds_bytes=64 * KIB, compute_units=104, device_name="AMD Instinct MI210"),
-        Target("gfx942", wave_size=64, lds_bytes=64 * KIB, compute_units=304, device_name="AMD Instinct MI300X"),
-        Target("gfx950", wave_size=64, lds_bytes=160 * KIB, compute_units=256, device_name="AMD Instinct MI355X"),
-        Target("gfx1100", wave_size=32, lds_bytes=64 * KIB, compute_units=48, device_name="AMD Radeon RX 7900 XTX"),
-        Target("gfx1201", wave_size=32, lds_bytes=64 * KIB, compute_units=32, device_name="AMD Radeon RX 9070 XT"),
-        Target("gfx1250", wave_size=32, lds_bytes=320 * KIB, compute_units=256, device_name="AMD Instinct gfx1250"),
-        Target("sm_80", wave_size=32, lds_bytes=163 * KIB, compute_units=108, device_name="NVIDIA A100-SXM4-80GB"),
-        Target("sm_90", wave_size=32, lds_bytes=227 * KIB, compute_units=132, device_name="NVIDIA H100 80GB HBM3"),
-        Target(
-            "sm_100",
-            wave_size=32,
-            lds_bytes=227 * KIB,
-            tensor_memory_columns=512,
-            compute_units=148,
-            device_name="NVIDIA B200",
-        ),
+        _builtin("gfx90a", 64, 104, "AMD Instinct MI210"),
+        _builtin("gfx942", 64, 304, "AMD Instinct MI300X"),
+        _builtin("gfx950", 160, 256, "AMD Instinct MI355X"),
+        _builtin("gfx1100", 64, 48, "AMD Radeon RX 7900 XTX"),
+        _builtin("gfx1101", 64, 30, "AMD Radeon RX 7800 XT"),
+        _builtin("gfx1151", 64, 20, "Radeon 8060S Graphics"),
+        _builtin("gfx1200", 64, 16, "AMD Radeon RX 9060 XT"),
+        _builtin("gfx1201", 64, 32, "AMD Radeon RX 9070 XT"),
+        _builtin("gfx1250", 320, 256, "AMD Instinct gfx1250"),
+        _builtin("gfx1250-strict", 320, 256, "AMD Instinct gfx1250"),
+        _builtin("sm_80", 163, 108, "NVIDIA A100-SXM4-80GB"),
+        _builtin("sm_86", 99, 80, "NVIDIA A10G"),
+        _builtin("sm_89", 99, 142, "NVIDIA L40S"),
+        _builtin("sm_90", 227, 132, "NVIDIA H100 80GB HBM3"),
+        _builtin("sm_100", 227, 148, "NVIDIA B200", tensor_memory_columns=512),
+        _builtin("sm_103", 227, 148, "NVIDIA B300 SXM6 AC", tensor_memory_columns=512),
+        _builtin("sm_120", 99, 188, "NVIDIA RTX PRO 6000 Blackwell Server Edition"),
+        _builtin("sm_121", 99, 48, "NVIDIA GB10"),
     )
 }
 
@@ -75,11 +87,6 @@ def backend_of(name: str) -> Backend:
     return "hip" if name.startswith("gfx") else "cuda"
 
 
-def wave_size_of(name: str) -> int:
-    """Return the wave size of Triton's code: 64 up to gfx9, and 32 elsewhere."""
-    return 64 if name.startswith("gfx") and len(name) == len("gfx942") else 32
-
-
 def target_name(text: str) -> str:
     """Normalize an architecture as people and drivers spell it: `GFX942`, `gfx942:xnack-`, `sm_90a`."""
     if text in TARGETS:  # Avoids compiling the patterns at start-up.
@@ -89,7 +96,13 @@ def target_name(text: str) -> str:
 
 
 def is_architecture(name: str) -> bool:
-    return re.fullmatch(r"gfx\d{1,2}[0-9a-f]{2}|sm_\d{2,3}", name) is not None
+    return re.fullmatch(r"gfx\d{1,2}[0-9a-f]{2}(-strict)?|sm_\d{2,3}", name, re.ASCII) is not None
+
+
+def version_of(name: str) -> tuple[int, int]:
+    """Return the major and minor version that a driver reports for an architecture."""
+    digits = name.removesuffix("-strict")[3:]
+    return (int(digits[:-2]), int(digits[-2], 16)) if name.startswith("gfx") else divmod(int(digits), 10)
 
 
 DEFAULT_TARGETS = ("gfx942", "gfx950", "gfx1250", "sm_90")

@@ -11,8 +11,9 @@ from msgspec.structs import replace
 
 from build_farm.manifest.reader import read_manifests
 from build_farm.model.encoding import digest_of
-from build_farm.model.errors import ManifestError, Position, Problem, UsageError, closest, did_you_mean, listing
+from build_farm.model.errors import ManifestError, Position, Problem, UsageError, did_you_mean, listing
 from build_farm.model.manifest import CallEntry, Entry, Manifest, OpEntry
+from build_farm.model.products import target_hint
 from build_farm.model.results import PlannedVariant, variant_id
 from build_farm.model.targets import TARGETS, Target, target_name
 from build_farm.model.variants import Kernel
@@ -132,11 +133,7 @@ def _wanted(targets: Collection[str], manifests: Sequence[Manifest]) -> set[str]
     listed = {target.name for manifest in manifests for entry in manifest.entries for target in entry.targets}
     for text in targets:
         if target_name(text) not in listed:
-            meant = target_name(text) not in TARGETS and closest(target_name(text), listed)
-            hint = f" did you mean `{meant}`?" if meant else ""
-            raise UsageError(
-                f"--target {text}: no entry lists this target. They list: {listing(sorted(listed))}.{hint}"
-            )
+            raise UsageError(f"--target {text}: no entry lists this target; {target_hint(text, sorted(listed))}")
     return set(map(target_name, targets))
 
 

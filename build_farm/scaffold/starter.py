@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from build_farm.builder.options import BuildOptions
 from build_farm.builder.pipeline import run_build
 from build_farm.manifest.schema import manifest_schema
-from build_farm.model.errors import ManifestError, UsageError, did_you_mean
+from build_farm.model.errors import ManifestError, UsageError
+from build_farm.model.products import target_hint
 from build_farm.model.results import Progress, Starter
 from build_farm.model.targets import DEFAULT_TARGETS, TARGETS, target_name
 from build_farm.scaffold import template
@@ -68,7 +69,7 @@ def _targets(given: Sequence[str]) -> list[str]:
     names = [given] if isinstance(given, str) else given or DEFAULT_TARGETS
     for text in names:
         if target_name(text) not in TARGETS:
-            raise UsageError(f"--target {text}: unknown target; {did_you_mean(target_name(text), TARGETS)}")
+            raise UsageError(f"--target {text}: unknown target; {target_hint(text, TARGETS)}")
     return list(dict.fromkeys(map(target_name, names)))
 
 

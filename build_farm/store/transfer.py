@@ -8,7 +8,8 @@ from contextlib import suppress
 from msgspec import Struct, structs
 
 from build_farm.model.encoding import is_digest
-from build_farm.model.errors import DamagedStoreError, UsageError, did_you_mean, listing
+from build_farm.model.errors import DamagedStoreError, UsageError, listing
+from build_farm.model.products import target_hint
 from build_farm.model.release import RELEASE_FORMAT, Ref, parse_ref
 from build_farm.model.results import Transfer, TransferProgress
 from build_farm.store.backends.bundle import write_bundle
@@ -137,7 +138,7 @@ def _check_targets(release: StoredRelease, targets: Collection[str]) -> list[str
     built = [target.name for target in release.root.targets]
     for target in targets:
         if target not in built:
-            remedy = did_you_mean(target, built, "add it to the manifest's targets.")
+            remedy = f"{target_hint(target, built)} Or add it to the manifest's targets."
             raise UsageError(f"`{release.root.name}` was built for {listing(built)}, not for {target}; {remedy}")
         if target not in release.layout:
             raise UsageError(

@@ -14,7 +14,7 @@ import torch
 
 from build_farm._patch import patch, private
 from build_farm.model.modes import overlaid
-from build_farm.model.targets import Target
+from build_farm.model.targets import Target, version_of
 from build_farm.trace.branches import BRANCHES
 from build_farm.trace.dispatch_bypass import end_bypass_in
 
@@ -90,7 +90,7 @@ class _Properties(SimpleNamespace):
 
 def _patch_cuda(target: Target) -> None:
     name, is_amd = target.name, target.backend == "hip"
-    capability = (int(name[3:-2]), int(name[-2], 16)) if is_amd else divmod(int(name[3:]), 10)
+    capability = version_of(name)
     properties = _Properties(
         name=target.device_name or name,
         major=capability[0],

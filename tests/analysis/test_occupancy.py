@@ -38,9 +38,10 @@ FROM_CUDA = """
 #include "cuda_occupancy.h"
 
 int main(void) {
-  int major, lds_limit, threads, registers, lds;
-  while (scanf("%d %d %d %d %d", &major, &lds_limit, &threads, &registers, &lds) == 5) {
-    cudaOccDeviceProp device = {major, 0, 1024, 2048, 65536, 65536, 32, 49152, lds_limit + 1024, 1, lds_limit, 1024};
+  int major, minor, sm_threads, lds_limit, threads, registers, lds;
+  while (scanf("%d %d %d %d %d %d %d", &major, &minor, &sm_threads, &lds_limit, &threads, &registers, &lds) == 7) {
+    cudaOccDeviceProp device = {
+        major, minor, 1024, sm_threads, 65536, 65536, 32, 49152, lds_limit + 1024, 1, lds_limit, 1024};
     cudaOccFuncAttributes kernel = {1024, registers, 0, PARTITIONED_GC_OFF, FUNC_SHMEM_LIMIT_OPTIN, lds_limit, 1};
     cudaOccDeviceState state = {CACHE_PREFER_NONE, SHAREDMEM_CARVEOUT_DEFAULT};
     cudaOccResult result;
@@ -67,12 +68,17 @@ def test_nvidia_occupancy_is_the_toolkits(tmp_path):
     subprocess.run(["cc", f"-I{headers}", "main.c", "-o", "main"], cwd=tmp_path, check=True)
     targets = [target for target in TARGETS.values() if target.backend == "cuda"]
     cases = list(itertools.product(targets, (32, 128, 256), (16, 33, 72, 168, 255), (0, 5_000, 49_152, 120_000)))
-    lines = "".join(f"{t.name[3:-1]} {t.lds_bytes} {threads} {regs} {lds}\n" for t, threads, regs, lds in cases)
+    # The threads of an SM are an input of the calculator. They are from `arch_traits` in NVIDIA's libcu++.
+    sm_threads = dict.fromkeys(("sm_86", "sm_89", "sm_120", "sm_121"), 1536)
+    lines = "".join(
+        f"{t.name[3:-1]} {t.name[-1]} {sm_threads.get(t.name, 2048)} {t.lds_bytes} {threads} {regs} {lds}\n"
+        for t, threads, regs, lds in cases
+    )
     blocks = subprocess.run(tmp_path / "main", input=lines, capture_output=True, text=True, check=True).stdout.split()
     theirs = [int(count) * case[1] / 32 / 4 for count, case in zip(blocks, cases, strict=True)]
     assert [occupancy(Resources(lds, threads, regs, 0, 0), t) for t, threads, regs, lds in cases] == theirs
 
 
-@pytest.mark.parametrize("name", ["gfx1151", "sm_89"])
+@pytest.mark.parametrize("name", ["gfx1150", "sm_87"])
 def test_a_target_that_a_manifest_defines_has_no_occupancy(name):
     assert occupancy(Resources(0, 128, 32, 0, 0), Target(name, 32, 65_536)) is None

@@ -93,11 +93,11 @@ def test_a_manifest_reads_the_same_however_it_was_saved(read, content):
         ("version: 1\n", "", 1, "has no `version`"),
         ("name: demo", "name: ../demo", 2, "invalid name '../demo'"),
         ("targets:", "target:", 3, "did you mean `targets`?"),
-        ("sm_90", "sm_91", 3, "did you mean `sm_90`?"),
+        ("sm_90", "sm-90", 3, "did you mean `sm_90`?"),
         ("targets: [gfx942, sm_90]\n", "\n", 6, "has no targets"),
         ("MODE: 1", "TRITON_INTERPRET: 1", 4, "cannot set TRITON_INTERPRET"),
         ("env: {MODE: 1}", "python_path: [nowhere]", 4, "unknown `python_path` folder `nowhere`"),
-        ("env: {MODE: 1}", "define_targets: {gfx1151: {}}", 4, "has no limits"),
+        ("env: {MODE: 1}", "define_targets: {gfx1150: {}}", 4, "has no limits"),
         ("env: {MODE: 1}", "define_targets: {mi300: {like: gfx942}}", 4, "invalid architecture `mi300`"),
         ("ops:k", "ops.k", 7, "does not name a kernel"),
         ("name: demo", "name:\xa0demo", 3, "no-break space on line 2"),
@@ -180,7 +180,7 @@ trees = st.recursive(
     scalars | st.sampled_from(["gfx942", "m:k"]),
     lambda inner: (
         st.lists(inner, max_size=3)
-        | st.dictionaries(st.sampled_from([*KEYS.split(), "target", "like", "gfx1151"]), inner, max_size=4)
+        | st.dictionaries(st.sampled_from([*KEYS.split(), "target", "like", "gfx1150"]), inner, max_size=4)
     ),
     max_leaves=8,
 )

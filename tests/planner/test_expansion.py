@@ -2,6 +2,7 @@
 
 import pytest
 
+from build_farm.model.targets import TARGETS
 from tests.support.project import SCALE, SCALE_ENTRY, statuses
 
 pytestmark = pytest.mark.triton
@@ -82,12 +83,12 @@ def test_kernels_build_from_any_file_and_for_every_target(project):
         SCALE_ENTRY.replace("ops:scale", place).replace("name: scale", f"name: k{at}").replace(", 128", "")
         for at, place in enumerate(places)
     ]
-    targets = "gfx90a, gfx942, gfx950, gfx1100, gfx1201, gfx1250, sm_80, sm_90, sm_100, gfx1151, sm_89"
-    top = "define_targets: {gfx1151: {like: gfx1100}, sm_89: {lds_bytes: 101376}}\n"
-    project.manifest("".join(entries), targets=targets, top=top)
+    targets = [name for name in TARGETS if name != "gfx1250-strict"] + ["gfx1150", "sm_87"]
+    top = "define_targets: {gfx1150: {like: gfx1151}, sm_87: {lds_bytes: 166912}}\n"
+    project.manifest("".join(entries), targets=", ".join(targets), top=top)
     report = project.build()
     assert statuses(report) == {"k0": "built", "k1": "built", "k2": "built"}
-    assert report["compiled"] == len({variant["digest"] for variant in report["variants"]}) == 11
+    assert report["compiled"] == len({variant["digest"] for variant in report["variants"]}) == len(targets)
 
 
 def test_a_gluon_layout_can_be_a_constexpr(project):
