@@ -12,7 +12,7 @@ from build_farm.store.backends.files import FileRemote
 from build_farm.store.cache import Results, SharedCache
 from build_farm.store.claims import Claim
 from build_farm.store.publish import Objects
-from build_farm.store.refs import move_ref
+from build_farm.store.refs.moves import move_ref
 from build_farm.store.store import Store
 from build_farm.store.transfer import copy
 from build_farm.workers.local_cache import cache_folder

@@ -17,7 +17,7 @@ from build_farm.store.backends.remote import Part
 from build_farm.store.cache import segment_results
 from build_farm.store.claims import CLAIM_SECONDS, WORK_IN_PROGRESS, claimed, removing
 from build_farm.store.pack_format import Pack
-from build_farm.store.refs import read_refs
+from build_farm.store.refs.moves import read_refs
 from build_farm.store.releases import parse_layout
 
 _HEX = "[0-9a-f]{64}"

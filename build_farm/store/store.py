@@ -6,6 +6,7 @@ from build_farm.store.backends.registry import Location as Location
 from build_farm.store.backends.registry import open_remote
 from build_farm.store.backends.remote import Part, Remote
 from build_farm.store.documents import damaged
+from build_farm.store.refs.document import read_ref
 from build_farm.store.releases import StoredRelease
 from build_farm.store.trust import Keys, trusted_keys, verify_signature
 
@@ -21,7 +22,7 @@ class Store:
         ref = parse_ref(text)
         if isinstance(ref, str):
             digest, name = ref, None
-        elif pointer := self.backend.resolve(ref):
+        elif pointer := read_ref(self.backend, ref):
             digest, name = pointer.release, ref.name
         else:
             raise not_found(self.backend, text)

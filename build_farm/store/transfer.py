@@ -19,7 +19,7 @@ from build_farm.store.backends.remote import Remote
 from build_farm.store.documents import decode
 from build_farm.store.pack_copier import PackCopier, merge_small_packs
 from build_farm.store.pack_writer import PackWriter
-from build_farm.store.refs import move_ref
+from build_farm.store.refs.moves import move_ref
 from build_farm.store.releases import MissingPackError, StoredRelease, write_release
 from build_farm.store.store import Store, open_existing, open_store
 from build_farm.store.trust import Keys, Path, Signature, read_signatures, signing_key

@@ -12,7 +12,7 @@ from build_farm.store.backends.directory import Directory
 from build_farm.store.backends.files import FileRemote
 from build_farm.store.claims import Claim
 from build_farm.store.publish import Objects, publish
-from build_farm.store.refs import move_ref
+from build_farm.store.refs.moves import move_ref
 
 
 class _Unstaged(Objects):

@@ -1,28 +1,22 @@
 """`Remote` on any `Storage`: which file holds each ref, release and pack."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Self
 
 from build_farm.model.encoding import is_digest
 from build_farm.model.errors import DamagedStoreError, NewerFormatError, StoreError
-from build_farm.model.release import FORMAT, Ref, Tag, is_name
+from build_farm.model.release import FORMAT, Ref, is_name
 from build_farm.store.backends.base import Change, OpenFile, Storage
 from build_farm.store.backends.parallel import for_each
-from build_farm.store.backends.remote import Part, Remote
+from build_farm.store.backends.remote import UNTAGGED, Part, Remote, ref_path
 from build_farm.store.claims import Claim
-from build_farm.store.documents import Versioned, damaged, decode, decode_if_valid, encode
+from build_farm.store.documents import Versioned, decode, decode_if_valid, encode
 from build_farm.store.releases import parse_layout
 
 _MARKER = "store.json"
-_UNTAGGED = "_"  # No tag starts with an underscore.
 _NEWEST_PACKS, _NEWEST_RELEASES = 16, 4
-
-
-class _RefFile(Versioned, frozen=True, omit_defaults=True):
-    release: str
-    history: tuple[str, ...] = ()
 
 
 class FileRemote(Remote):
@@ -54,29 +48,20 @@ class FileRemote(Remote):
             self.storage.write(_MARKER, encode(Versioned(FORMAT)))
         return self
 
-    def resolve(self, ref: Ref) -> Tag | None:
-        return _parse_ref(ref, self.storage.read(_path(ref)))
+    def get_ref(self, ref: Ref) -> bytes | None:
+        return self.storage.read(ref_path(ref))
 
-    def set_ref(self, ref: Ref, change: Callable[[Tag | None], Tag]) -> Tag:
-        def update(data: bytes | None) -> bytes:
-            old = None
-            with suppress(DamagedStoreError):
-                old = _parse_ref(ref, data)
-            attempts.append(new := change(old))
-            return encode(_RefFile(FORMAT, new.release, new.history))
-
-        attempts: list[Tag] = []
-        self.storage.update(_path(ref), update)
-        return attempts[-1]
+    def set_ref(self, ref: Ref, change: Change) -> None:
+        self.storage.update(ref_path(ref), change)
 
     def delete_ref(self, ref: Ref) -> bool:
-        if existed := self.storage.read(_path(ref)) is not None:
-            self.storage.delete(_path(ref))
+        if existed := self.get_ref(ref) is not None:
+            self.storage.delete(ref_path(ref))
         return existed
 
     def list_refs(self) -> list[Ref]:
         pairs = (path.partition("/")[::2] for path in self.storage.scan("refs"))
-        refs = (Ref(name, None if tag == _UNTAGGED else tag) for name, tag in pairs)
+        refs = (Ref(name, None if tag == UNTAGGED else tag) for name, tag in pairs)
         return [ref for ref in refs if is_name(ref.name) and (ref.tag is None or is_name(ref.tag))]
 
     def list_releases(self) -> list[str]:
@@ -121,16 +106,3 @@ class FileRemote(Remote):
         with suppress(NewerFormatError, DamagedStoreError):
             return set[str]().union(*parse_layout(digest, self.get_release(digest, Part.LAYOUT)).values())
         return set()
-
-
-def _path(ref: Ref) -> str:
-    return f"refs/{ref.name}/{ref.tag or _UNTAGGED}"
-
-
-def _parse_ref(ref: Ref, data: bytes | None) -> Tag | None:
-    if data is None:
-        return None
-    file = decode(data, _RefFile, _path(ref))
-    if not all(map(is_digest, (file.release, *file.history))):
-        raise damaged(_path(ref), "it holds an invalid digest")
-    return Tag(str(ref), file.release, file.history)

@@ -1,13 +1,19 @@
 """`Remote`, the release-level contract through which releases are read, pushed, fetched and tagged."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from enum import StrEnum
 from typing import Protocol, Self
 
 from build_farm.model.encoding import hex_of
-from build_farm.model.release import Ref, Tag
+from build_farm.model.release import Ref
 from build_farm.store.backends.base import Backend, Change, OpenFile
 from build_farm.store.claims import Claim
+
+UNTAGGED = "_"  # No tag starts with an underscore.
+
+
+def ref_path(ref: Ref) -> str:
+    return f"refs/{ref.name}/{ref.tag or UNTAGGED}"
 
 
 class Part(StrEnum):
@@ -34,10 +40,11 @@ class Remote(Backend, Protocol):
     def create(self) -> Self:
         """Prepare the store for writing, creating it if it is absent."""
 
-    def resolve(self, ref: Ref) -> Tag | None: ...
+    def get_ref(self, ref: Ref) -> bytes | None:
+        """Read a ref: a small document, which `refs/document.py` defines. It comes back exactly as it was set."""
 
-    def set_ref(self, ref: Ref, change: Callable[[Tag | None], Tag]) -> Tag:
-        """Replace a ref with `change(old)`, and return that. A damaged ref counts as absent, so this repairs it."""
+    def set_ref(self, ref: Ref, change: Change) -> None:
+        """Replace a ref's document with `change(old)`. If `change` raises, the ref stays as it is."""
 
     def delete_ref(self, ref: Ref) -> bool:
         """Delete a ref, and return whether it existed."""

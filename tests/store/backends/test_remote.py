@@ -34,12 +34,11 @@ class Memory(Remote):
 
     create = require_existing
 
-    def resolve(self, ref):
+    def get_ref(self, ref):
         return self.refs.get(ref)
 
     def set_ref(self, ref, change):
-        self.refs[ref] = change(self.resolve(ref))
-        return self.refs[ref]
+        self.refs[ref] = change(self.get_ref(ref))
 
     def delete_ref(self, ref):
         return self.refs.pop(ref, None) is not None
@@ -97,9 +96,9 @@ writable = pytest.mark.parametrize("remote", WRITABLE, indirect=True)
 
 
 def test_refs_releases_and_packs_are_read_and_what_is_absent_is_none(remote, source):
-    assert remote.require_existing().resolve(Ref("demo", None)) == Tag("demo", source.digest, ())
+    assert remote.require_existing().get_ref(Ref("demo")) == (source.path / "refs/demo/_").read_bytes()
     assert digest_of(remote.get_release(source.digest, Part.ROOT)) == source.digest
-    assert remote.resolve(Ref("demo", "absent")) is remote.get_release(source.digest, Part.SIGNATURES) is None
+    assert remote.get_ref(Ref("demo", "absent")) is remote.get_release(source.digest, Part.SIGNATURES) is None
     assert remote.get_release(f"sha256:{ABSENT}", Part.ROOT) is remote.open_pack(ABSENT) is None
     (name,) = Store(remote).release("demo").layout["sm_90"]
     assert remote.has_packs([name, ABSENT]) == {name}

@@ -1,0 +1,1 @@
+"""Refs: the movable names of releases."""

@@ -1,0 +1,43 @@
+"""The document that a back end stores for a ref."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from build_farm.model.encoding import is_digest
+from build_farm.model.errors import DamagedStoreError
+from build_farm.model.release import Ref
+from build_farm.store.backends.remote import Remote, ref_path
+from build_farm.store.documents import Versioned, damaged, decode, encode
+
+
+class RefDocument(Versioned, frozen=True, omit_defaults=True):
+    release: str
+    # What it named before, the latest first.
+    history: tuple[str, ...] = ()
+
+
+def decode_ref(ref: Ref, data: bytes) -> RefDocument:
+    document = decode(data, RefDocument, ref_path(ref))
+    if not all(map(is_digest, (document.release, *document.history))):
+        raise damaged(ref_path(ref), "it holds an invalid digest")
+    return document
+
+
+def read_ref(store: Remote, ref: Ref) -> RefDocument | None:
+    data = store.get_ref(ref)
+    return None if data is None else decode_ref(ref, data)
+
+
+def update_ref(store: Remote, ref: Ref, change: Callable[[RefDocument | None], RefDocument]) -> RefDocument:
+    """Replace a ref with `change(old)`, and return that. A damaged ref counts as absent, so this repairs it."""
+
+    def update(data: bytes | None) -> bytes:
+        old = None
+        with suppress(DamagedStoreError):
+            old = None if data is None else decode_ref(ref, data)
+        attempts.append(change(old))
+        return encode(attempts[-1])
+
+    attempts: list[RefDocument] = []
+    store.set_ref(ref, update)
+    return attempts[-1]
