@@ -8,16 +8,29 @@ import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
-from build_farm.manifest.fields import MAX_DEPTH, Fields, Mapping, Node, Scalar, Sequence, alternatives, fatal
+from build_farm.manifest.fields import (
+    MAX_DEPTH,
+    MAX_DIGITS,
+    MAX_NODES,
+    Fields,
+    Mapping,
+    Node,
+    Scalar,
+    Sequence,
+    alternatives,
+    fatal,
+    too_deep,
+)
 from build_farm.manifest.input_files import read_text
 from build_farm.model.errors import ManifestError, Position, did_you_mean
 
 MAX_BYTES = 4 * 2**20
-MAX_NODES = 1_000_000
+MAX_EXPANDED_TEXT = 16 * 2**20
+MAX_KEYS = 10_000
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _POINTER = re.compile(r"\*k?(?:bf|fp|f|i|u|int|uint|float|bfloat)\d\w*(?::\w+)*")
@@ -40,7 +53,7 @@ def _quote_pointers(text: str, file: str, fields: Fields) -> str:
     """Report each bare `*bf16`, which YAML takes for an alias, and quote it so that reading can go on."""
     anchors = set(re.findall(r"&([\w-]+)", text))
     # Quoted text and comments are matched only to be skipped.
-    token = re.compile(rf"""(?<![^\s,:\[{{])(?:"(?:\\.|[^"\\\n])*"|'[^'\n]*'|#.*|({_POINTER.pattern}))""")
+    token = re.compile(rf"""(?<![^\s,:\[{{])(?:"(?:\\.|[^"\\\n])*+"|'[^'\n]*'|#.*|({_POINTER.pattern}))""")
 
     def quote(match: re.Match[str], number: int) -> str:
         if not match[1] or match[1][1:] in anchors:
@@ -53,13 +66,21 @@ def _quote_pointers(text: str, file: str, fields: Fields) -> str:
     return "\n".join(token.sub(partial(quote, number=n), line) if "*" in line else line for n, line in lines)
 
 
+class _Parsed(NamedTuple):
+    """A node, with its size once aliases are expanded."""
+
+    node: Node
+    values: int
+    characters: int
+    levels: int
+
+
 class _Composer:
     def __init__(self, file: str, text: str, fields: Fields) -> None:
         self._file = file
         self._text = text
         self._fields = fields
-        # Each anchor's node, with its number of values and of levels.
-        self._anchors: dict[str, tuple[Node, int, int]] = {}
+        self._anchors: dict[str, _Parsed] = {}
         self._events: Iterator[Any] = yaml.parse(text, Loader=_LOADER)
 
     def document(self) -> Node:
@@ -67,7 +88,7 @@ class _Composer:
         try:
             for event in self._events:
                 if isinstance(event, yaml.NodeEvent):
-                    node = self._node(event, 1)[0]
+                    node = self._node(event, 1).node
                     roots += [] if isinstance(node, Scalar) and not node.text else [node]
                 if len(roots) > 1:
                     raise fatal("syntax", roots[1].at, "a second YAML document starts here", "give it its own file")
@@ -81,7 +102,7 @@ class _Composer:
         lines = self._text.split("\n")
         line = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
         if "nesting depth" in str(error.problem):  # libyaml reads ahead, and has a looser limit of its own.
-            self._check_depth(MAX_DEPTH + 1, Position(self._file, line + 1))
+            return too_deep(Position(self._file, line + 1))
         cause = f"is not valid YAML: {error.problem}"
         if error.context and error.context_mark:
             cause += f" ({error.context}, from line {error.context_mark.line + 1})"
@@ -92,22 +113,22 @@ class _Composer:
             remedy = f"replace the no-break space on line {pasted[0] + 1} with a plain one"
         return fatal("syntax", Position(self._file, line + 1), cause, remedy)
 
-    def _node(self, event: Any, level: int) -> tuple[Node, int, int]:
-        """The node that starts at `event`, with its number of values and of levels once aliases are expanded."""
+    def _node(self, event: Any, level: int) -> _Parsed:
+        """Read the node that starts at `event`."""
         at = Position(self._file, event.start_mark.line + 1)
         if isinstance(event, yaml.AliasEvent):
             name = str(event.anchor)
             if name not in self._anchors:
                 remedy = did_you_mean(name, self._anchors, f"define &{name} above, or quote the text")
                 raise fatal("not-found", at, f"undefined or recursive alias `*{name}`", remedy, name=name)
-            self._check_depth(level + self._anchors[name][2] - 1, at)
+            self._check_depth(level + self._anchors[name].levels - 1, at)
             return self._anchors[name]
         if event.tag and event.tag.removeprefix("tag:yaml.org,2002:") not in ("str", "seq", "map", "!"):
             self._fields.error("unsupported", at, f"unsupported YAML tag `{event.tag}`", "remove it", name=event.tag)
-        parsed: tuple[Node, int, int]
         if isinstance(event, yaml.ScalarEvent):
             literal = bool(event.style or event.tag)
-            parsed = Scalar(event.value, event.value if literal else self._plain(event.value, at), at), 1, 0
+            scalar = Scalar(event.value, event.value if literal else self._plain(event.value, at), at)
+            parsed = _Parsed(scalar, 1, len(scalar.text), 0)
         else:
             parsed = self._collection(isinstance(event, yaml.SequenceStartEvent), level, at)
         if event.anchor:
@@ -117,30 +138,31 @@ class _Composer:
     @staticmethod
     def _check_depth(level: int, at: Position) -> None:
         if level > MAX_DEPTH:
-            cause = f"nests deeper than the limit of {MAX_DEPTH} levels"
-            raise fatal("over-limit", at, cause, "flatten it", limit=MAX_DEPTH)
+            raise too_deep(at)
 
-    def _collection(self, is_list: bool, level: int, at: Position) -> tuple[Node, int, int]:
+    def _collection(self, is_list: bool, level: int, at: Position) -> _Parsed:
         self._check_depth(level, at)
-        children, total, deepest = [], 0, 0
+        children, values, characters, levels = [], 0, 0, 0
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
-            child, count, depth = self._node(event, level + 1)
-            children.append(child)
-            total, deepest = total + count, max(deepest, depth)
-            if total > MAX_NODES:
-                cause = f"expands to more than the limit of {MAX_NODES:,} values"
-                raise fatal("over-limit", at, cause, "use fewer aliases, or split the manifest", limit=MAX_NODES)
-        return Sequence(at, children) if is_list else self._mapping(children, at), total + 1, deepest + 1
+            child = self._node(event, level + 1)
+            children.append(child.node)
+            values, characters, levels = values + child.values, characters + child.characters, max(levels, child.levels)
+            if values > MAX_NODES or characters > MAX_EXPANDED_TEXT:
+                limit, unit = (MAX_NODES, "values") if values > MAX_NODES else (MAX_EXPANDED_TEXT, "characters")
+                cause = f"expands to more than the limit of {limit:,} {unit}"
+                raise fatal("over-limit", at, cause, "use fewer aliases, or split the manifest", limit=limit)
+        node = Sequence(at, children) if is_list else self._mapping(children, at)
+        return _Parsed(node, values + 1, characters, levels + 1)
 
     def _mapping(self, children: list[Node], at: Position) -> Mapping:
-        written, merged = Mapping(at), Mapping(at)
+        written, sources = Mapping(at), list[Mapping]()
         for key, value in zip(children[::2], children[1::2], strict=True):
             if not isinstance(key, Scalar):
                 self._fields.error("syntax", key.at, "a key must be a plain name", "remove the brackets")
             elif key.text == "<<":
                 for source in alternatives(value):
                     if isinstance(source, Mapping):
-                        merged = Mapping(at, source.items | merged.items, source.keys | merged.keys)
+                        sources.append(source)
                     else:
                         self._fields.error("syntax", key.at, "`<<` merges only mappings", "give it a mapping's alias")
             elif key.text in written.items:
@@ -148,14 +170,21 @@ class _Composer:
                 self._fields.error("duplicate", key.at, cause, "keep one of the two", name=key.text)
             else:
                 written.items[key.text], written.keys[key.text] = value, key.at
-        return Mapping(at, merged.items | written.items, merged.keys | written.keys)
+        merged = Mapping(at)
+        for source in (*reversed(sources), written):
+            merged.items.update(source.items)
+            merged.keys.update(source.keys)
+        if len(merged.items) > MAX_KEYS:
+            cause = f"this mapping has more than the limit of {MAX_KEYS:,} keys"
+            raise fatal("over-limit", at, cause, "split it", limit=MAX_KEYS)
+        return merged
 
     def _plain(self, text: str, at: Position) -> Any:
         if text == "None":
             return None
         if text.lower() in _WORDS:
             return _WORDS[text.lower()]
-        if len(text) > 100:
+        if len(text) > MAX_DIGITS:
             return text
         if re.fullmatch(r"[-+]?0[0-9]+", text):
             cause = f"`{text}` is octal to some YAML readers and decimal to others"

@@ -12,6 +12,9 @@ from build_farm.model.targets import TARGETS
 from build_farm.model.values import DTYPES, Value, element_of, from_float
 
 MAX_DEPTH = 32
+MAX_NODES = 1_000_000
+MAX_DIGITS = 100
+MAX_ERRORS = 200
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +59,14 @@ def fatal(code: Code, at: Position, cause: str, remedy: str, /, **details: objec
     return ManifestError([Problem.of(code, at, cause, remedy, **details)])
 
 
+def too_deep(at: Position) -> ManifestError:
+    return fatal("over-limit", at, f"nests deeper than the limit of {MAX_DEPTH} levels", "flatten it", limit=MAX_DEPTH)
+
+
+class TooManyErrorsError(Exception):
+    """Stops the reading of a manifest. Each error costs a search for a hint, and nobody reads thousands."""
+
+
 # Takes a variable of `env` and its value, and says why a manifest may not set that, if it may not.
 WhyReserved = Callable[[str, str], str | None]
 
@@ -65,6 +76,7 @@ class Fields:
 
     def __init__(self, problems: list[Problem], folder: Path, why_reserved: WhyReserved) -> None:
         self.problems = problems
+        self._most_problems = len(problems) + MAX_ERRORS
         self.why_reserved = why_reserved
         self.warnings: list[Problem] = []
         # The manifest's folder, as the user spelled it.
@@ -76,6 +88,8 @@ class Fields:
         self.warnings.append(Problem.of(code, at, cause, remedy, **details))
 
     def error(self, code: Code, at: Position, cause: str, remedy: str, /, **details: object) -> None:
+        if len(self.problems) >= self._most_problems:
+            raise TooManyErrorsError
         self.problems.append(Problem.of(code, at, cause, remedy, **details))
 
     def invalid(self, at: Position, cause: str, remedy: str, /, **details: object) -> None:

@@ -9,6 +9,8 @@ from build_farm.model.errors import Position
 from build_farm.model.shapes import Shape, Values
 from build_farm.model.values import Value
 
+_MAX_TENSOR_LENGTH = 2000
+
 
 def _shape(fields: Fields, node: Node, what: str) -> Shape:
     mapping, shape = fields.mapping(node, f"an item of {what}"), {}
@@ -53,6 +55,10 @@ class TensorText(NamedTuple):
 
 def parse_tensor(text: str, at: Position, allowed: tuple[str, ...], fields: Fields) -> TensorText | None:
     """Split a tensor's text into its parts. `allowed` are the flags that it may have."""
+    if len(text) > _MAX_TENSOR_LENGTH:
+        cause = f"this tensor is longer than the limit of {_MAX_TENSOR_LENGTH:,} characters"
+        fields.error("over-limit", at, cause, "use shorter expressions", limit=_MAX_TENSOR_LENGTH)
+        return None
     match = re.fullmatch(r"([\w.]+) *\[([^\]]*)\](\.T)?((?::[^:]+)*)", text.strip())
     if not match:
         fields.error("syntax", at, f"invalid tensor `{text}`", 'write it in quotes, as in "bf16[M, K]"', value=text)

@@ -9,7 +9,16 @@ from pathlib import Path
 from build_farm.manifest.document import read_document
 from build_farm.manifest.entries import KINDS
 from build_farm.manifest.entries.common import Kind, common_fields
-from build_farm.manifest.fields import Fields, Mapping, Node, Scalar, WhyReserved, is_absent
+from build_farm.manifest.fields import (
+    MAX_ERRORS,
+    Fields,
+    Mapping,
+    Node,
+    Scalar,
+    TooManyErrorsError,
+    WhyReserved,
+    is_absent,
+)
 from build_farm.manifest.keys import Section
 from build_farm.manifest.schema import KERNEL_KINDS, TOP_LEVEL, VERSION
 from build_farm.model.errors import ManifestError, Position, Problem
@@ -64,7 +73,15 @@ def _files(paths: Iterable[str | os.PathLike[str]], problems: list[Problem]) -> 
 
 
 def _read(path: Path, problems: list[Problem], why_reserved: WhyReserved) -> Manifest | None:
-    fields = Fields(problems, path.parent, why_reserved)
+    try:
+        return _manifest(path, Fields(problems, path.parent, why_reserved))
+    except TooManyErrorsError:
+        cause, at = f"has more than {MAX_ERRORS} errors, and the rest was not read", Position(str(path), 0)
+        problems.append(Problem.of("over-limit", at, cause, "fix these first", limit=MAX_ERRORS))
+        return None
+
+
+def _manifest(path: Path, fields: Fields) -> Manifest | None:
     root = read_document(path, fields)
     if root is None or not _check_version(root, fields):
         return None
@@ -78,7 +95,7 @@ def _read(path: Path, problems: list[Problem], why_reserved: WhyReserved) -> Man
         keys = Section(kind.keys, fields, node, "an op" if kind.under == "ops" else f"a `{kind.key}` entry")
         names.append((keys["name"], node.at))
         items += kind.read(keys, common_fields(kind, keys, top, fields), fields)
-    _check_unique(names, "entry", problems)
+    _check_unique(names, "entry", fields.problems)
     if recorded := next((item for item in items if isinstance(item, RecordedEntry)), None):
         for target in set(filter(None, top["targets"])).difference(*(item.targets for item in items)):
             cause = f"nothing is built for {target.name}: a recording describes only the target that it was made on"

@@ -1,9 +1,12 @@
 """Every error that a caller may want to catch, each with its exit code."""
 
 from collections.abc import Iterable
+from itertools import islice
 from typing import Literal
 
 from msgspec import Struct
+
+_MAX_WORD, _MAX_CANDIDATES = 200, 2000
 
 
 class Position(Struct, frozen=True, order=True):
@@ -151,7 +154,11 @@ def closest(word: str, known: Iterable[str]) -> str | None:
     """Return the word of `known` that `word` is most likely a misspelling of."""
     import difflib
 
-    spellings = {name.lower(): name for name in sorted(known)}
+    # Comparing takes time in the product of the lengths, and nobody mistypes one word in thousands.
+    names = list(islice(known, _MAX_CANDIDATES + 1))
+    if len(word) > _MAX_WORD or len(names) > _MAX_CANDIDATES:
+        return None
+    spellings = {name.lower(): name for name in sorted(names)}
     return next((spellings[match] for match in difflib.get_close_matches(word.lower(), spellings, n=1)), None)
 
 

@@ -32,8 +32,8 @@ class TableRow(Struct, frozen=True):
     line: int
     # None serves every target.
     target: str | None
-    # The sizes other than M.
-    shape: dict[str, int]
+    # The sizes other than M. Each is one range.
+    shape: Shape
     # One range. It is None if the row has no M, or if no M reaches its bucket.
     m: Values | None
 
@@ -51,23 +51,20 @@ class TableRow(Struct, frozen=True):
 
 def row_names(rows: Iterable[TableRow]) -> tuple[str, ...]:
     """Name rows for `Origin.rows`. Buckets sort by M and not by line, so that reformatting changes no release."""
-    ordered = sorted(rows, key=lambda row: (row.file, row.least_m if row.bucket else row.line))
+    ordered = sorted(rows, key=lambda row: (row.file, row.least_m if row.bucket else row.line, row.bucket))
     return tuple(dict.fromkeys(f"{row.file}, {row.label}" for row in ordered))
 
 
 def row_shapes(rows: Iterable[TableRow]) -> tuple[Shape, ...]:
     """The shapes for `Origin.covers`. Rows that differ only in M make one shape."""
-    runs: dict[tuple[tuple[str, int], ...], list[tuple[int, int, int]]] = {}
+    runs: dict[tuple[tuple[str, Values], ...], list[tuple[int, int, int]]] = {}
     for row in sorted((row for row in rows if row.shape or row.m is not None), key=lambda row: row.least_m):
         joined = runs.setdefault(tuple(sorted(row.shape.items())), [])
         for start, stop, _ in () if row.m is None else row.m.ranges:
             if joined and start <= joined[-1][1]:
                 start, stop = joined[-1][0], max(stop, joined.pop()[1])
             joined.append((start, stop, 1))
-    return tuple(
-        ({"M": Values(tuple(runs[rest]))} if runs[rest] else {}) | {name: span(n, n) for name, n in rest}
-        for rest in sorted(runs)
-    )
+    return tuple(({"M": Values(tuple(runs[rest]))} if runs[rest] else {}) | dict(rest) for rest in sorted(runs))
 
 
 class Setting(Struct, frozen=True):

@@ -7,10 +7,13 @@ from build_farm.manifest.fields import Fields
 from build_farm.manifest.input_files import read_text
 from build_farm.manifest.keys import Section
 from build_farm.manifest.tables.csv_table import read_columns
+from build_farm.manifest.tables.file_names import File
+from build_farm.manifest.tables.json_dialects import MHC_FALLBACK, is_mhc
 from build_farm.manifest.tables.json_table import read_buckets
 from build_farm.manifest.tables.sources import MAX_BYTES, Record, Source
-from build_farm.model.errors import ManifestError, did_you_mean, listing
+from build_farm.model.errors import ManifestError, Position, did_you_mean, listing
 from build_farm.model.manifest import Row, Setting
+from build_farm.model.products import backends_of
 from build_farm.model.targets import Target, target_name
 from build_farm.model.values import Config, Value, value_key
 
@@ -27,7 +30,7 @@ class Tuned(NamedTuple):
 def read_tables(keys: Section, on: Sequence[Target], fields: Fields, needed: Collection[str] = ()) -> list[Tuned]:
     """The rows that can be chosen on one of the targets. The `needed` keys are read even if they are under `ignore`."""
     before, sources, targets = len(fields.problems), keys["tables"], [target.name for target in on]
-    records = [(source, record) for source in sources for record in _records(source, targets, needed, fields)]
+    records = [(source, record) for source in sources for record in _records(source, on, needed, fields)]
     # A variant takes its config from the first row that gives it, so the order of `tables` must not count.
     records.sort(key=lambda pair: pair[1].row.file)
     tuned = []
@@ -56,41 +59,71 @@ def read_tables(keys: Section, on: Sequence[Target], fields: Fields, needed: Col
     return tuned
 
 
-def _records(source: Source, targets: Sequence[str], needed: Collection[str], fields: Fields) -> list[Record]:
+def _records(source: Source, on: Sequence[Target], needed: Collection[str], fields: Fields) -> list[Record]:
+    files, records = dict.fromkeys(source.files), list[Record]()
     # A CSV file is read whatever its name says, since a column may give the architecture.
-    files = [file for file in dict.fromkeys(source.files) if not file.is_json or file.target in (None, *targets)]
-    records = []
-    for file in files:
+    chosen = {file: targets for file in files if (targets := _targets_of(file, source, on)) or not file.is_json}
+    _warn_of_unknown_devices([file for file in files if file not in chosen], source, on, fields)
+    for file, targets in chosen.items():
         try:
             text = read_text(file.path, MAX_BYTES)
             records += (
-                read_buckets(text, file, source, fields)
+                read_buckets(text, file, targets, source, fields)
                 if file.is_json
                 else read_columns(text, file, source, needed, fields)
             )
         except ManifestError as error:
             fields.problems.extend(error.problems)
-    known = {name for record in records for name in (*record.keys, *record.config)}
-    known.update("BMNK" if any(file.is_json for file in files) else ())
+    known = {name for r in records for names in (r.keys, r.config, r.labels, r.row.shape) for name in names}
+    known.update("BMNK" if any(file.is_json for file in chosen) else ())
     # `rename` may name a key of a file that was skipped.
-    for key, named in (
-        ("where", source.where),
-        ("rename", source.rename if len(files) == len(set(source.files)) else {}),
-    ):
+    for key, named in (("where", source.where), ("rename", source.rename if len(chosen) == len(files) else {})):
         for name in named.keys() - known if records else ():
             cause = f"`{key}` names `{name}`, which no table has"
             fields.error("unknown-key", named[name].at, cause, did_you_mean(name, known), name=name)
     return [r for r in records if all(_passes(r, name, item.value) for name, item in source.where.items())]
 
 
+def _targets_of(file: File, source: Source, on: Sequence[Target]) -> list[str | None]:
+    """The targets on which the host would open a JSON file. None stands for all."""
+    if file.target is None and file.device is None:
+        return [None]
+    has_fallback = file.target == MHC_FALLBACK and is_mhc(file) and source.dialect in ("", "aiter-mhc")
+
+    def opens(target: Target) -> bool:
+        if file.target == target.name.removesuffix("-strict") or file.target == target.name:
+            return True
+        own_file = file.path.parent / file.path.name.replace(MHC_FALLBACK, target.name)
+        return file.is_named_for(target) or (has_fallback and not own_file.exists())
+
+    return [target.name for target in on if opens(target)]
+
+
+def _warn_of_unknown_devices(skipped: Sequence[File], source: Source, on: Sequence[Target], fields: Fields) -> None:
+    """Warn once of each GPU whose architecture is unknown, unless its vendor or `where` rules it out."""
+    backends, wanted = {target.backend for target in on}, source.where.get("device_name")
+    for device, file in {file.device: file for file in reversed(skipped) if file.target is None}.items():
+        if backends & backends_of(device or "") and (wanted is None or device in wanted.value):
+            cause = f"the tables for `{device}` are not built: its architecture is unknown"
+            remedy = "set a target's `device_name` to it under `define_targets`, or pick others with `where`"
+            fields.warn("unused", Position(str(file.path), 0), cause, remedy, name=device)
+
+
 def _passes(record: Record, name: str, wanted: Sequence[Value]) -> bool:
     """Apply one condition of `where`. A row without that key passes, as a default table serves every N and K."""
-    values = {key: setting.value for key, setting in record.config.items()} | record.keys
+    sizes = record.row.m if name == "M" else record.row.shape.get(name)
     if name.lower() in ("gfx", "arch"):
         wanted = [target_name(str(value)) for value in wanted]
-    if name in values:
-        return values[name] in wanted
-    return name != "M" or record.row.m is None or any(value in record.row.m for value in wanted)
+    if name in record.keys:
+        return record.keys[name] in wanted
+    if sizes is not None:
+        return any(value in sizes for value in wanted)
+    if name in record.config:
+        return record.config[name].value in wanted
+    if name == "bucket" and record.row.bucket:
+        return any(f"/{part}/" in f"/{record.row.bucket}/" for part in wanted)
+    # A list stands for itself too, as in `block_shape: [128, 128]`.
+    return name not in record.labels or record.labels[name] in (*wanted, wanted)
 
 
 def _row(record: Record, source: Source, fields: Fields) -> Row:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from build_farm.manifest.fields import Fields, Scalar, fatal
+from build_farm.manifest.fields import MAX_DIGITS, Fields, Scalar, fatal
 from build_farm.model.errors import Position
 from build_farm.model.values import Value
 
@@ -17,7 +17,9 @@ _NUMBER = re.compile(r"[-+]?(\d{1,18}([.,]\d*)?|[.,]\d+)(e[-+]?\d{1,2})?", re.IG
 _SPACED = re.compile(r"[-+]?\d{1,3}([\s'\u2019]\d{3})+([.,]\d+)?")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*([.,]\d+)?")
 _PADDING = " \t\n\xa0\u200b\u202f\ufeff"
+_DELIMITERS = ",;\t|"
 _MAX_TITLE_ROWS = 50
+MAX_LINES, MAX_COLUMNS, MAX_CELLS = 250_000, 1_000, 4_000_000
 
 
 class Line(NamedTuple):
@@ -34,9 +36,12 @@ class Sheet(NamedTuple):
 
 def read_sheet(text: str, path: str, fields: Fields) -> Sheet:
     """Find the delimiter and the header, and split the rows. Raises ManifestError."""
-    delimiters = ",;\t|"
+    # A spreadsheet may save a million empty rows below the table.
+    text, delimiters = text.rstrip(_DELIMITERS + " \n") + "\n", _DELIMITERS
     if declared := re.match(r'"?sep=(.)"?[,;\t ]*(?=\n)', text, re.IGNORECASE):
         text, delimiters = text[declared.end() :], declared[1]
+    _check_size(text.count("\n"), MAX_LINES, "lines", path)
+    _check_size(max(map(text.count, delimiters)), MAX_CELLS, "cells", path)
     start = "\n".join(text.lstrip().split("\n", _MAX_TITLE_ROWS)[:_MAX_TITLE_ROWS])
     delimiter = max(
         delimiters, key=lambda one: max(map(_header_score, _lines(start, path, one, strict=False)), default=0)
@@ -52,6 +57,8 @@ def read_sheet(text: str, path: str, fields: Fields) -> Sheet:
             raise fatal("ambiguous", line.at, cause, "put the header above every row", header=header.at)
 
     names, rows = header.cells, []
+    _check_size(len(names), MAX_COLUMNS, "columns", path)
+    _check_size(len(names) * len(lines), MAX_CELLS, "cells", path)
     for name in {name for name in names if name and names.count(name) > 1}:
         fields.error("duplicate", header.at, f"two columns are named `{name}`", "keep one of the two", name=name)
     for at, cells in lines[lines.index(header) + 1 :]:
@@ -64,6 +71,13 @@ def read_sheet(text: str, path: str, fields: Fields) -> Sheet:
     if not rows:
         fields.error("empty", header.at, "has a header but no rows", "add rows, or leave the file out of `tables`")
     return Sheet(header, rows, delimiter)
+
+
+def _check_size(count: int, limit: int, unit: str, path: str) -> None:
+    if count > limit:
+        raise fatal(
+            "over-limit", Position(path, 0), f"has more than the limit of {limit:,} {unit}", "split it", limit=limit
+        )
 
 
 def _lines(text: str, path: str, delimiter: str, *, strict: bool) -> list[Line]:
@@ -100,7 +114,9 @@ def read_column(name: str, cells: Sequence[Scalar], delimiter: str, fields: Fiel
         try:
             values[cell.at.line] = fields.value(Scalar(cell.text, _value(cell.text, delimiter), cell.at))
         except ValueError as error:
-            fields.invalid(cell.at, f"`{name}` is `{cell.text}`, {error.args[0]}", error.args[1], name=name)
+            fields.invalid(
+                cell.at, f"`{name}` is `{cell.text[:MAX_DIGITS]}`, {error.args[0]}", error.args[1], name=name
+            )
     numbers = {line: value for line, value in values.items() if type(value) in (int, float)}
     for cell in cells if numbers else ():
         if isinstance(values.get(cell.at.line), str):
@@ -111,6 +127,8 @@ def read_column(name: str, cells: Sequence[Scalar], delimiter: str, fields: Fiel
 
 
 def _value(text: str, delimiter: str) -> Value:
+    if len(text) > MAX_DIGITS and text.lstrip("+-").isdigit():
+        raise ValueError(f"which has more than the limit of {MAX_DIGITS} digits", "check the value")
     if text.isascii() and text.isdigit():  # The common case.
         return int(text)
     if text.lower() in _WORDS:

@@ -1,108 +1,72 @@
-"""A JSON table: buckets of M, each with a config."""
+"""A JSON table: buckets, each with a config."""
 
-import json
 import re
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from build_farm.manifest.fields import MAX_DEPTH, Fields, Scalar, fatal
-from build_farm.manifest.tables.sources import File, Record, Source
-from build_farm.model.errors import Position, Problem, did_you_mean, listing
+from build_farm.manifest.fields import Fields, Mapping, Scalar, fatal
+from build_farm.manifest.tables.file_names import File
+from build_farm.manifest.tables.json_dialects import JSON_DIALECTS, Bucket, Table, detect_dialect
+from build_farm.manifest.tables.json_document import parse_json
+from build_farm.manifest.tables.sources import Record, Source
+from build_farm.model.errors import Position, Problem, listing
 from build_farm.model.manifest import Setting, TableRow, span
-from build_farm.model.shapes import Values
 from build_farm.model.values import Value
 
-_BUCKET = re.compile(r"M_[LG]EQ_([1-9]\d{0,17})")
-_TOKEN = re.compile(r'("(?:[^"\\]|\\.)*")(\s*:)?|[\[\]{}]')
+MAX_BUCKETS = 10_000
 
 
-def read_buckets(text: str, file: File, source: Source, fields: Fields) -> list[Record]:
-    """Read the buckets, in the order of M. Raises ManifestError."""
-    path = str(file.path)
-    try:
-        table = json.loads(text if text.strip() else "{}")
-        places = _places(text, path)
-    except (ValueError, RecursionError) as error:
-        cause = f"is not valid JSON: {getattr(error, 'msg', error)}"
-        remedy = "check commas, quotes and brackets here; JSON has no comments and no trailing commas"
-        raise fatal("syntax", Position(path, getattr(error, "lineno", 0)), cause, remedy) from None
-    if not isinstance(table, dict) or not any(isinstance(config, dict) for config in table.values()):
-        raise fatal("empty", Position(path, 1), "has no buckets", 'write {"M_LEQ_16": {...}, "any": {...}}')
+def read_buckets(text: str, file: File, targets: Sequence[str | None], source: Source, fields: Fields) -> list[Record]:
+    """Read the buckets for each of the targets, in the order of M. Raises ManifestError."""
+    table = Table(_root(text, file, fields), file, source.bounds)
+    dialect = source.dialect if source.dialect in JSON_DIALECTS else detect_dialect(table)
+    if dialect is None:
+        cause = f"unsupported table layout, with the keys {listing(table.root.items, 4)}"
+        remedy = f"leave the file out of `tables`, or set `dialect` to one of: {listing(JSON_DIALECTS)}"
+        raise fatal("unsupported", Position(str(file.path), 1), cause, remedy, path=file.path)
 
-    for (*outer, name), (*earlier, last) in places.items():
-        for at in earlier:
-            what = f"`{name}` in {outer[0]}" if outer else f"this {name}"
-            cause = f"{what} can never be chosen: line {last.line} replaces it"
-            fields.warn("duplicate", at, cause, "keep one of the two", name=name)
-    spans, records = _spans(table, source.bounds), []
-    for bucket, config in table.items():
-        at = places[bucket,][-1]
-        if isinstance(config, dict):
-            lines = {key: places[bucket, key][-1] for key in config}
-            settings = {key: Setting(_value(config[key], lines[key], fields), lines[key]) for key in config}
-            for key in (key for key in config if key not in source.ignore):
-                if isinstance(config[key], str) and re.fullmatch(r"-?\d+(\.\d+)?", config[key]):
-                    cause = f'{bucket}: `{key}` is the text "{config[key]}", and not a number'
-                    fields.warn("type-mismatch", lines[key], cause, "remove the quotes", name=key, expected="number")
-            row = TableRow(file.name, bucket, at.line, file.target, file.shape, spans.get(bucket))
-            unreachable = None if bucket in spans else _why_unreachable(bucket, at, source.bounds)
-            records.append(Record(row, at, settings, dict(file.shape), unreachable))
-        elif not bucket.startswith(("_", "$")):
-            fields.invalid(at, f"the bucket {bucket} is not a config", 'write an object: {"BLOCK_M": 16}', name=bucket)
-    return sorted(records, key=lambda record: record.row.least_m)
+    records, named = [], {name: span(size, size) for name, size in file.sizes.items()}
+    for target in targets:
+        for bucket in JSON_DIALECTS[dialect](table._replace(target=target)):
+            name, at = "/".join(bucket.path), bucket.at
+            if not isinstance(bucket.config, Mapping):
+                fields.invalid(at, f"the bucket {name} is not a config", 'write an object: {"BLOCK_M": 16}', name=name)
+                continue
+            settings = _settings(name, bucket.config, source, fields)
+            sizes = {size: values for size, values in bucket.sizes.items() if size != "M"}
+            row = TableRow(file.name, name, at.line, target, named | sizes, bucket.sizes.get("M"))
+            exact: dict[str, Value] = {size: n for size, n in file.sizes.items() if size not in sizes}
+            records.append(Record(row, at, settings, exact, file.labels | {"bucket": name}, _unreachable(name, bucket)))
+    return sorted(records, key=lambda record: (record.row.least_m, record.row.bucket))
 
 
-def _places(text: str, path: str) -> dict[tuple[str, ...], list[Position]]:
-    """Find the lines of each bucket, and of each key in one. `json` keeps no lines, and hides repeats."""
-    places: dict[tuple[str, ...], list[Position]] = {}
-    depth, line, seen, bucket = 0, 1, 0, ""
-    inner: dict[str, list[str]] = {}
-    for token in _TOKEN.finditer(text):
-        line, seen = line + text.count("\n", seen, token.start()), token.start()
-        if not token[1]:
-            depth += 1 if token[0] in "[{" else -1
-            if depth > MAX_DEPTH:
-                raise ValueError(f"it nests deeper than the limit of {MAX_DEPTH} levels")
-        elif token[2] and depth == 1:
-            bucket = json.loads(token[1])
-            places.setdefault((bucket,), []).append(Position(path, line))
-            for key in inner.pop(bucket, ()):
-                places.pop((bucket, key), None)
-        elif token[2] and depth == 2:
-            inner.setdefault(bucket, []).append(key := json.loads(token[1]))
-            places.setdefault((bucket, key), []).append(Position(path, line))
-    return places
+def _root(text: str, file: File, fields: Fields) -> Mapping:
+    """Parse the file, and drop its comments. Raises ManifestError."""
+    tree = parse_json(text, str(file.path), fields)
+    root = tree if isinstance(tree, Mapping) else Mapping(tree.at)
+    root.items = {key: node for key, node in root.items.items() if not key.startswith(("_", "$"))}
+    if not any(isinstance(node, Mapping) for node in root.items.values()):
+        raise fatal("empty", root.at, "has no buckets", 'write {"M_LEQ_16": {...}, "any": {...}}')
+    if max(len(root.items), _count_objects(root)) > MAX_BUCKETS:
+        cause = f"has more than the limit of {MAX_BUCKETS:,} buckets"
+        raise fatal("over-limit", root.at, cause, "split it", limit=MAX_BUCKETS)
+    return root
 
 
-def _value(value: Any, at: Position, fields: Fields) -> Value:
-    if isinstance(value, list):
-        return [_value(item, at, fields) for item in value]
-    if isinstance(value, dict):
-        return {key: _value(item, at, fields) for key, item in value.items()}
-    return fields.value(Scalar("", value, at))
+def _count_objects(mapping: Mapping) -> int:
+    return sum(1 + _count_objects(node) for node in mapping.items.values() if isinstance(node, Mapping))
 
 
-def _spans(buckets: Collection[str], bounds: Sequence[int]) -> dict[str, Values]:
-    """The values of M that reach each bucket. The host tries M_LEQ rising, then M_GEQ falling, then `any`."""
-    spans: dict[str, Values] = {}
-    first, last = 1, None
-    for bound in bounds:
-        if (name := f"M_LEQ_{bound}") in buckets:
-            spans[name], first = span(first, bound), bound + 1
-    for name, bound in (*((f"M_GEQ_{bound}", bound) for bound in reversed(bounds)), ("any", 1)):
-        if name in buckets and (last is None or last >= first):
-            spans[name], last = span(max(first, bound), last), bound - 1
-    return spans
+def _settings(bucket: str, config: Mapping, source: Source, fields: Fields) -> dict[str, Setting]:
+    for key, node in config.items.items():
+        text = node.value if isinstance(node, Scalar) and key not in source.ignore else None
+        if isinstance(text, str) and re.fullmatch(r"-?\d+(\.\d+)?", text):
+            cause = f'{bucket}: `{key}` is the text "{text}", and not a number'
+            fields.warn("type-mismatch", node.at, cause, "remove the quotes", name=key, expected="number")
+    return fields.row(config, bucket).settings
 
 
-def _why_unreachable(bucket: str, at: Position, bounds: Sequence[int]) -> Problem:
-    match = _BUCKET.fullmatch(bucket)
-    if bucket == "any" or (match and int(match[1]) in bounds):
-        why, remedy = "the buckets that are tried first take every M", "remove it"
-    elif match:
-        why = f"the host looks only at the bounds {listing(map(str, bounds), 20)}"
-        remedy = "use one of those, or set `bounds` if the host passes its own"
-    else:
-        names = ["any", *(f"M_{side}_{bound}" for side in ("LEQ", "GEQ") for bound in bounds)]
-        why, remedy = "its name is invalid", did_you_mean(bucket, names, "name it M_LEQ_x, M_GEQ_x or any")
-    return Problem.of("unused", at, f"{bucket} can never be chosen, and is not built: {why}", remedy, name=bucket)
+def _unreachable(name: str, bucket: Bucket) -> Problem | None:
+    if bucket.unreachable is None:
+        return None
+    why, remedy = bucket.unreachable
+    return Problem.of("unused", bucket.at, f"{name} can never be chosen, and is not built: {why}", remedy, name=name)

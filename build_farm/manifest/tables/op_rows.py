@@ -6,7 +6,7 @@ from build_farm.manifest.tables.configs import Tuned
 from build_farm.model.errors import Position, did_you_mean
 from build_farm.model.manifest import OpRow, Setting
 from build_farm.model.ops import Contract
-from build_farm.model.shapes import ENDLESS
+from build_farm.model.shapes import ENDLESS, Values
 from build_farm.model.values import Value, show_value
 
 # Key columns that say where a row was tuned, and not what for.
@@ -17,10 +17,11 @@ def op_row(tuned: Tuned, contract: Contract, fields: Fields) -> OpRow:
     source, record, row, host_values = tuned
     table, sizes = record.row, contract.covers[0]
     optional = [name for name, tensor in contract.tensors.items() if tensor.optional]
-    spans: dict[str, tuple[int, int | None]] = {key: (size, size) for key, size in table.shape.items()}
-    for start, stop, _ in () if table.m is None else table.m.ranges:
+    spans = {key: _ends(values) for key, values in table.shape.items()}
+    if table.m is not None:
+        first, last = _ends(table.m)
         # A table's first bucket serves an empty batch too, and its only bucket puts no bound on M.
-        span = 0 if table.bucket and start == 1 else start, None if stop == ENDLESS else stop - 1
+        span = 0 if table.bucket and first == 1 else first, last
         if span != (0, None):
             spans["M"] = span
 
@@ -50,6 +51,11 @@ def op_row(tuned: Tuned, contract: Contract, fields: Fields) -> OpRow:
         if name in settings
     }
     return OpRow(settings, row.at, table, bounds, only, host_values)
+
+
+def _ends(values: Values) -> tuple[int, int | None]:
+    ((start, stop, _),) = values.ranges
+    return start, None if stop == ENDLESS else stop - 1
 
 
 def _alternatives(name: str, setting: Setting, is_tensor: bool, fields: Fields) -> list[str | bool]:

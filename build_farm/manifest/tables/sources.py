@@ -1,44 +1,24 @@
-"""An entry's `tables` key, the files that it names, and what their names say."""
+"""An entry's `tables` key, the files that it names, and their rows."""
 
 import os
-import re
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 from build_farm.manifest.fields import Fields, Mapping, Node, items_of
 from build_farm.manifest.input_files import find_files
 from build_farm.manifest.keys import ROW, SCALAR, TEXT, Key, Section, Type, integer, list_of, mapping_of, section_schema
+from build_farm.manifest.tables.csv_dialects import CSV_DIALECTS
+from build_farm.manifest.tables.file_names import File
+from build_farm.manifest.tables.json_dialects import JSON_DIALECTS
 from build_farm.model.errors import Position, Problem
 from build_farm.model.manifest import Setting, TableRow
-from build_farm.model.targets import is_architecture, target_name
 from build_farm.model.values import Value
 
 MAX_BYTES = 64 * 2**20
-DEFAULT_BOUNDS = (1, *(2**power for power in range(2, 14)))
 _SUFFIXES = (".json", ".csv", ".tsv")
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
-_ARCH = re.compile(r"(?<![a-z0-9])(gfx\d{1,2}[0-9a-f]{2}|sm_?\d{2,3}a?)(?![a-z0-9])", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class File:
-    path: Path
-    # Relative to the manifest: the folders above that must not matter.
-    name: str
-
-    @property
-    def is_json(self) -> bool:
-        return self.path.suffix.lower() == ".json"
-
-    @property
-    def target(self) -> str | None:
-        if match := _ARCH.search(self.path.stem):
-            return target_name(match[1])
-        return next(filter(is_architecture, map(target_name, reversed(self.name.split("/")[:-1]))), None)
-
-    @property
-    def shape(self) -> dict[str, int]:
-        return {name: int(size) for name, size in re.findall(r"([A-Za-z][A-Za-z0-9]*)=(\d{1,18})", self.path.stem)}
+_DIALECTS = (*JSON_DIALECTS, *CSV_DIALECTS)
 
 
 @dataclass(frozen=True)
@@ -50,7 +30,10 @@ class Source:
     ignore: frozenset[str] = frozenset()
     # Each value is a list of alternatives.
     where: dict[str, Setting] = field(default_factory=dict)
-    bounds: tuple[int, ...] = DEFAULT_BOUNDS
+    # Empty for the dialect's own.
+    bounds: tuple[int, ...] = ()
+    # Empty to detect each file's.
+    dialect: str = ""
 
 
 @dataclass(frozen=True)
@@ -60,8 +43,10 @@ class Record:
     row: TableRow
     at: Position
     config: dict[str, Setting]
-    # What `where` may ask about besides the config.
+    # A CSV row's cells, and the exact sizes in the file's name.
     keys: dict[str, Value]
+    # What only `where` asks about: the bucket's name, and the parts of the file's name that are not sizes.
+    labels: dict[str, Value]
     # Why the host never chooses it.
     unreachable: Problem | None = None
     # The same for the rows of a file that the host looks up by the same keys.
@@ -86,6 +71,12 @@ def _relative(name: str, folder: Path) -> str:
     return (path.relative_to(home) if path.is_relative_to(home) else path).as_posix()
 
 
+def _dialect(fields: Fields, node: Node, what: str) -> str:
+    if (name := fields.text(node, what)) and name not in _DIALECTS:
+        fields.unknown(node.at, "dialect", name, _DIALECTS)
+    return name
+
+
 _PATHS = list_of(Type(TEXT.schema, _files), allow_empty=False)
 _WANTED = mapping_of(Type({}, lambda fields, node, what: list(map(fields.value, items_of(node) or [node]))))
 _KEYS = {
@@ -94,6 +85,7 @@ _KEYS = {
     "ignore": Key("Keys that only the host reads.", list_of(SCALAR._replace(read=Fields.text))),
     "where": Key("Keeps the rows that have this value, or one in this list.", _WANTED._replace(schema=ROW.schema)),
     "bounds": Key("The bounds of M that the host looks at.", list_of(integer(1), allow_empty=False)),
+    "dialect": Key("How the host reads the files. Default: detected.", Type({"enum": list(_DIALECTS)}, _dialect, str)),
 }
 
 
@@ -104,8 +96,8 @@ def _source(fields: Fields, node: Node, what: str) -> Source:
     for old, new in keys["rename"].items():
         if not new.value:
             fields.invalid(new.at, f"`rename` gives `{old}` no name", "name a parameter, or use `ignore`", name=old)
-    bounds = tuple(sorted(set(keys["bounds"]))) or DEFAULT_BOUNDS
-    return Source(sum(keys["files"], ()), keys["rename"], frozenset(keys["ignore"]), keys["where"], bounds)
+    files, bounds = tuple(chain.from_iterable(keys["files"])), tuple(sorted(set(keys["bounds"])))
+    return Source(files, keys["rename"], frozenset(keys["ignore"]), keys["where"], bounds, keys["dialect"])
 
 
 TABLES = Key(

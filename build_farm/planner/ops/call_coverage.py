@@ -44,7 +44,12 @@ class Coverage:
         op, problems = self._op, dict[Position, Problem]()
         rows = [row for row in op.rows if row.serves(self.target)]
         parts = (part for shape in op.contract.covers for part in split_by_rows(shape, rows))
-        for (region, holding), choices in itertools.product(parts, list(_all_choices(op.contract))):
+        all_choices = list(itertools.islice(_all_choices(op.contract), MAX_CASES + 1))
+        parts_in_limit = list(itertools.islice(parts, MAX_CASES // len(all_choices) + 1))
+        if len(parts_in_limit) * len(all_choices) > MAX_CASES:
+            cause = f"its rows, dtypes and optional tensors give `{op.name}` over {MAX_CASES:,} cases"
+            return [Problem.of("over-limit", op.at, cause, "split the op, or accept less", limit=MAX_CASES)]
+        for (region, holding), choices in itertools.product(parts_in_limit, all_choices):
             try:
                 self._follow(self._row_for(region, holding, choices), region, choices)
             except ManifestError as error:
