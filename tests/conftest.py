@@ -14,7 +14,11 @@ pytest_plugins = ["tests.support.skips"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-for name in [name for name in os.environ if name.startswith(("AWS_", "BUILD_FARM_TRUSTED", "BUILD_FARM_SIGNING"))]:
+for name in [
+    name
+    for name in os.environ
+    if name.startswith(("AWS_", "BUILD_FARM_TRUSTED", "BUILD_FARM_SIGNING", "BUILD_FARM_REQUIRE"))
+]:
     del os.environ[name]
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_CONFIG_FILE": os.devnull} | servers.CREDENTIALS
 

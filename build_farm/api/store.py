@@ -25,7 +25,7 @@ def keygen(name: Path) -> str:
 
 
 def sign(ref: str, *, key: Path | None = None, store: Location = None) -> Signed:
-    """Add a signature to a release. `key` is a file or PEM text, by default that of $BUILD_FARM_SIGNING_KEY."""
+    """Sign a release, and the ref that names it. `key` is a file or PEM text, by default $BUILD_FARM_SIGNING_KEY."""
     from build_farm.store import signing
 
     return signing.sign(ref, key, store)
@@ -40,7 +40,7 @@ def push(
     key: Path | None = None,
     progress: TransferProgress | None = None,
 ) -> Transfer:
-    """Copy what the remote lacks of a release, and then move its ref there. With a key, the copy is signed."""
+    """Copy what the remote lacks of a release, and then move its ref there. A key signs the copy and the move."""
     return transfer.push(ref, to, store, partial(_targets, targets), key, progress)
 
 
@@ -51,10 +51,11 @@ def fetch(
     store: Location = None,
     targets: Sequence[str] = (),
     trust: Keys = None,
+    require_signed_tags: bool = False,
     progress: TransferProgress | None = None,
 ) -> Transfer:
     """Copy what the store lacks of a release, and then move its ref. The target `local` means this machine's GPUs."""
-    return transfer.fetch(ref, source, store, partial(_targets, targets), trust, progress)
+    return transfer.fetch(ref, source, store, partial(_targets, targets), trust, progress, require_signed_tags)
 
 
 def bundle(

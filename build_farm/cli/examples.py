@@ -55,7 +55,7 @@ build-farm sign serving --key ci.key
 build-farm tags serving --store s3://kernels/prod
 build-farm tag serving:candidate serving:prod
 build-farm untag serving:candidate
-build-farm rollback serving:prod --store s3://kernels/prod
+build-farm rollback serving:prod --store s3://kernels/prod --key ci.key
 build-farm gc --dry-run
 build-farm gc --keep 10 --older-than 30d --store s3://kernels/prod
 """

@@ -38,6 +38,7 @@ def push(**options: Any) -> None:
 @click.option("--from", "source", required=True, metavar="REMOTE", help="s3://…, an http(s) URL, a folder or a bundle.")
 @_targets
 @trust_option
+@click.option("--require-signed-tags", is_flag=True, help="Refuse a ref whose last move no trusted key has signed.")
 def fetch(trust: tuple[str, ...], **options: Any) -> None:
     """Copy what the store lacks of a release, check it, and move its ref."""
     _transfer(api.fetch, **options, trust=trust or None)
@@ -65,7 +66,7 @@ def keygen(name: str, as_json: bool) -> None:
 @click.argument("ref")
 @_key
 def sign(ref: str, store: str | None, key: str | None, as_json: bool) -> None:
-    """Add a signature to a release."""
+    """Add a signature to a release, and to the ref that names it."""
     done = api.sign(ref, key=key, store=store)
     emit(as_json, lambda: done, lambda: [f"{done.release} is signed by {done.key[:16]}"])
 
@@ -81,10 +82,11 @@ def tags(name: str | None, store: str | None, as_json: bool) -> None:
 @store_command
 @click.argument("ref")
 @click.argument("as_", metavar="NAME[:TAG]")
-def tag(ref: str, as_: str, store: str | None, as_json: bool) -> None:
+@_key
+def tag(ref: str, as_: str, store: str | None, key: str | None, as_json: bool) -> None:
     """Point NAME or NAME:TAG at the release that REF names."""
-    moved = api.tag(ref, as_, store=store)
-    emit(as_json, lambda: moved, lambda: [f"{moved.ref} -> {moved.release}"])
+    moved = api.tag(ref, as_, store=store, key=key)
+    emit(as_json, lambda: moved, lambda: text.move_lines(moved.ref, moved.release, moved.counter))
 
 
 @store_command
@@ -97,10 +99,11 @@ def untag(ref: str, store: str | None, as_json: bool) -> None:
 
 @store_command
 @click.argument("ref", metavar="NAME[:TAG]")
-def rollback(ref: str, store: str | None, as_json: bool) -> None:
+@_key
+def rollback(ref: str, store: str | None, key: str | None, as_json: bool) -> None:
     """Point a ref at the release that it named before."""
-    moved = api.rollback(ref, store=store)
-    emit(as_json, lambda: moved, lambda: [f"{moved.ref} -> {moved.release}"])
+    moved = api.rollback(ref, store=store, key=key)
+    emit(as_json, lambda: moved, lambda: text.move_lines(moved.ref, moved.release, moved.counter))
 
 
 @store_command

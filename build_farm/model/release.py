@@ -121,8 +121,10 @@ class Contents(Struct, frozen=True):
     shards: tuple[Shard, ...]
 
 
-class Tag(Struct, frozen=True):
+class Tag(Struct, frozen=True, omit_defaults=True):
     ref: str
     release: str
     # What `rollback` goes back to, the latest first.
     history: tuple[str, ...]
+    # Of the signed move that put it there; None if that was not signed.
+    counter: int | None = None

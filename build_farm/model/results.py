@@ -255,6 +255,8 @@ class Transfer(Struct, frozen=True):
     bytes: int
     # The trusted key that signed it; None where no keys are trusted, so that nothing was checked.
     signed_by: str | None
+    # Of the ref's signed move at the destination; None if no ref was moved, or the move is not signed.
+    counter: int | None = None
 
 
 class Signed(Struct, frozen=True):

@@ -288,13 +288,20 @@ def transfer_lines(done: results.Transfer) -> Iterator[str]:
     if done.lacking:
         yield f"{done.destination} does not hold this release for {', '.join(done.lacking)}"
     yield f"signed by {done.signed_by[:16]}" if done.signed_by else "no signature was checked or added"
-    yield f"{done.ref} -> {done.release}" if done.ref else f"{done.release}; no ref was moved"
+    yield from move_lines(done.ref, done.release, done.counter) if done.ref else [f"{done.release}; no ref was moved"]
+
+
+def move_lines(ref: str, release: str, counter: int | None) -> Iterator[str]:
+    if counter:
+        yield f"signed move {counter}"
+    yield f"{ref} -> {release}"
 
 
 def tag_lines(tags: Sequence[Tag]) -> Iterator[str]:
     width = max((len(tag.ref) for tag in tags), default=0)
     for tag in tags:
-        yield f"{tag.ref:{width}}  {tag.release}{f'  ({len(tag.history)} earlier)' if tag.history else ''}"
+        earlier = f"  ({len(tag.history)} earlier)" if tag.history else ""
+        yield f"{tag.ref:{width}}  {tag.release}{earlier}{f'  signed move {tag.counter}' if tag.counter else ''}"
     if not tags:
         yield "The store has no refs."
 

@@ -13,6 +13,7 @@ from build_farm.store.backends.remote import Part, Remote
 from build_farm.store.claims import Claim
 from build_farm.store.documents import REPAIR, Versioned, damaged, decode, decode_if_valid, encode
 from build_farm.store.pack_format import Pack
+from build_farm.store.refs.document import Move
 from build_farm.store.trust import Signature, adding_signatures
 
 
@@ -33,9 +34,11 @@ class _Notes(Versioned, frozen=True):
 
 
 class StoredRelease:
-    def __init__(self, store: Remote, digest: str, root: bytes, signed_by: str | None) -> None:
+    def __init__(self, store: Remote, digest: str, root: bytes, signed_by: str | None, move: Move | None) -> None:
         self.digest = digest
         self.signed_by = signed_by
+        # The signed move of the ref by which it was opened.
+        self.move = move
         self.store = store
         self.location = store.location
         self.root_bytes = root

@@ -6,8 +6,10 @@ import re
 from collections.abc import Iterable
 
 from build_farm.model.errors import UsageError
+from build_farm.model.release import Ref, parse_ref
 from build_farm.model.results import Signed
 from build_farm.store.backends.remote import Part
+from build_farm.store.refs.moves import sign_ref
 from build_farm.store.releases import StoredRelease
 from build_farm.store.store import Location, Store, open_existing
 from build_farm.store.trust import KEY_VARIABLE, Path, Signature, adding_signatures, signing_key, statement
@@ -28,11 +30,18 @@ def sign(ref: str, key: Path | None, store: Location) -> Signed:
     release = Store(open_existing(store).require_writable()).release(ref)
     signature = make_signature(release, source)
     release.store.put_release(release.digest, {Part.SIGNATURES: adding_signatures(release.digest, [signature])})
+    if isinstance(named := parse_ref(ref), Ref):
+        sign_ref(release.store, named, release.digest, source)
     return Signed(release.digest, signature.key)
 
 
 def make_signature(release: StoredRelease, source: str) -> Signature:
-    """Sign a release. `source` is the private key's file, or its PEM text."""
+    public, signature = sign_message(source, statement(release.root.name, release.digest))
+    return Signature(public, release.root.name, signature)
+
+
+def sign_message(source: str, message: bytes) -> tuple[str, str]:
+    """Return the public key and the signature, in hex. `source` is the private key's file, or its PEM text."""
     what, text = _content(source)
     try:
         key = serialization.load_pem_private_key(text, None)
@@ -42,8 +51,7 @@ def make_signature(release: StoredRelease, source: str) -> Signature:
         key = None
     if not isinstance(key, Ed25519PrivateKey):
         raise UsageError(f"{what} is not a private Ed25519 key. Name the .key file of `build-farm keygen`.")
-    name = release.root.name
-    return Signature(key.public_key().public_bytes_raw().hex(), name, key.sign(statement(name, release.digest)).hex())
+    return key.public_key().public_bytes_raw().hex(), key.sign(message).hex()
 
 
 def is_signed(public: str, signature: str, message: bytes) -> bool:

@@ -1,27 +1,31 @@
 """Opening a store, and looking up a release in it by ref or digest."""
 
-from build_farm.model.errors import ReleaseNotFoundError, did_you_mean, listing
-from build_farm.model.release import parse_ref
+from build_farm.model.errors import ReleaseNotFoundError, UsageError, did_you_mean, listing
+from build_farm.model.release import Ref, parse_ref
 from build_farm.store.backends.registry import Location as Location
 from build_farm.store.backends.registry import open_remote
 from build_farm.store.backends.remote import Part, Remote
 from build_farm.store.documents import damaged
-from build_farm.store.refs.document import read_ref
+from build_farm.store.refs.document import Move, RefDocument, read_ref
+from build_farm.store.refs.signatures import is_required_by_environment, unsigned_error, verified_move
 from build_farm.store.releases import StoredRelease
-from build_farm.store.trust import Keys, trusted_keys, verify_signature
+from build_farm.store.trust import VARIABLE, Keys, trusted_keys, verify_signature
 
 
 class Store:
     """Opens the releases of a back end. With `trusted` keys, it opens only those that one of them has signed."""
 
-    def __init__(self, backend: Remote, trusted: frozenset[str] = frozenset()) -> None:
+    def __init__(
+        self, backend: Remote, trusted: frozenset[str] = frozenset(), require_signed_tags: bool = False
+    ) -> None:
         self.backend = backend
         self.trusted = trusted
+        self.require_signed_tags = require_signed_tags
 
     def release(self, text: str) -> StoredRelease:
         ref = parse_ref(text)
         if isinstance(ref, str):
-            digest, name = ref, None
+            digest, name, pointer = ref, None, None
         elif pointer := read_ref(self.backend, ref):
             digest, name = pointer.release, ref.name
         else:
@@ -31,16 +35,26 @@ class Store:
                 raise not_found(self.backend, text)
             raise damaged(f"the ref {text}", f"it names the release {digest}, which is missing")
         signature = verify_signature(self.backend, digest, name, self.trusted) if self.trusted else None
-        release = StoredRelease(self.backend, digest, root, signature.key if signature else None)
+        move = self._verify_move(ref, pointer) if isinstance(ref, Ref) and pointer else None
+        release = StoredRelease(self.backend, digest, root, signature.key if signature else None, move)
         if (signature.name if signature else name) not in (None, release.root.name):
             raise damaged(f"the ref {text}", f"it names a release of `{release.root.name}`")
         return release
 
+    def _verify_move(self, ref: Ref, document: RefDocument) -> Move | None:
+        move = verified_move(ref, document, self.trusted, self.backend.location)
+        if self.require_signed_tags and not move:
+            raise unsigned_error(ref, document.release, self.backend.location)
+        return move
 
-def open_store(location: Location, trust: Keys = None) -> Store:
+
+def open_store(location: Location, trust: Keys = None, require_signed_tags: bool = False) -> Store:
     """Open the store at `location`, else at $BUILD_FARM_STORE, else at ./artifacts, enforcing the trusted keys."""
     trusted = trusted_keys(trust)
-    return Store(open_existing(location), trusted)
+    is_required = is_required_by_environment() or require_signed_tags
+    if is_required and not trusted:
+        raise UsageError(f"signed tags are required, but no key is trusted. Name one with --trust, or in ${VARIABLE}.")
+    return Store(open_existing(location), trusted, is_required)
 
 
 def open_existing(location: Location) -> Remote:

@@ -19,7 +19,7 @@ from build_farm.store.backends.remote import Remote
 from build_farm.store.documents import decode
 from build_farm.store.pack_copier import PackCopier, merge_small_packs
 from build_farm.store.pack_writer import PackWriter
-from build_farm.store.refs.moves import move_ref
+from build_farm.store.refs.moves import check_copy, copy_ref, move_ref
 from build_farm.store.releases import MissingPackError, StoredRelease, write_release
 from build_farm.store.store import Store, open_existing, open_store
 from build_farm.store.trust import Keys, Path, Signature, read_signatures, signing_key
@@ -52,11 +52,26 @@ def push(ref: str, to: Path, store: Location, select: Select, key: Path | None, 
         signature = make_signature(release, private)
     else:
         release, signature = open_store(store).release(ref), None
-    return copy(release, remote, _refs(ref), select(release), progress, trim=True, is_push=True, signature=signature)
+    return copy(
+        release,
+        remote,
+        _refs(ref),
+        select(release),
+        progress,
+        trim=True,
+        is_push=True,
+        signature=signature,
+        key=private,
+    )
 
 
-def fetch(ref: str, source: Path, store: Location, select: Select, trust: Keys, progress: Progress) -> Transfer:
-    local, release = open_remote(store), open_store(_required(source, "--from"), trust).release(ref)
+def fetch(
+    ref: str, source: Path, store: Location, select: Select, trust: Keys, progress: Progress, require_signed_tags: bool
+) -> Transfer:
+    local, release = (
+        open_remote(store),
+        open_store(_required(source, "--from"), trust, require_signed_tags).release(ref),
+    )
     return copy(release, local, _refs(ref), select(release), progress)
 
 
@@ -82,8 +97,9 @@ def copy(
     trim: bool = False,
     is_push: bool = False,
     signature: Signature | None = None,
+    key: str | None = None,
 ) -> Transfer:
-    """Copy what `to` lacks of the release, add `signature` if given, and then point `refs` at it.
+    """Copy what `to` lacks of the release, add `signature` if given, and then point `refs` at it, with `key`.
 
     `targets` defaults to all that the source holds. `trim` is the `PackCopier`'s. A push never moves an untagged
     ref, which production follows, to a release that lacks a target.
@@ -96,6 +112,8 @@ def copy(
         return write_release(to, claim, release.root_bytes, packs, release.messages(), signatures), code, copier
 
     with to.create().claim() as claim:
+        for ref in [] if key else refs:
+            check_copy(release, to, ref)
         try:
             held, code, copier = attempt()
         except MissingPackError:  # Deleted by a lifecycle rule or by hand: `gc` respects the claim.
@@ -108,8 +126,7 @@ def copy(
                     f"{listing(lacking)}. Fetch those first, or name the targets to push with --target."
                 )
             refs = [ref for ref in refs if ref.tag]
-        for ref in refs:
-            move_ref(to, ref, release.digest)
+        tags = [move_ref(to, ref, release.digest, key) if key else copy_ref(release, to, ref) for ref in refs]
     return Transfer(
         release=release.digest,
         ref=str(refs[0]) if refs else None,
@@ -121,6 +138,7 @@ def copy(
         reused=len(code - copier.placed.keys()),
         bytes=copier.copied_bytes,
         signed_by=signature.key if signature else release.signed_by,
+        counter=tags[0].counter if tags else None,
     )
 
 

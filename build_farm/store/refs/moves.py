@@ -3,25 +3,48 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from msgspec.structs import replace
+
 from build_farm.model.errors import ReleaseNotFoundError, StoreError, UsageError
 from build_farm.model.release import FORMAT, Ref, Tag, parse_ref
 from build_farm.store.backends.parallel import for_each
 from build_farm.store.backends.remote import Remote
-from build_farm.store.refs.document import RefDocument, read_ref, update_ref
-from build_farm.store.releases import claim_release
+from build_farm.store.refs.document import RefDocument, decode_ref_if_valid, read_ref, update_ref
+from build_farm.store.refs.signatures import add_signature, check_order, next_move
+from build_farm.store.releases import StoredRelease, claim_release
 from build_farm.store.store import Location, Store, not_found, open_existing, open_store
+from build_farm.store.trust import Path, signing_key
 
 _MAX_HISTORY = 100
 
 
-def move_ref(store: Remote, ref: Ref, digest: str) -> Tag:
-    """Point a ref at a release, and add the previous one to its history. The caller must have claimed the release."""
+def move_ref(store: Remote, ref: Ref, digest: str, key: str | None = None) -> Tag:
+    """Point a ref at a release, and sign the move if there is a key. The caller must have claimed the release."""
+    return _tag(ref, update_ref(store, ref, lambda old: _signed(ref, _moved(old, digest), key)))
 
-    def move(old: RefDocument | None) -> RefDocument:
-        earlier = (old.release, *old.history) if old else ()
-        return RefDocument(FORMAT, digest, tuple(item for item in earlier if item != digest)[:_MAX_HISTORY])
 
-    return _tag(ref, update_ref(store, ref, move))
+def copy_ref(release: StoredRelease, to: Remote, ref: Ref) -> Tag:
+    """Point a ref where it points in the store of `release`, and keep the signed move that put it there."""
+    return _tag(ref, update_ref(to, ref, lambda old: _followed(release, to, ref, old)))
+
+
+def check_copy(release: StoredRelease, to: Remote, ref: Ref) -> None:
+    """Raise now if `copy_ref` would refuse, so that nothing is copied in vain."""
+    if release.move or release.signed_by:
+        _followed(release, to, ref, decode_ref_if_valid(ref, to.get_ref(ref)))
+
+
+def sign_ref(store: Remote, ref: Ref, digest: str, key: str) -> None:
+    """Add a signature to the move that pointed a ref at `digest`."""
+
+    def sign(old: RefDocument | None) -> RefDocument:
+        if old is None or old.release != digest:
+            raise StoreError(f"{ref} was moved meanwhile, so only {digest} was signed. See `build-farm tags`.")
+        if old.current_move:
+            return replace(old, signed=add_signature(ref, old.current_move, key))
+        return _signed(ref, old, key)
+
+    update_ref(store, ref, sign)
 
 
 def read_refs(store: Remote, name: str | None = None) -> list[Tag]:
@@ -37,12 +60,12 @@ def tags(name: str | None = None, *, store: Location = None) -> list[Tag]:
     return read_refs(open_existing(store), name)
 
 
-def tag(ref: str, as_: str, *, store: Location = None) -> Tag:
-    """Point `as_`, which is NAME or NAME:TAG, at the release that `ref` names."""
-    opened = open_store(store)
+def tag(ref: str, as_: str, *, store: Location = None, key: Path | None = None) -> Tag:
+    """Point `as_`, which is NAME or NAME:TAG, at the release that `ref` names. With a key, the move is signed."""
+    opened, private = open_store(store), signing_key(key)
     backend, moved, digest = opened.backend.require_writable(), _movable(as_), opened.release(ref).digest
     with _claimed(opened, digest, moved):
-        return move_ref(backend, moved, digest)
+        return move_ref(backend, moved, digest, private)
 
 
 def untag(ref: str, *, store: Location = None) -> None:
@@ -51,15 +74,18 @@ def untag(ref: str, *, store: Location = None) -> None:
         raise not_found(backend, ref)
 
 
-def rollback(ref: str, *, store: Location = None) -> Tag:
-    """Point a ref at the release that it named before. Each call goes one step further back."""
-    opened = open_store(store)
+def rollback(ref: str, *, store: Location = None, key: Path | None = None) -> Tag:
+    """Point a ref at the release that it named before. Each call goes one step further back.
+
+    With a key, that is a new signed move, which other stores follow.
+    """
+    opened, private = open_store(store), signing_key(key)
     backend, moved = opened.backend.require_writable(), _movable(ref)
     if (current := read_ref(backend, moved)) is None:
         raise not_found(backend, ref)
     if not current.history:
         raise UsageError(f"{ref} has named no other release in this store. Point it at one with `build-farm tag`.")
-    earlier = RefDocument(FORMAT, current.history[0], current.history[1:])
+    earlier = _signed(moved, replace(current, release=current.history[0], history=current.history[1:]), private)
 
     def step_back(old: RefDocument | None) -> RefDocument:
         # It is already `earlier` if our write succeeded but its response was lost.
@@ -77,8 +103,30 @@ def rollback(ref: str, *, store: Location = None) -> Tag:
         ) from None
 
 
+def _moved(old: RefDocument | None, digest: str) -> RefDocument:
+    if old is None:
+        return RefDocument(FORMAT, digest)
+    history = tuple(item for item in (old.release, *old.history) if item != digest)
+    return replace(old, release=digest, history=history[:_MAX_HISTORY])
+
+
+def _signed(ref: Ref, document: RefDocument, key: str | None) -> RefDocument:
+    return replace(document, signed=next_move(ref, document.release, document.signed, key)) if key else document
+
+
+def _followed(release: StoredRelease, to: Remote, ref: Ref, old: RefDocument | None) -> RefDocument:
+    new, move = _moved(old, release.digest), release.move
+    # Where no key is trusted, an unsigned move is as good as any.
+    if new.signed and (move or release.signed_by):
+        check_order(ref, release.digest, move, new.signed, release.location, to.location)
+    if move is None or (new.signed and move.counter < new.signed.counter):
+        return new
+    return replace(new, signed=move)
+
+
 def _tag(ref: Ref, document: RefDocument) -> Tag:
-    return Tag(str(ref), document.release, document.history)
+    move = document.current_move
+    return Tag(str(ref), document.release, document.history, move.counter if move else None)
 
 
 def _movable(text: str) -> Ref:
