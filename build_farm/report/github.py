@@ -11,7 +11,8 @@ from build_farm.report.markdown import code
 
 Outcome = BuildResult | Plan | BuildFarmError
 
-_MAX_ANNOTATIONS = 50
+# GitHub shows this many of each level for a step.
+_MAX_ANNOTATIONS = 10
 _MAX_MESSAGES = 4
 # The characters that each part of a summary may take. A step may write 1 MiB.
 _ROOM = 40_000
@@ -20,14 +21,18 @@ _STATUSES = ("built", "cached", "failed", "dropped")
 
 def annotations(outcome: Outcome, workspace: str) -> Iterator[str]:
     """Yield a workflow command for each line that has errors, and then for each that has warnings."""
-    notes: dict[tuple[str, Position], list[tuple[str, str]]] = {}
+    levels: dict[str, dict[Position, list[tuple[str, str]]]] = {"error": {}, "warning": {}}
     for level, at, title, message in _notes(outcome):
-        notes.setdefault((level, at), []).append((title, message))
-    for (level, at), pairs in sorted(notes.items())[:_MAX_ANNOTATIONS]:
-        file = os.path.relpath(os.path.realpath(at.file), os.path.realpath(workspace)) if at.line else ""
-        properties = {"file": file, "line": str(at.line or ""), "title": pairs[0][0]}
-        listed = ",".join(f"{name}={_escaped(value, ':,')}" for name, value in properties.items() if value)
-        yield f"::{level} {listed}::" + _escaped(listing((message for _, message in pairs), _MAX_MESSAGES, "\n"))
+        levels[level].setdefault(at, []).append((title, message))
+    for level, lines in levels.items():
+        for at, pairs in sorted(lines.items())[:_MAX_ANNOTATIONS]:
+            file = os.path.relpath(os.path.realpath(at.file), os.path.realpath(workspace)) if at.line else ""
+            properties = {"file": file, "line": str(at.line or ""), "title": pairs[0][0]}
+            listed = ",".join(f"{name}={_escaped(value, ':,')}" for name, value in properties.items() if value)
+            yield f"::{level} {listed}::" + _escaped(listing((message for _, message in pairs), _MAX_MESSAGES, "\n"))
+        if len(lines) > _MAX_ANNOTATIONS:
+            count = f"{len(lines):,} lines have {level}s, and GitHub shows only {_MAX_ANNOTATIONS}"
+            yield f"::notice title=more {level}s::{count}. See the step's summary and log."
 
 
 def _escaped(value: str, also: str = "") -> str:

@@ -8,7 +8,9 @@ from msgspec.structs import replace
 
 from build_farm import api
 from build_farm.analysis.diff import compare
+from build_farm.model.errors import ManifestError, Position, Problem
 from build_farm.model.shapes import Values
+from build_farm.report import github
 from build_farm.report.changes import diff_markdown
 from tests.support import synthetic
 
@@ -47,6 +49,15 @@ def test_annotations_point_at_the_tables_lines_and_user_text_starts_no_command(f
     assert PLAIN in annotations[0]["message"] and "dropped by `known_failures`" in annotations[1]["title"]
     assert "M_LEQ_7 can never be chosen" in annotations[2]["message"]
     assert json.loads(failed.done.stdout)["releases"] == {}
+
+
+def test_each_level_gets_the_ten_annotations_that_github_shows_and_a_notice_counts_the_rest(edited):
+    problems = [Problem(Position("m.yaml", line), "cause", "remedy") for line in range(1, 14)]
+    plan = replace(api.plan(edited.folder / "demo.yaml", store=edited.store), warnings=tuple(problems))
+    for level, outcome in (("error", ManifestError(problems)), ("warning", plan)):
+        *shown, notice = commands("\n".join(github.annotations(outcome, ".")))
+        assert [(item["level"], int(item["line"])) for item in shown] == [(level, line) for line in range(1, 11)]
+        assert notice["level"] == "notice" and notice["message"].startswith(f"13 lines have {level}s")
 
 
 def test_junit_has_a_case_for_each_variant_and_escapes_user_text(failed):
