@@ -34,7 +34,10 @@ jobs:
         with:
           role-to-assume: ${{ vars.KERNEL_READ_ROLE }}
           aws-region: ${{ vars.AWS_REGION }}
-      - run: build-farm build "$MANIFEST" --cache "$CACHE" --cache-read-only
+      - if: github.event.pull_request.head.repo.full_name == github.repository
+        run: build-farm build "$MANIFEST" --cache "$CACHE" --cache-read-only
+      - if: github.event.pull_request.head.repo.full_name != github.repository
+        run: build-farm build "$MANIFEST"
 
   shard:
     if: github.event_name == 'push'

@@ -22,14 +22,15 @@ def shell(project, *command, expect=0, **env):
     return done.stdout + done.stderr
 
 
-def run_job(project, name, **values):
+def run_job(project, name, from_fork=False, **values):
     """The job's build-farm steps on a fresh runner. Each gets only the variables that the workflow gives it."""
     workflow = yaml.safe_load(WORKFLOW.read_text())
-    values |= {"MANIFEST": "demo.yaml", "RELEASE": "demo", "CACHE": "cache", "REMOTE": "remote"}
+    values = {"MANIFEST": "demo.yaml", "RELEASE": "demo", "CACHE": "cache", "REMOTE": "remote"} | values
     shutil.rmtree(project.store, ignore_errors=True)
     said = ""
     for step in workflow["jobs"][name]["steps"]:
-        if "build-farm" in step.get("run", ""):
+        is_skipped = f"full_name {'==' if from_fork else '!='} github.repository" in step.get("if", "")
+        if "build-farm" in step.get("run", "") and not is_skipped:
             env = {name: values.get(name, value) for name, value in (workflow["env"] | step.get("env", {})).items()}
             said += shell(project, "bash", "-e", "-c", step["run"], GITHUB_SHA="c0ffee", **env)
     return said
@@ -65,6 +66,12 @@ def test_a_pull_request_reads_the_cache_and_adds_nothing(published):
     published.manifest(SCALE_ENTRY.replace("64, 128", "64, 128, 256"))
     assert "1 built, 2 cached" in run_job(published, "check")
     assert sorted((published.folder / "cache").rglob("*")) == before
+
+
+def test_an_unset_bucket_is_an_error_except_in_a_pull_request_from_a_fork(published):
+    with pytest.raises(AssertionError, match="the s3:// URL has no bucket"):
+        run_job(published, "check", CACHE="s3:///cache")
+    assert " built, 0 cached" in run_job(published, "check", from_fork=True, CACHE="s3:///cache")
 
 
 def test_the_init_container_fetches_only_what_a_trusted_key_signed(published, tmp_path):

@@ -244,7 +244,7 @@ def test_a_server_that_rejects_checksum_trailers_is_sent_none(ci, bucket, proxy,
     assert is_intact(site)
 
 
-@pytest.mark.parametrize("behaviour", ["conflicts", "ignores", "refuses", "throttles", "hangs up"])
+@pytest.mark.parametrize("behaviour", ["conflicts", "ignores", "refuses", "refuses with 400", "throttles", "hangs up"])
 def test_a_ref_never_names_what_is_missing_however_the_server_behaves(ci, bucket, proxy, site, behaviour):
     seen, direct = set(), open_storage(bucket)
 
@@ -259,6 +259,8 @@ def test_a_ref_never_names_what_is_missing_however_the_server_behaves(ci, bucket
             return s3_error(409, "ConditionalRequestConflict")
         if conditions and behaviour == "refuses":
             return s3_error(501, "NotImplemented")
+        if conditions and behaviour == "refuses with 400":
+            return s3_error(400, "NotImplemented")
         if behaviour == "throttles" and "/refs/" in request.path and first(request):
             return s3_error(503, "SlowDown")
         for name in conditions if behaviour == "ignores" else ():
@@ -273,7 +275,7 @@ def test_a_ref_never_names_what_is_missing_however_the_server_behaves(ci, bucket
         api.push("demo", bucket, store=ci)
     assert api.fetch("demo", bucket, store=site).release == digest and is_intact(site)
     assert len(json.loads(direct.read("refs/demo/_"))["history"]) == 1
-    assert seen or behaviour in ("ignores", "refuses")
+    assert seen or behaviour.startswith(("ignores", "refuses"))
 
 
 def test_a_reader_who_may_not_list_the_bucket_can_fetch(ci, bucket, proxy, site):

@@ -138,17 +138,18 @@ class Proxy(contextlib.ExitStack):
                 request = SimpleNamespace(method=self.command, path=self.path, headers=self.headers, size=len(body))
                 proxy.requests.append(request)
                 status, headers, whole = proxy.before(request) or proxy._forward(request, body)
+                length = headers.get("Content-Length", 0) if self.command == "HEAD" else len(whole)
                 sent = proxy.after(request, whole)
                 request.size += len(sent)
                 self.send_response_only(status)
-                for name, value in (headers | {"Content-Length": len(whole)}).items():
+                for name, value in (headers | {"Content-Length": length}).items():
                     self.send_header(name, value)
                 self.end_headers()
                 self.close_connection = len(sent) < len(whole)
                 with contextlib.suppress(ConnectionError):
                     self.wfile.write(sent)
 
-            do_GET = do_PUT = do_DELETE = relay
+            do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = relay
 
         self.url = self.enter_context(serving(Handler))
 
@@ -162,9 +163,9 @@ class Proxy(contextlib.ExitStack):
             headers = {name: value for name, value in request.headers.items() if name.lower() != "expect"}
             upstream.request(request.method, request.path, body, headers)
             response = upstream.getresponse()
-            dropped = ("content-length", "transfer-encoding", "connection")
+            dropped = ("transfer-encoding", "connection")
             return (
                 response.status,
-                {k: v for k, v in response.getheaders() if k.lower() not in dropped},
+                {k.title(): v for k, v in response.getheaders() if k.lower() not in dropped},
                 response.read(),
             )

@@ -16,6 +16,10 @@ MAX_PACK_BYTES = 2**30
 Change = Callable[[bytes | None], bytes]
 
 
+class ForbiddenError(StoreError):
+    """The server denied a request. To a reader who may not list a bucket, that is also how a file is absent."""
+
+
 class Stat(Struct, frozen=True):
     size: int
     # Seconds since 1970, by the storage's clock.

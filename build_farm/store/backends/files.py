@@ -8,7 +8,7 @@ from typing import Self
 from build_farm.model.encoding import is_digest
 from build_farm.model.errors import DamagedStoreError, NewerFormatError, StoreError
 from build_farm.model.release import FORMAT, Ref, is_name
-from build_farm.store.backends.base import Change, OpenFile, Storage
+from build_farm.store.backends.base import Change, ForbiddenError, OpenFile, Storage
 from build_farm.store.backends.parallel import for_each
 from build_farm.store.backends.remote import UNTAGGED, Part, Remote, ref_path
 from build_farm.store.claims import Claim
@@ -49,7 +49,7 @@ class FileRemote(Remote):
         return self
 
     def get_ref(self, ref: Ref) -> bytes | None:
-        return self.storage.read(ref_path(ref))
+        return self._read_optional(ref_path(ref))
 
     def set_ref(self, ref: Ref, change: Change) -> None:
         self.storage.update(ref_path(ref), change)
@@ -68,7 +68,7 @@ class FileRemote(Remote):
         return sorted(f"sha256:{name}" for name in self._newest(Part.ROOT, ".json"))
 
     def get_release(self, digest: str, part: Part) -> bytes | None:
-        return self.storage.read(part.path(digest))
+        return (self.storage.read if part is Part.LAYOUT else self._read_optional)(part.path(digest))
 
     def put_release(self, digest: str, changes: Mapping[Part, Change]) -> None:
         for part, change in changes.items():
@@ -96,6 +96,16 @@ class FileRemote(Remote):
 
     def claim(self) -> Claim:
         return Claim(self.storage)
+
+    def _read_optional(self, name: str) -> bytes | None:
+        """Read a file that may be absent, which a bucket reports as forbidden to a reader who may not list it."""
+        try:
+            return self.storage.read(name)
+        except ForbiddenError:
+            # If the credentials have expired meanwhile, the marker is forbidden too.
+            if self.listable or self.storage.read(_MARKER) is None:
+                raise
+            return None
 
     def _newest(self, folder: str, suffix: str = "") -> list[str]:
         """List the hashes that name a folder's files, newest first."""

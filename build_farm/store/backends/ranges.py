@@ -1,13 +1,20 @@
-"""What HTTP and S3 share: reading a file by ranges, bounded downloads, and messages without secrets."""
+"""What the network back ends share: reading a file by ranges, bounded downloads, and messages without secrets."""
 
 import re
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
 
 from build_farm.model.errors import StoreError
 from build_farm.store.backends.base import MAX_PACK_BYTES, check_size
+from build_farm.store.backends.watchdog import CHUNK_BYTES, note_progress
 
 # Opening a file reads this range: a pack's index, or all of a small pack.
-TAIL = f"bytes=-{16 * 2**10}"
+TAIL_BYTES = 16 * 2**10
+TAIL = f"bytes=-{TAIL_BYTES}"
+EXPIRED = "Check the credentials, which may have expired."
+WEB_PAGE = "the server sent an HTML page instead, such as a sign-in page. Check the URL and the credentials."
+# No file of a store starts like this. Content-Type is no guide, since servers guess it.
+_MARKUP = re.compile(rb"\s*<(!|\?xml|(html|head|body|meta|title|script|form|div|h1|a|p)\b)", re.IGNORECASE)
 
 
 class RemoteFile:
@@ -32,15 +39,18 @@ class RemoteFile:
         return head + self._tail[max(offset - tail_at, 0) : max(end - tail_at, 0)]
 
 
-def chunks(read: Callable[[int], bytes], limit: int, what: str) -> Iterator[bytes]:
-    """Yield a response's body, and fail once it exceeds `limit`."""
+def chunks(read: Callable[[int], bytes], limit: int, what: str, *, is_range: bool) -> Iterator[bytes]:
+    """Yield a response's body. Fail if it is a web page, or once it exceeds `limit`."""
     size = 0
-    while chunk := read(2**22):
+    while chunk := read(CHUNK_BYTES):
+        note_progress()
+        if not size and not is_range and _MARKUP.match(chunk.removeprefix(BOM_UTF8)):
+            raise request_error("read", what, WEB_PAGE)
         check_size(size := size + len(chunk), limit, what)
         yield chunk
 
 
-def request_error(verb: str, url: str, why: str) -> StoreError:
+def request_error(verb: str, url: str, why: str, kind: type[StoreError] = StoreError) -> StoreError:
     """Describe a failed request. Any URL in `why` loses its user, password and query."""
     why = re.sub(r"(://[^\s?]*)\?[^\s\"']*", r"\1", re.sub(r"://\S*@", "://", why))
-    return StoreError(f"cannot {verb} {url}: {why}")
+    return kind(f"cannot {verb} {url}: {why}")

@@ -8,16 +8,18 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import boto3
 from botocore import exceptions
 from botocore.config import Config
+from botocore.parsers import ResponseParserError
 
-from build_farm.model.errors import UsageError
-from build_farm.store.backends.base import MAX_DOCUMENT_BYTES, MAX_PACK_BYTES, Change, Stat, Storage
-from build_farm.store.backends.ranges import TAIL, RemoteFile, chunks, request_error
+from build_farm.model.errors import StoreError, UsageError
+from build_farm.store.backends.base import MAX_DOCUMENT_BYTES, MAX_PACK_BYTES, Change, ForbiddenError, Stat, Storage
+from build_farm.store.backends.ranges import TAIL, WEB_PAGE, RemoteFile, chunks, request_error
+from build_farm.store.backends.watchdog import Upload, note_progress, watched
 
 T = TypeVar("T")
 
@@ -37,7 +39,7 @@ _EXPLANATIONS = {
     **dict.fromkeys(("InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "InvalidTokenId"), _CREDENTIALS),
     **dict.fromkeys(("ExpiredToken", "TokenRefreshRequired"), "the credentials have expired. Renew them."),
     **dict.fromkeys(("XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded"), _FULL),
-    "AccessDenied": "access is denied. Check the bucket's policy.",
+    "AccessDenied": "access is denied. Check the credentials and the bucket's policy.",
     "NoSuchBucket": "there is no such bucket. Check its name and $AWS_ENDPOINT_URL, or create it.",
     "RequestTimeTooSkewed": "this machine's clock is too far from the server's. Set it.",
 }
@@ -47,7 +49,10 @@ class S3(Storage):
     remote = writable = True
 
     def __init__(self, url: str) -> None:
-        bucket, *folders = [name for name in url.split("/")[1:] if name] or [""]
+        bucket, _, prefix = url.partition("://")[2].partition("/")
+        folders = [name for name in prefix.split("/") if name]
+        if not bucket:
+            raise UsageError("the s3:// URL has no bucket. Write s3://BUCKET/PREFIX. Is a variable in it unset?")
         # The message omits the URL, which may hold a password.
         if not re.fullmatch(r"[\w.-]{1,255}", bucket) or "@" in url or "?" in url or {".", ".."} & set(folders):
             raise UsageError(
@@ -58,19 +63,16 @@ class S3(Storage):
         self._bucket = bucket
         self._prefix = "".join(f"{name}/" for name in folders)
         self._clients: dict[int, Any] = {}
-        self._has_read = False
         self._supports_conditions = True
+        self._quotes_etags = True
 
     @cached_property
     def listable(self) -> bool:  # type: ignore[override]
         """Ask the server, since it depends on the credentials."""
-        with self._errors("list", "claims"):
-            try:
-                self._client().list_objects_v2(Bucket=self._bucket, Prefix=f"{self._prefix}claims/")
-            except exceptions.ClientError as error:
-                if _code(error) != "AccessDenied":
-                    raise
-                return False
+        try:
+            self.scan("claims")
+        except ForbiddenError:
+            return False
         return True
 
     def read(self, name: str, span: str = "") -> bytes | None:
@@ -90,14 +92,25 @@ class S3(Storage):
             _retry(lambda: self._put(name, data), _is_transient)
 
     def update(self, name: str, change: Change) -> None:
+        # The ETag of the last attempt, and that of the last one to get a 412.
+        sent = refused = None
+
         def attempt() -> None:
+            nonlocal sent
             old, response = self._get(name)
-            condition = {"IfNoneMatch": "*"} if old is None else {"IfMatch": response.get("ETag", "*")}
+            sent = response.get("ETag", "*")
+            # A 412 though the file is unchanged: Ceph and DigitalOcean Spaces match only an ETag with no quotes.
+            if old is not None and sent == refused:
+                self._quotes_etags = not self._quotes_etags
+            etag = sent if self._quotes_etags else sent.strip('"')
+            condition = {"IfNoneMatch": "*"} if old is None else {"IfMatch": etag}
             if (new := change(old)) != old:
                 self._put(name, new, **(condition if self._supports_conditions else {}))
 
         def should_retry(error: Exception) -> bool:
-            if _status(error) == 501 and self._supports_conditions:
+            nonlocal refused
+            refused = sent if _status(error) == 412 else None
+            if (_status(error) == 501 or _code(error) == "NotImplemented") and self._supports_conditions:
                 self._supports_conditions = False  # Then the last writer wins, as on a server that ignores them.
                 return True
             return _status(error) == 412 or _code(error) == "NoSuchKey" or _is_transient(error)
@@ -106,58 +119,71 @@ class S3(Storage):
             _retry(attempt, should_retry, tries=12)
 
     def scan(self, folder: str) -> dict[str, Stat]:
+        def list_all(client: Any) -> list[dict[str, Any]]:
+            pages = client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=prefix)
+            return [item for page in pages for item in page.get("Contents", ()) if not item["Key"].endswith("/")]
+
         prefix = f"{self._prefix}{folder}/"
         with self._errors("list", folder):
-            pages = self._client().get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=prefix)
-            items = [item for page in pages for item in page.get("Contents", ()) if not item["Key"].endswith("/")]
+            items = self._call("list", folder, list_all)
         files = {item["Key"][len(prefix) :]: Stat(item["Size"], item["LastModified"].timestamp()) for item in items}
         return dict(sorted(files.items()))
 
     def delete(self, name: str) -> None:
         with self._errors("delete", name):
-            self._client().delete_object(Bucket=self._bucket, Key=self._prefix + name)
+            self._call(
+                "delete", name, lambda client: client.delete_object(Bucket=self._bucket, Key=self._prefix + name)
+            )
 
     def _get(self, name: str, span: str = "") -> tuple[bytes | None, dict[str, Any]]:
-        def attempt() -> tuple[bytes, dict[str, Any]]:
+        def get(client: Any) -> tuple[bytes, dict[str, Any]]:
             limit, options = (MAX_PACK_BYTES, {"Range": span}) if span else (MAX_DOCUMENT_BYTES, {})
-            response = self._client().get_object(Bucket=self._bucket, Key=self._prefix + name, **options)
-            self._has_read = True
-            return b"".join(chunks(response["Body"].read, limit, f"{self.location}/{name}")), response
+            response = client.get_object(Bucket=self._bucket, Key=self._prefix + name, **options)
+            body = chunks(response["Body"].read, limit, f"{self.location}/{name}", is_range="ContentRange" in response)
+            return b"".join(body), response
 
         with self._errors("read", name):
             try:
-                return _retry(attempt, _is_transient)
+                return _retry(lambda: self._call("read", name, get), _is_transient)
             except exceptions.ClientError as error:
                 if (code := _code(error)) == "InvalidRange":  # An empty file has no range.
                     return b"", {}
-                # To a reader who may not list the bucket, S3 reports an absent file as forbidden.
-                if code == "NoSuchKey" or (code == "AccessDenied" and self._has_read and not self.listable):
+                if code == "NoSuchKey":
                     return None, {}
                 raise
 
     def _put(self, name: str, data: bytes, **condition: str) -> None:
-        self._client().put_object(
+        put = partial(
+            self._client().put_object,
             Bucket=self._bucket,
             Key=self._prefix + name,
-            Body=data,
+            Body=Upload(data),
             # Every S3 server supports this check of an upload.
             ContentMD5=base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode(),
             Metadata={"sha256": hashlib.sha256(data).hexdigest()},
             **condition,
         )
+        watched(put, "write", f"{self.location}/{name}")
+
+    def _call(self, verb: str, name: str, request: Callable[[Any], T]) -> T:
+        return watched(partial(request, self._client()), verb, f"{self.location}/{name}")
 
     def _client(self) -> Any:
         # One for each process, since a forked child must not share its parent's connections.
         if (pid := os.getpid()) not in self._clients:
-            self._clients.setdefault(pid, boto3.session.Session().client("s3", config=_CONFIG))
+            client = boto3.session.Session().client("s3", config=_CONFIG)
+            for event in ("before-send", "response-received"):  # Each page and each retry gets its own time.
+                client.meta.events.register(f"{event}.s3", note_progress)
+            self._clients.setdefault(pid, client)
         return self._clients[pid]
 
     @contextmanager
     def _errors(self, verb: str, name: str) -> Iterator[None]:
         try:
             yield
-        except (exceptions.ClientError, exceptions.BotoCoreError, ValueError) as error:
-            raise request_error(verb, f"{self.location}/{name}", _explain(error)) from None
+        except (exceptions.ClientError, exceptions.BotoCoreError, ResponseParserError, ValueError) as error:
+            kind = ForbiddenError if _code(error) == "AccessDenied" else StoreError
+            raise request_error(verb, f"{self.location}/{name}", _explain(error), kind) from None
 
 
 def _retry(attempt: Callable[[], T], should_retry: Callable[[Exception], bool], tries: int = 7) -> T:
@@ -191,6 +217,8 @@ def _explain(error: Exception) -> str:
         # The server's own message is omitted, since some quote the request with its token.
         default = _FULL if _status(error) == 507 else "the server rejected the request. Check its log, or try again."
         return f"{_EXPLANATIONS.get(_code(error), default)} ({_code(error) or 'HTTP'}, {_status(error)})"
+    if isinstance(error, ResponseParserError):
+        return WEB_PAGE
     if isinstance(error, exceptions.NoCredentialsError | exceptions.PartialCredentialsError):
         remedy = "Set $AWS_ACCESS_KEY_ID and $AWS_SECRET_ACCESS_KEY, or $AWS_PROFILE, or give the machine a role."
         return f"no credentials were found. {remedy}"

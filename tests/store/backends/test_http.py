@@ -7,7 +7,7 @@ import pytest
 import urllib3
 
 from build_farm import StoreError
-from build_farm.store.backends import http
+from build_farm.store.backends import http_client
 from build_farm.store.backends.registry import open_storage
 from tests.support import servers
 
@@ -16,7 +16,7 @@ LOGIN = f"Basic {base64.b64encode(b'me:hunter@2').decode()}"
 
 @pytest.fixture
 def files(tmp_path, monkeypatch):
-    monkeypatch.setattr(http, "_RETRY", urllib3.Retry(total=2))
+    monkeypatch.setattr(http_client, "_RETRY", urllib3.Retry(total=2))
     for name in ("http_proxy", "HTTP_PROXY", "no_proxy", "NO_PROXY"):
         monkeypatch.delenv(name, raising=False)
     (tmp_path / "file").write_bytes(b"content")

@@ -124,7 +124,9 @@ def test_a_full_disk_is_named_and_leaves_the_old_file(tmp_path, monkeypatch):
     assert (storage.read("file"), storage.scan("tmp")) == (b"old", {})
 
 
-@pytest.mark.parametrize("url", ["s3://", "s3://key:hunter2@bucket/x", "s3://b/../x", "gs://b/x", "s3:/b/x", "http://"])
+@pytest.mark.parametrize(
+    "url", ["s3://", "s3:///x", "s3://key:hunter2@b/x", "s3://b/../x", "gs://b/x", "s3:/b/x", "http://", "https:///x"]
+)
 def test_an_invalid_location_is_refused_and_not_printed(url):
     with pytest.raises(UsageError) as refusal:
         open_storage(url)
