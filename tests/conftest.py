@@ -6,7 +6,7 @@ from importlib.metadata import version
 import pytest
 from hypothesis import settings
 
-from tests.support import servers
+from tests.support import registries, servers
 from tests.support.project import REPOSITORY, SCALE, SCALE_ENTRY, Project
 from tests.support.stand_ins import Recorder, compile_stand_in
 
@@ -45,6 +45,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache_folder(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["DOCKER_CONFIG"] = str(tmp_path_factory.mktemp("docker"))
 
 
 @pytest.fixture
@@ -134,6 +135,20 @@ def minio_server(tmp_path_factory):
         pytest.skip("needs a real S3 server: .ci/run installs MinIO in .tools/s3")
     with servers.minio(tmp_path_factory.mktemp("minio")) as endpoint:
         yield endpoint
+
+
+@pytest.fixture(scope="session")
+def registry_server(tmp_path_factory):
+    if not servers.find_tool("docker-registry"):
+        pytest.skip("needs a real container registry: .ci/run installs one in .tools/registry")
+    with registries.registry(tmp_path_factory.mktemp("registry")) as host:
+        yield host
+
+
+@pytest.fixture
+def repository(registry_server):
+    """The URL of a new repository in an open registry."""
+    return registries.new_repository(registry_server)
 
 
 @pytest.fixture

@@ -47,6 +47,7 @@ build-farm record --to seen.jsonl -- python serve.py
 build-farm preflight serving --store /srv/kernels --python-path kernels
 build-farm preflight serving --fail-on-unchecked
 build-farm push serving --to s3://kernels/prod --key ci.key
+build-farm push serving:prod --to oci://registry.example.com/team/kernels
 build-farm fetch serving --from s3://kernels/prod --target local --trust ci.pub
 build-farm fetch serving --from serving.tar
 build-farm bundle serving --target gfx942 --to serving.tar

@@ -25,7 +25,7 @@ def _transfer(run: Callable[..., Transfer], as_json: bool, **options: object) ->
 
 @store_command
 @click.argument("ref")
-@click.option("--to", required=True, metavar="REMOTE", help="s3://BUCKET/PREFIX, or a folder.")
+@click.option("--to", required=True, metavar="REMOTE", help="s3://BUCKET/PREFIX, oci://HOST/REPOSITORY, or a folder.")
 @_targets
 @_key
 def push(**options: Any) -> None:
@@ -35,7 +35,9 @@ def push(**options: Any) -> None:
 
 @store_command
 @click.argument("ref")
-@click.option("--from", "source", required=True, metavar="REMOTE", help="s3://…, an http(s) URL, a folder or a bundle.")
+@click.option(
+    "--from", "source", required=True, metavar="REMOTE", help="An s3, oci or http(s) URL, a folder or a bundle."
+)
 @_targets
 @trust_option
 @click.option("--require-signed-tags", is_flag=True, help="Refuse a ref whose last move no trusted key has signed.")

@@ -106,6 +106,10 @@ class Pack:
             self._places = {f"sha256:{key.hex()}": Place(*rest) for key, *rest in _RECORD.iter_unpack(index)}
         return self._places
 
+    def share_index(self, twin: "Pack") -> None:
+        """Take the index of another copy of this pack."""
+        self._places = twin.places()
+
     def read(self, digest: str) -> bytes | None:
         """Read a blob and check its digest. None if this pack does not list it."""
         whole = self.file.remote or self._places or self.count <= _SMALL_INDEX

@@ -63,6 +63,16 @@ class PackWriter:
         present = self.store.has_packs(set(placed.values()))
         return {digest: name for digest, name in placed.items() if name in present}
 
+    def share_indexes(self, local: Remote, names: Iterable[str]) -> None:
+        """Open these packs with the indexes of their intact copies in `local`, to save downloading those."""
+
+        def share(name: str) -> None:
+            with suppress(NewerFormatError, DamagedStoreError):
+                if (twin := Pack(name, local)).is_intact():
+                    self.opened(name).share_index(twin)
+
+        for_each(self.store, share, names)
+
     def opened(self, name: str) -> Pack:
         """Open a pack that was located or written."""
         if name not in self._packs:

@@ -108,12 +108,13 @@ def copy(
     signatures = [*read_signatures(release.store, release.digest), *([signature] if signature else [])]
 
     def attempt() -> tuple[Collection[str], set[str], PackCopier]:
-        packs, code, copier = _copy_blobs(release, chosen, PackWriter(to, claim), trim, progress)
+        packs, code, copier = _copy_blobs(release, chosen, PackWriter(to, claim), related, trim, progress)
         return write_release(to, claim, release.root_bytes, packs, release.messages(), signatures), code, copier
 
     with to.create().claim() as claim:
         for ref in [] if key else refs:
             check_copy(release, to, ref)
+        related = to.related_packs(release.root.name, refs)
         try:
             held, code, copier = attempt()
         except MissingPackError:  # Deleted by a lifecycle rule or by hand: `gc` respects the claim.
@@ -167,7 +168,12 @@ def _check_targets(release: StoredRelease, targets: Collection[str]) -> list[str
 
 
 def _copy_blobs(
-    release: StoredRelease, targets: Sequence[str], writer: PackWriter, trim: bool, progress: Progress
+    release: StoredRelease,
+    targets: Sequence[str],
+    writer: PackWriter,
+    related: set[str],
+    trim: bool,
+    progress: Progress,
 ) -> tuple[dict[str, set[str]], set[str], PackCopier]:
     """Copy the missing blobs. Return each target's packs at the destination, the code objects, and the copier."""
     names = {name for target in targets for name in release.layout[target]}
@@ -179,7 +185,9 @@ def _copy_blobs(
     for shard in shards:
         blobs[shard.target].update([shard.digest], code[shard.digest])
     wanted = set[str]().union(*blobs.values())
-    placed = writer.locate(wanted, sorted(present))
+    if writer.store.remote and not release.store.remote:
+        writer.share_indexes(release.store, present)
+    placed = writer.locate(wanted, sorted(present | related))
     placed |= copier.copy(wanted - placed.keys(), writer, progress)
     _check_complete(release, copier, wanted - placed.keys())
     packs = {target: merge_small_packs(writer, {blob: placed[blob] for blob in blobs[target]}) for target in targets}

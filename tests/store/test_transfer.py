@@ -1,7 +1,6 @@
 import json
 import os
 import ssl
-import subprocess
 import tarfile
 
 import pytest
@@ -150,10 +149,7 @@ def test_a_store_with_some_targets_does_not_move_a_remote_ref_unless_asked(ci, s
 
 
 def test_a_fetch_works_from_https_and_never_prints_the_login(ci, site, tmp_path, monkeypatch):
-    key, certificate = tmp_path / "tls.key", tmp_path / "tls.crt"
-    subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
-    command = ["openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-keyout", key, "-out", certificate, *subject]
-    subprocess.run(command, check=True, capture_output=True)
+    key, certificate = servers.self_signed(tmp_path)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(certificate, key)
     with servers.static_files(tmp_path, context) as plain:

@@ -27,7 +27,17 @@ on_both_servers = pytest.mark.parametrize("bucket", ["moto", "minio"], indirect=
 
 
 def find_tool(name):
-    return shutil.which(name, path=f"{REPOSITORY}/.tools/s3/bin:{os.environ['PATH']}")
+    folders = [f"{REPOSITORY}/.tools/{folder}/bin" for folder in ("s3", "oci", "registry/usr")]
+    return shutil.which(name, path=os.pathsep.join([*folders, os.environ["PATH"]]))
+
+
+def self_signed(folder):
+    """Write a key and its certificate for 127.0.0.1, and return their paths."""
+    key, certificate = folder / "tls.key", folder / "tls.crt"
+    subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", key, "-out", certificate]
+    subprocess.run([*command, *subject], check=True, capture_output=True)
+    return key, certificate
 
 
 def free_port():

@@ -14,6 +14,7 @@ Location = str | os.PathLike[str] | None
 SCHEMES = {
     "http": "build_farm.store.backends.http:Http",
     "https": "build_farm.store.backends.http:Http",
+    "oci": "build_farm.store.backends.oci.repository:Repository",
     "s3": "build_farm.store.backends.s3:S3",
 }
 _FOLDER = "build_farm.store.backends.directory:Directory"

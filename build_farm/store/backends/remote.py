@@ -1,6 +1,6 @@
 """`Remote`, the release-level contract through which releases are read, pushed, fetched and tagged."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from enum import StrEnum
 from typing import Protocol, Self
 
@@ -69,6 +69,10 @@ class Remote(Backend, Protocol):
     def known_packs(self) -> tuple[list[str], list[str]]:
         """Suggest packs to search for reusable blobs: the likely ones, and the others."""
         return [], []
+
+    def related_packs(self, name: str, refs: Sequence[Ref]) -> set[str]:
+        """Suggest packs to search before `refs` move to a release of `name`, where packs cannot be listed."""
+        return set()
 
     def claim(self) -> Claim:
         """Make a claim, which protects what a writer relies on from `gc`."""

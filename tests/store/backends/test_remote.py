@@ -1,7 +1,6 @@
 """The release-level contract that every back end implements. Read-only ones pass the reading half."""
 
 import hashlib
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -10,60 +9,13 @@ import build_farm
 from build_farm import ReleaseNotFoundError, StoreError, UsageError, api
 from build_farm.model.encoding import digest_of
 from build_farm.model.release import Ref, Tag
-from build_farm.store.backends import registry
 from build_farm.store.backends.registry import open_remote
-from build_farm.store.backends.remote import Part, Remote
+from build_farm.store.backends.remote import Part
 from build_farm.store.store import Store
 from tests.support import servers, synthetic
 
 ABSENT = "0" * 64
-WRITABLE = ["directory", "s3", "memory"]
-
-
-class Memory(Remote):
-    """A back end with no files that, like a container registry, cannot list its packs."""
-
-    location = address = "memory://test"
-    remote = writable = listable = True
-
-    def __init__(self, url):
-        pass
-
-    def require_existing(self):
-        return self
-
-    create = require_existing
-
-    def get_ref(self, ref):
-        return self.refs.get(ref)
-
-    def set_ref(self, ref, change):
-        self.refs[ref] = change(self.get_ref(ref))
-
-    def delete_ref(self, ref):
-        return self.refs.pop(ref, None) is not None
-
-    def list_refs(self):
-        return sorted(self.refs, key=str)
-
-    def list_releases(self):
-        return sorted({digest for digest, _ in self.releases})
-
-    def get_release(self, digest, part):
-        return self.releases.get((digest, part))
-
-    def put_release(self, digest, changes):
-        self.releases |= {(digest, part): change(self.get_release(digest, part)) for part, change in changes.items()}
-
-    def has_packs(self, names):
-        return self.packs.keys() & names
-
-    def open_pack(self, name):
-        data = self.packs.get(name)
-        return data and SimpleNamespace(size=len(data), remote=True, checksum="", read=lambda at, n: data[at : at + n])
-
-    def put_pack(self, name, data):
-        self.packs[name] = data
+WRITABLE = ["directory", "minio", "registry"]
 
 
 @pytest.fixture
@@ -82,13 +34,11 @@ def remote(request, source, tmp_path, monkeypatch):
         yield open_remote(api.bundle("demo", tmp_path / "demo.tar", store=source.path).destination)
     else:
         location = tmp_path / "remote"
-        if request.param == "s3":
-            monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint := request.getfixturevalue("moto_server"))
+        if request.param == "registry":
+            location = request.getfixturevalue("repository")
+        elif request.param != "directory":
+            monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint := request.getfixturevalue(f"{request.param}_server"))
             location = f"s3://{servers.new_bucket(endpoint)}/farm"
-        elif request.param == "memory":
-            location, empty = Memory.address, type("Empty", (Memory,), {"refs": {}, "releases": {}, "packs": {}})
-            monkeypatch.setitem(sys.modules, "memory_backend", SimpleNamespace(Memory=empty))
-            monkeypatch.setitem(registry.SCHEMES, "memory", "memory_backend:Memory")
         yield open_remote(api.push("demo", location, store=source.path).destination)
 
 
@@ -142,6 +92,29 @@ def test_putting_a_release_changes_only_the_given_parts(remote, source):
 
 
 @writable
+def test_a_ref_comes_back_as_it_was_set_under_any_name_and_a_failed_change_leaves_it(remote, source):
+    def refuse(old):
+        raise StoreError("refused")
+
+    refs = [Ref("a__b"), Ref("a", "b"), Ref("a_", "b"), Ref("N" * 100, "t" * 100), Ref("sha256-0")]
+    documents = [f'{{ "release": "{source.digest}", "unknown": "{ref}" }}'.encode() for ref in refs]
+    for ref, document in zip(refs, documents, strict=True):
+        remote.set_ref(ref, lambda old, new=document: new)
+    with pytest.raises(StoreError, match="refused"):
+        remote.set_ref(refs[0], refuse)
+    again = open_remote(remote.address)
+    assert list(map(again.get_ref, refs)) == documents and set(again.list_refs()) == {*refs, Ref("demo")}
+
+
+@writable
+def test_targets_that_are_pushed_apart_are_joined_under_every_ref(remote, source, tmp_path):
+    digest = synthetic.release(source.path, edits=[0], tag="amd")
+    api.push("demo:amd", remote.address, store=source.path, targets=["gfx942"])
+    api.push(digest, remote.address, store=source.path, targets=["sm_90"])
+    assert api.fetch("demo:amd", remote.address, store=tmp_path / "site").targets == ("gfx942", "sm_90")
+
+
+@writable
 def test_a_push_reuses_packs_and_refs_are_moved_rolled_back_and_removed(remote, source):
     store = remote.address
     assert api.push("demo", store, store=source.path).bytes == 0
@@ -160,7 +133,7 @@ def test_a_signature_is_stored_with_its_release(remote, tmp_path):
     assert api.fetch("demo", remote.address, store=tmp_path / "site", trust=tmp_path / "ci.pub").signed_by == key
 
 
-@pytest.mark.parametrize("remote", ["memory"], indirect=True)
+@pytest.mark.parametrize("remote", ["registry"], indirect=True)
 def test_gc_is_refused_where_there_are_no_files(remote):
     with pytest.raises(UsageError, match="holds only releases"):
         api.gc(store=remote.address)

@@ -1,0 +1,1 @@
+"""A repository of a container registry as a remote."""
