@@ -1,5 +1,6 @@
 """The project as its users get it: from a wheel, from a git URL, and without its build dependencies."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import servers
+from tests.support import servers, vendor_triton
 from tests.support.project import REPOSITORY, SCALE, SCALE_ENTRY
 
 
@@ -62,6 +63,22 @@ def test_an_install_outside_the_checkout_builds(project, tmp_path, wheel, clone,
     project.kernels(SCALE)
     project.manifest(SCALE_ENTRY, targets="gfx950, sm_90")
     assert "4 built" in run(scripts / "build-farm", "build", "demo.yaml", cwd=project.folder, env={})
+
+
+def test_the_documented_install_builds_with_a_vendors_triton(project, tmp_path, wheel):
+    guide = (REPOSITORY / "docs/guides/deploying.md").read_text()
+    commands = re.search(r"## Build with a vendor's Triton.*?```sh(.*?)```", guide, re.DOTALL)[1]
+    assert "--no-deps" in commands
+    scripts = install(tmp_path / "env", wheel, re.findall(r"'(\w+)>=", commands))
+    site = next(tmp_path.glob("env/lib/*/site-packages"))
+    vendor_triton.install(site, label="+rocm7.2", patched=True, backends=["amd"])
+    project.kernels(SCALE)
+    project.manifest(SCALE_ENTRY, targets="gfx950")
+    assert "2 built" in run(scripts / "build-farm", "build", "demo.yaml", cwd=project.folder, env={})
+    assert "+rocm7.2" in run(scripts / "build-farm", "show", "demo", cwd=project.folder, env={})
+    project.manifest(SCALE_ENTRY, targets="sm_90")
+    refused = subprocess.run([scripts / "build-farm", "plan", "demo.yaml"], cwd=project.folder, capture_output=True)
+    assert (refused.returncode, b"+rocm7.2 does not support sm_90" in refused.stderr) == (2, True)
 
 
 def test_a_light_install_verifies_and_launches_and_says_that_it_cannot_build(built, tmp_path, wheel, hip):

@@ -120,5 +120,6 @@ def full_install() -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise UsageError(
-            f"this install cannot build: it lacks `{error.name}`. Install build-farm with its dependencies."
+            f"this install cannot build: it lacks `{error.name}`. "
+            "`pip install psutil pyelftools pyyaml rich` adds what building needs, and leaves Triton as it is."
         ) from None

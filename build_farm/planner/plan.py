@@ -22,6 +22,7 @@ from build_farm.planner.generalization import general_variants
 from build_farm.planner.ops.op_entries import expand_ops
 from build_farm.planner.ops.proof import Proof, prove, with_op_remedies
 from build_farm.toolchains.base import Binding, Bound, Installation
+from build_farm.toolchains.common.packages import shared_folder
 from build_farm.toolchains.registry import toolchain_named, why_reserved
 from build_farm.workers import protocol
 from build_farm.workers.pool import Pool
@@ -107,6 +108,7 @@ def make_plan(
         problems.append(Problem(entry.at, cause, "loosen `exclude`, or remove the entry", "empty"))
     if not (problems or wanted or only):
         problems += _unknown_names(kernel_plans)
+    warnings.update(_installation_warnings(kernel_plans))
     if warnings_as_errors:
         problems += warnings
     if problems:
@@ -166,6 +168,13 @@ def _unknown_names(kernel_plans: Sequence[KernelPlan]) -> Iterator[Problem]:
             if name not in known:
                 cause = f"unknown key `{name}` in `known_failures`"
                 yield Problem.of("unknown-key", setting.at, cause, did_you_mean(name, known), name=name)
+
+
+def _installation_warnings(plans: Sequence[KernelPlan]) -> Iterator[Problem]:
+    users = {name: plan for plan in reversed(plans) for name in toolchain_named(plan.kernel.toolchain).packages}
+    for package, plan in users.items():
+        if conflict := shared_folder(package):
+            yield Problem.of("conflict", plan.manifest.at, *conflict, name=package)
 
 
 def _gap_warnings(entry: Entry, kernel: Kernel, gaps: Sequence[str]) -> Iterator[Problem]:

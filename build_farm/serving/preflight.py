@@ -16,7 +16,6 @@ from build_farm.model.encoding import fingerprint
 from build_farm.model.errors import LaunchError, listing
 from build_farm.model.release import HostCall, Shard, Variant
 from build_farm.model.results import Finding, FindingStatus
-from build_farm.model.variants import Toolchain
 from build_farm.runtime.catalog import Catalog
 from build_farm.serving.activation import variables
 from build_farm.serving.host_functions import Resolver, replayable
@@ -205,13 +204,3 @@ def _answer(servers: Servers, resolve: Resolver, device: int, sources: bool) -> 
 
 def speed_note(names: Collection[str]) -> str:
     return f"it was built with another {listing(names)}, which changes only its speed" if names else ""
-
-
-def compare_compiler(title: str, installed: Toolchain, version: str, catalog: Catalog) -> Finding:
-    """`version` is what the imported compiler reports, which is what a launch compares."""
-    built = next(toolchain for toolchain in catalog.root.toolchains if toolchain.name == installed.name)
-    if built.version != version:
-        return Finding(title, "mismatch", f"this is {version}; the release was built with {built.version}")
-    if built.sources != installed.sources:
-        return Finding(title, "mismatch", f"both are {version}, but their Python sources differ")
-    return Finding(title, "ok", version)

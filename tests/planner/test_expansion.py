@@ -1,6 +1,7 @@
 """From entries to variants: what is planned, and what is refused."""
 
 import pytest
+import triton
 
 from build_farm.model.targets import TARGETS
 from tests.support.project import SCALE, SCALE_ENTRY, statuses
@@ -89,6 +90,15 @@ def test_kernels_build_from_any_file_and_for_every_target(project):
     report = project.build()
     assert statuses(report) == {"k0": "built", "k1": "built", "k2": "built"}
     assert report["compiled"] == len({variant["digest"] for variant in report["variants"]}) == len(targets)
+
+
+def test_gfx1250_strict_has_its_own_code_or_names_the_triton_that_lacks_it(project):
+    project.kernels(SCALE)
+    project.manifest(SCALE_ENTRY.replace(", 128", ""), targets="gfx1250, gfx1250-strict")
+    if triton.__version__.startswith("3.9."):
+        assert len({variant["digest"] for variant in project.build()["variants"]}) == 2
+    else:
+        assert f"Triton {triton.__version__} does not support gfx1250-strict" in project.problems()[0]
 
 
 def test_a_gluon_layout_can_be_a_constexpr(project):

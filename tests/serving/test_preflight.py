@@ -38,8 +38,8 @@ def test_changed_and_missing_sources_are_named(library):
 
 
 def test_another_triton_is_named(library):
-    library.write("other/sitecustomize.py", "import triton\ntriton.__version__ += '+vendor'")
-    assert "+vendor; the release was built with" in mismatches(library, "--python-path", "other")["Triton"]
+    library.write("other/sitecustomize.py", "import triton\ntriton.__version__ += '.1'")
+    assert ".1; the release was built with" in mismatches(library, "--python-path", "other")["Triton"]
 
 
 def test_a_setting_under_which_launches_would_miss_is_named(library):

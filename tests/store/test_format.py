@@ -12,6 +12,7 @@ import pytest
 
 import build_farm
 from build_farm import api
+from tests.support import vendor_triton
 from tests.support.tensors import Tensor
 
 FROZEN = Path(__file__).with_name("format_1")
@@ -99,6 +100,14 @@ def test_an_unmodified_program_is_served_and_an_edited_one_is_not(frozen, hip):
     frozen.edit("frozen_ops.py", "GAIN = 3", "GAIN = 4")
     refused = frozen.start(*command).communicate()[1]
     assert "StaleKernelError" in refused
+
+
+@pytest.mark.triton
+@needs_its_triton
+def test_it_is_served_by_the_same_triton_under_a_vendors_label(frozen, hip, tmp_path):
+    env = {"PYTHONPATH": str(vendor_triton.install(tmp_path / "vendor", label="+rocm7.2"))}
+    frozen.run("run", REF, "--exact", "--", sys.executable, "program.py", "cpu", env=env)
+    assert len(launched(frozen, hip)) == 5
 
 
 @pytest.mark.flydsl

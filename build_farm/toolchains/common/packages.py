@@ -6,28 +6,68 @@ import mmap
 import os
 import re
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 
 from build_farm.model.encoding import fingerprint
-from build_farm.model.errors import UsageError
+from build_farm.model.errors import UsageError, listing
 from build_farm.model.variants import Toolchain
+
+_VERSION = re.compile(rb"""(?<=^__version__ = ["']).+(?=["'])""", re.MULTILINE)
+# FlyDSL's module that holds a digest of its native files, which differ between Python versions.
+_IGNORED = "_native_digest.py"
 
 
 def folder_of(package: str) -> Path:
     spec = importlib.util.find_spec(package)
     if spec is None or spec.origin is None:
-        raise UsageError(f"this install cannot build: it lacks `{package}`. Install build-farm with its dependencies.")
+        raise UsageError(f"this install cannot build: it lacks `{package}`. Install it with pip.")
     return Path(spec.origin).parent
 
 
-def toolchain_of(package: str, *, ignored: str = "") -> Toolchain:
-    """The package's version, and a digest of its Python files but for the one named `ignored`."""
+def toolchain_of(package: str) -> Toolchain:
+    """The package's version, and a digest of its Python files."""
     root = folder_of(package)
     # As the package says it, which is what serving compares. A build from source may have no metadata.
-    version = re.search(rb"""^__version__ = ["'](.+)["']""", (root / "__init__.py").read_bytes(), re.M)
-    files = (path for path in root.rglob("*.py") if path.name != ignored)
-    sources = {path.relative_to(root).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
-    return Toolchain(package, version[1].decode() if version else "unknown", fingerprint(sources))
+    version = _VERSION.search((root / "__init__.py").read_bytes())
+    return Toolchain(package, version[0].decode() if version else "unknown", fingerprint(_sources(root)))
+
+
+@cache
+def has_sources_of(built: Toolchain, release_format: int) -> bool:
+    """Whether the installed package would have this digest if it called itself by this version."""
+    root = folder_of(built.name)
+    renamed = _VERSION.sub(lambda _: built.version.encode(), (root / "__init__.py").read_bytes(), count=1)
+    first = {"__init__.py": hashlib.sha256(renamed).hexdigest()}
+    if fingerprint(_sources(root) | first) == built.sources:
+        return True
+    # Format 1 left out linked folders, such as the back ends of an editable install.
+    return release_format == 1 and fingerprint(_sources(root, follow_links=False) | first) == built.sources
+
+
+def _sources(root: Path, *, follow_links: bool = True) -> dict[str, str]:
+    """The hash of each Python file, by its path from `root`."""
+    hashes = {}
+    for folder, _, names in os.walk(root, followlinks=follow_links):
+        for path in (f"{folder}/{name}" for name in names if name.endswith(".py") and name != _IGNORED):
+            with open(path, "rb") as file:
+                hashes[path.removeprefix(f"{root}/")] = hashlib.sha256(file.read()).hexdigest()
+    return hashes
+
+
+def shared_folder(package: str) -> tuple[str, str] | None:
+    """If several distributions have installed the package, return the problem and its remedy.
+
+    pip lets `triton` overwrite `triton-rocm`, and leaves the files that only the first had.
+    """
+    root, line = folder_of(package), f"\n{package}/__init__.py,".encode()
+    records = sorted(path for path in root.parent.glob("*.dist-info/RECORD") if line in b"\n" + path.read_bytes())
+    owners = [path.parent.stem.replace("_", "-").rpartition("-") for path in records]
+    if len(owners) < 2:
+        return None
+    cause = f"{listing(f'{name} {version}' for name, _, version in owners)} each installed {root}, so it may be a mix"
+    names = " ".join(name for name, *_ in owners)
+    return cause, f"run `pip uninstall {names}`, then install only the one that you serve with"
 
 
 def files_digest(files: Iterable[Path]) -> str:

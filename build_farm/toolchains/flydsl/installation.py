@@ -13,5 +13,4 @@ def describe(env: Mapping[str, str]) -> Installation:
     # FlyDSL links with Triton's linker and bitcode, unless the manifest's `env` names a ROCm.
     if rocm := env.get("ROCM_PATH"):
         files += sorted(path for part in ("llvm/bin/ld.lld", "amdgcn/bitcode/*.bc") for path in Path(rocm).glob(part))
-    # That module holds a digest of the native files, which differ between Python versions.
-    return Installation(toolchain_of("flydsl", ignored="_native_digest.py"), files_digest(files + native_files(env)))
+    return Installation(toolchain_of("flydsl"), files_digest(files + native_files(env)))

@@ -1,18 +1,38 @@
 """The differences between the supported versions of Triton."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
 import triton
 
-from build_farm._patch import is_supported, release_of
+from build_farm._patch import UnsupportedVersionError, is_supported, private, release_of
 from build_farm.model.abi import Descriptor
+from build_farm.model.errors import NotImportableError
+from build_farm.model.targets import backend_of
 
 VERSION = release_of(triton.__version__)
 SUPPORTED = is_supported(triton)
 
 # PTX numbers three element types differently from cuTensorMapEncodeTiled.
 _HOST_ELEMENT_TYPES = {8: 10, 9: 8, 10: 9}
+
+
+def supports(target: str) -> bool:
+    """A vendor's Triton may have only that vendor's back end."""
+    backend = "amd" if backend_of(target) == "hip" else "nvidia"
+    if backend not in private(triton, "backends.backends"):
+        return False
+    return not target.endswith("-strict") or "-strict" in inspect.getsource(private(triton, "backends.amd.compiler"))
+
+
+def check_support(target: str) -> None:
+    """Raise NotImportableError if this Triton cannot build for the target."""
+    if not SUPPORTED:
+        raise UnsupportedVersionError("triton")
+    if not supports(target):
+        cause = f"Triton {triton.__version__} does not support {target}"
+        raise NotImportableError(cause, "install a Triton that does, or remove the target", "unsupported")
 
 
 def descriptor(meta: dict[str, Any] | None, backend: str, waves: int) -> Descriptor:

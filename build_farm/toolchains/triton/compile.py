@@ -46,6 +46,7 @@ from build_farm.trace.tracer import Tracer
 class TritonCompiler(Compiler):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__(tracer)
+        compat.check_support(self.target.name)
         emulate(self.target)
         self._interceptor = Interceptor(tracer)
         self._kernels: dict[str, tuple[Decorated, Identity]] = {}

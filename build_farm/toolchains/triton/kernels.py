@@ -14,6 +14,7 @@ from build_farm.model.arguments import Constant
 from build_farm.model.targets import TARGETS, Target
 from build_farm.model.values import Config, value_key
 from build_farm.model.variants import Kernel, Parameter
+from build_farm.toolchains.triton.compat import supports
 from build_farm.toolchains.triton.constants import encode
 from build_farm.toolchains.triton.settings import DEFAULT_FUSION
 
@@ -64,7 +65,7 @@ def option_defaults(target: Target) -> Config:
 
 
 def all_options() -> set[str]:
-    return {*option_defaults(TARGETS["gfx942"]), *option_defaults(TARGETS["sm_90"])}
+    return {name for target in filter(supports, ("gfx942", "sm_90")) for name in option_defaults(TARGETS[target])}
 
 
 def changed_options(given: Mapping[str, Any], defaults: Config) -> Config:

@@ -11,16 +11,15 @@ from build_farm.model.release import Shard, Variant
 from build_farm.model.results import Finding
 from build_farm.runtime.catalog import Catalog
 from build_farm.serving.host_functions import LIBRARY_CODE, has_host_module, is_library_code, names_library_code
-from build_farm.serving.preflight import STALE, UNCHECKED, Verdict, compare_compiler
+from build_farm.serving.preflight import STALE, UNCHECKED, Verdict
 from build_farm.serving.settings_check import SettingsCheck
 from build_farm.toolchains.common.imports import import_module, import_object
-from build_farm.toolchains.common.packages import toolchain_of
-from build_farm.toolchains.flydsl import SPEC, compat, factories, launches, programs, settings
-from build_farm.toolchains.flydsl.serve.explanations import settings_rank
+from build_farm.toolchains.flydsl import factories, launches, programs, settings
+from build_farm.toolchains.flydsl.serve.explanations import COMPILER_CHECK, settings_rank
 
 
 def findings(catalog: Catalog, shards: Sequence[Shard]) -> Iterator[Finding]:
-    yield compare_compiler(SPEC.title, toolchain_of("flydsl", ignored="_native_digest.py"), compat.VERSION, catalog)
+    yield COMPILER_CHECK.finding(catalog)
     by_name: dict[str, list[Shard]] = {}
     for shard in shards:
         by_name.setdefault(str(shard.kernel), []).append(shard)

@@ -14,9 +14,13 @@ from build_farm.model.release import Shard
 from build_farm.runtime.catalog import Catalog
 from build_farm.serving import misses
 from build_farm.serving.session import SESSION
+from build_farm.toolchains.common.compiler_check import CompilerCheck
 from build_farm.toolchains.flydsl import SPEC, compat, programs, settings
 from build_farm.toolchains.flydsl.launches import LaunchRequest, request_from
 from build_farm.toolchains.flydsl.programs import Program
+
+# The whole version is part of a program's digest.
+COMPILER_CHECK = CompilerCheck(SPEC, compat.VERSION, label_counts=True)
 
 
 def line_for(request: LaunchRequest, program: Program) -> Line:
@@ -67,8 +71,8 @@ def explain(request: LaunchRequest, program: Program, line: Line) -> LaunchError
     for catalog, shard in shards:
         if shard.target != program.target:
             return misses.wrong_device(what, f"the GPU is a {shard.target}. Unset ARCH and FLYDSL_GPU_ARCH.")
-        if (version := catalog.built_with(SPEC.name)) != compat.VERSION:
-            return misses.stale_compiler(what, catalog, SPEC.title, version, compat.VERSION)
+        if COMPILER_CHECK.difference(catalog):
+            return COMPILER_CHECK.error(what, catalog)
     for catalog, shard in shards:
         built = [item.specialization for item in shard.variants] + [item.specialization for item in shard.dropped]
         # Only other settings can explain other IR, and only by ruling the variant out.

@@ -17,7 +17,7 @@ from build_farm.serving.session import SESSION
 from build_farm.toolchains.flydsl import compat, host_launcher, programs
 from build_farm.toolchains.flydsl.launches import LaunchRequest, request_of
 from build_farm.toolchains.flydsl.programs import Program
-from build_farm.toolchains.flydsl.serve.explanations import explain, line_for, settings_rank, shards_of
+from build_farm.toolchains.flydsl.serve.explanations import COMPILER_CHECK, explain, line_for, settings_rank, shards_of
 
 _get_func_exe = private(CompiledArtifact, "_get_func_exe")
 _COUNTS = SESSION.counts
@@ -59,7 +59,7 @@ def install() -> None:
 
 def preload(catalog: Catalog, shard: Shard, variant: Variant, device: int) -> bool:
     """JIT the host launcher, which loads the code object. False if this FlyDSL could never launch it."""
-    if catalog.built_with("flydsl") != compat.VERSION:
+    if COMPILER_CHECK.difference(catalog):
         return False
     _get_func_exe(_stored(catalog, shard, variant, device))
     return True
@@ -127,7 +127,7 @@ def _find(request: LaunchRequest, program: Program) -> tuple[CompiledArtifact, s
         SESSION.preload_once(SESSION.context.device())
     matches: list[tuple[int, Catalog, Shard, Variant]] = []
     failure = None
-    for catalog, shard in shards:
+    for catalog, shard in (pair for pair in shards if not COMPILER_CHECK.difference(pair[0])):
         asked: tuple[Variant | Dropped, ...] = (*shard.variants, *shard.dropped)
         for item in (item for item in asked if item.specialization.program == program.digest):
             if (rank := settings_rank(catalog, shard, item.specialization.knobs, program.knobs)) is None:

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING
 
-from build_farm._patch import patch
-from build_farm.model.errors import UsageError
+from build_farm._patch import UnsupportedVersionError, patch
 from build_farm.model.release import Shard, Variant
 from build_farm.runtime.catalog import Catalog
 from build_farm.toolchains.common.import_hooks import when_imported
@@ -39,7 +38,7 @@ def _patch_triton() -> None:
     from build_farm.toolchains.triton import compat
 
     if not compat.SUPPORTED:
-        raise UsageError(f"build-farm serves Triton 3.6 to 3.9, and this is {triton.__version__}.")
+        raise UnsupportedVersionError("triton")
     from build_farm.toolchains.triton.serve import autotuner, driver, guards, launch
 
     guards.install()

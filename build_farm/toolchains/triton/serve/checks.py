@@ -16,10 +16,10 @@ from build_farm.model.results import Finding
 from build_farm.model.targets import Target
 from build_farm.runtime.catalog import Catalog
 from build_farm.serving.host_functions import LIBRARY_CODE, has_host_module, names_library_code
-from build_farm.serving.preflight import STALE, UNCHECKED, Verdict, compare_compiler
+from build_farm.serving.preflight import STALE, UNCHECKED, Verdict
 from build_farm.serving.settings_check import SettingsCheck
+from build_farm.toolchains.common.compiler_check import CompilerCheck
 from build_farm.toolchains.common.imports import import_object
-from build_farm.toolchains.common.packages import toolchain_of
 from build_farm.toolchains.triton import SPEC, identity, settings
 from build_farm.toolchains.triton.front_end import Source
 from build_farm.toolchains.triton.launches import kernels_in
@@ -30,7 +30,7 @@ _NO_DIGEST = "only its identity was compared, since a release of format 1 holds 
 
 
 def findings(catalog: Catalog, shards: Sequence[Shard]) -> Iterator[Finding]:
-    yield compare_compiler(SPEC.title, toolchain_of("triton"), triton.__version__, catalog)
+    yield CompilerCheck(SPEC, triton.__version__).finding(catalog)
     by_name: dict[tuple[str, str], list[Shard]] = {}
     for shard in shards:
         by_name.setdefault((shard.kernel.module, shard.kernel.name), []).append(shard)

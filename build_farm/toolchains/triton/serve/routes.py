@@ -16,6 +16,7 @@ from build_farm.model.variants import Kernel, Specialization
 from build_farm.runtime.catalog import Catalog
 from build_farm.serving import misses
 from build_farm.serving.session import SESSION
+from build_farm.toolchains.common.compiler_check import CompilerCheck
 from build_farm.toolchains.common.imports import module_name
 from build_farm.toolchains.triton import SPEC, launches, settings
 from build_farm.toolchains.triton.front_end import Source, constants_of
@@ -119,7 +120,7 @@ class KernelOnDevice:
         self._indexes = [
             Index(catalog, catalog.shard(ref))
             for catalog, ref in self._same_name
-            if ref.source == self._source_in(catalog) and catalog.built_with(SPEC.name) == triton.__version__
+            if ref.source == self._source_in(catalog) and not _compiler().difference(catalog)
         ]
         # Within a release, what was built with no `env` comes first.
         order = [index.catalog for index in self._indexes]
@@ -188,9 +189,7 @@ class KernelOnDevice:
             return misses.wrong_device(what, self._wrong_device)
         for catalog, ref in () if self.shards else self._same_name:
             if ref.source == self._source_in(catalog):
-                return misses.stale_compiler(
-                    what, catalog, SPEC.title, catalog.built_with(SPEC.name), triton.__version__
-                )
+                return _compiler().error(what, catalog)
             if ref.module.rpartition(".")[2] == module.rpartition(".")[2]:
                 return misses.stale_source(what, catalog)
         if route.stale_in:
@@ -199,3 +198,7 @@ class KernelOnDevice:
             return MissError(f"{what} cannot be served: {route.line.unservable}. To let it compile, allow its module.")
         set_by = settings.current().variables_of_options
         return misses.no_variant(what, self.shards, route.wanted, route.line, exact=self.policy.exact, set_by=set_by)
+
+
+def _compiler() -> CompilerCheck:
+    return CompilerCheck(SPEC, triton.__version__)
