@@ -8,7 +8,7 @@ from build_farm.model.errors import LaunchError, UsageError
 from build_farm.model.results import Signed, Transfer, TransferProgress
 from build_farm.model.targets import target_name
 from build_farm.store import transfer
-from build_farm.store.gc import gc
+from build_farm.store.gc.collection import gc
 from build_farm.store.refs.moves import rollback, tag, tags, untag
 from build_farm.store.releases import StoredRelease
 from build_farm.store.store import Location

@@ -113,7 +113,7 @@ def rollback(ref: str, store: str | None, key: str | None, as_json: bool) -> Non
 @click.option("--older-than", default=DEFAULT_AGE, metavar="AGE", show_default=True, help="Keep everything younger.")
 @click.option("--dry-run", is_flag=True, help="List what would be removed, and change nothing.")
 def gc(store: str | None, keep: int, older_than: str, dry_run: bool, as_json: bool) -> None:
-    """Remove the releases that no ref needs, and all that only they use."""
+    """Remove the releases that no ref needs, and all that only they use. Repack sparse packs."""
     done = api.gc(store=store, keep=keep, older_than=older_than, dry_run=dry_run)
     emit(as_json, lambda: done, lambda: text.collected_lines(done))
 

@@ -272,8 +272,10 @@ class Collected(Struct, frozen=True):
     files: tuple[str, ...]
     bytes: int
     kept: int
-    # When the oldest writer that is running, or was killed within a day, began. Newer files were kept.
+    # When the oldest writer that may still be running began. Newer files were kept.
     claimed_since: float | None
+    # Those of `files` that are packs whose used blobs were moved to others. `bytes` is net of the new packs.
+    repacked: tuple[str, ...] = ()
 
 
 class Starter(Struct, frozen=True):

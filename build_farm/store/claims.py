@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Self
 
+from build_farm.model.encoding import fingerprint
 from build_farm.model.errors import StoreError
 from build_farm.model.release import FORMAT
 from build_farm.store.backends.base import Storage
@@ -19,7 +20,7 @@ from build_farm.store.documents import Versioned, decode, decode_if_valid, encod
 
 # Names every file in staged/ and tmp/.
 WORK_IN_PROGRESS = "staged/"
-# The records of a killed process expire after these times.
+# The records of a killed process expire after these times, or at once for a reader on the same machine.
 CLAIM_SECONDS = 24 * 3600
 NOTICE_SECONDS = 60
 _RENEWAL_SECONDS = 10
@@ -27,6 +28,34 @@ _RENEWAL_SECONDS = 10
 
 class _Files(Versioned, frozen=True):
     files: tuple[str, ...]
+    # The process that wrote it, and where that number is valid. Earlier versions wrote neither.
+    pid: int = 0
+    pid_space: str = ""
+
+
+def _record(files: Iterable[str]) -> bytes:
+    return encode(_Files(FORMAT, tuple(sorted(files)), os.getpid(), _pid_space()))
+
+
+def _pid_space() -> str:
+    """Identify this process's PID namespace on this boot of this machine. Empty if that is unknown."""
+    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
+        if os.readlink("/proc/self") == str(os.getpid()):  # Else /proc is that of another namespace.
+            # Virtual machines that were restored from one snapshot share a boot id.
+            return fingerprint(boot.read(), os.uname().nodename, os.readlink("/proc/self/ns/pid"))
+    return ""
+
+
+def _has_ended(record: _Files) -> bool:
+    """Whether the process that wrote a record is known to have ended."""
+    if not record.pid_space or record.pid_space != _pid_space():
+        return False
+    try:
+        os.kill(record.pid, 0)
+        with open(f"/proc/{record.pid}/stat", "rb") as status:
+            return status.read().rpartition(b") ")[2].startswith(b"Z")  # Many containers never reap a process.
+    except (OSError, OverflowError) as error:
+        return isinstance(error, ProcessLookupError)
 
 
 class Claim:
@@ -50,7 +79,7 @@ class Claim:
         """Claim files. Those that exist when this returns will stay."""
         if self._storage and (new := set(files) - self._files):
             self._written.append(name := f"keep-{os.urandom(12).hex()}")
-            self._storage.write(f"claims/{name}", encode(_Files(FORMAT, tuple(sorted(new)))), durable=False)
+            self._storage.write(f"claims/{name}", _record(new), durable=False)
             started = time.monotonic()
             while not new.isdisjoint(_being_removed(self._storage, name, time.monotonic() - started)):
                 time.sleep(0.2)
@@ -63,25 +92,31 @@ def _being_removed(storage: Storage, claim: str, waited: float) -> Iterator[str]
     for name, stat in records.items():
         is_live = name.startswith("remove-") and now - stat.modified < NOTICE_SECONDS
         if is_live and (notice := decode_if_valid(storage.read(f"claims/{name}"), _Files, f"claims/{name}")):
-            yield from notice.files
+            yield from () if _has_ended(notice) else notice.files
 
 
-def claimed(storage: Storage, now: float) -> tuple[set[str], float]:
-    """Return the files that running writers rely on, and when the first of them began."""
+def read_claims(storage: Storage, now: float) -> tuple[set[str], float]:
+    """Return the files that running writers rely on, with all live records, and when the first writer began."""
     files: set[str] = set()
     since = now
     for name, stat in storage.scan("claims").items():
-        is_live = name.startswith("keep-") and now - stat.modified < CLAIM_SECONDS
-        if is_live and (data := storage.read(f"claims/{name}")):
-            files.update(decode(data, _Files, f"claims/{name}").files)
-            since = min(since, stat.modified)
+        path = f"claims/{name}"
+        if now - stat.modified >= CLAIM_SECONDS or (data := storage.read(path)) is None:
+            continue
+        is_claim = name.startswith("keep-") and bool(data)
+        record = decode(data, _Files, path) if is_claim else decode_if_valid(data, _Files, path)
+        if record and not _has_ended(record):
+            files.add(path)
+            if is_claim:
+                files.update(record.files)
+                since = min(since, stat.modified)
     return files, since
 
 
 @contextmanager
 def removing(storage: Storage, files: Collection[str]) -> Iterator[Callable[[str], None]]:
     """Post a notice of removal. Yields a function that deletes a file, unless the notice has expired."""
-    name, data = f"claims/remove-{os.urandom(12).hex()}", encode(_Files(FORMAT, tuple(sorted(files))))
+    name, data = f"claims/remove-{os.urandom(12).hex()}", _record(files)
     posted, done = time.monotonic(), threading.Event()
 
     def is_live() -> bool:

@@ -4,6 +4,7 @@ import bisect
 import hashlib
 import struct
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import accumulate
 
@@ -25,6 +26,7 @@ _LEVEL = 19
 _QUICK_LEVEL, _LARGE_SHARD_BYTES = 9, 128 * 2**10
 _SMALL_INDEX = 128  # records; reading so many costs no more than a few searches
 _FRAMES_KEPT = 4
+_FRAME_HEADER_BYTES = 18
 CHUNK_BYTES = 16 * 2**20
 
 
@@ -121,6 +123,12 @@ class Pack:
         except DamagedStoreError:
             self._frame.cache_clear()
             raise
+
+    def frame_length(self, offset: int) -> int:
+        """Read the decompressed size of a frame from its header. 0 if that is damaged."""
+        with suppress(zstandard.ZstdError):
+            return zstandard.frame_content_size(self.file.read(offset, _FRAME_HEADER_BYTES))
+        return 0
 
     def extract(self, frame: bytes, digest: str, place: Place) -> bytes:
         """Extract a blob from its decompressed frame, and check its digest."""

@@ -1,13 +1,16 @@
 """Reading and writing one release. Every byte that is read is checked against the digest that led to it."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import chain
+from typing import TypeVar
+
+from msgspec import Struct
 
 from build_farm.model.encoding import digest_of, is_digest
 from build_farm.model.errors import DamagedStoreError, NewerFormatError, StoreError
-from build_farm.model.release import FORMAT, Contents, Root, Shard, ShardRef
+from build_farm.model.release import FORMAT, RELEASE_FORMAT, Contents, Root, Shard, ShardRef
 from build_farm.store.backends.base import Change
 from build_farm.store.backends.remote import Part, Remote
 from build_farm.store.claims import Claim
@@ -15,6 +18,10 @@ from build_farm.store.documents import REPAIR, Versioned, damaged, decode, decod
 from build_farm.store.pack_format import Pack
 from build_farm.store.refs.document import Move
 from build_farm.store.trust import Signature, adding_signatures
+
+T = TypeVar("T")
+# The packs of each target.
+Layout = dict[str, tuple[str, ...]]
 
 
 class MissingPackError(StoreError):
@@ -24,13 +31,27 @@ class MissingPackError(StoreError):
 class _Layout(Versioned, frozen=True):
     """Which targets of a release a store holds, and in which packs."""
 
-    packs: dict[str, tuple[str, ...]]
+    packs: Layout
 
 
 class _Notes(Versioned, frozen=True):
     """The build's message for each dropped variant, by its id."""
 
     messages: dict[str, str]
+
+
+class _Built(Struct, frozen=True):
+    digest: str
+
+
+class _Variant(Struct, frozen=True):
+    built: _Built
+
+
+class _Shard(Struct, frozen=True):
+    """The part of a shard that names its code objects. It is the same in every format."""
+
+    variants: list[_Variant]
 
 
 class StoredRelease:
@@ -75,6 +96,22 @@ class StoredRelease:
         return decode(self.blob(ref.digest, ref.target), Shard, f"the shard {ref.digest}")
 
     def blob(self, digest: str, target: str) -> bytes:
+        return self.retrying(lambda: self._read_blob(digest, target))
+
+    def retrying(self, read: Callable[[], T]) -> T:
+        """Call a function that uses the layout, and again if it fails because `gc` has repacked the release."""
+        while True:
+            layout = self.layout
+            try:
+                return read()
+            except StoreError:
+                with suppress(StoreError):
+                    latest = parse_layout(self.digest, self.store.get_release(self.digest, Part.LAYOUT))
+                    self.layout = {target: latest.get(target, names) for target, names in layout.items()}
+                if self.layout == layout:
+                    raise
+
+    def _read_blob(self, digest: str, target: str) -> bytes:
         if not is_digest(digest):
             raise damaged(f"the release {self.digest}", f"it holds the invalid digest {digest!r}")
         errors = []
@@ -102,7 +139,12 @@ class StoredRelease:
         return self._packs[name]
 
 
-def parse_layout(digest: str, data: bytes | None) -> dict[str, tuple[str, ...]]:
+def blobs_of_shard(digest: str, data: bytes) -> list[str]:
+    """List every blob that a shard names. Transfers copy only these, and `gc` keeps only these."""
+    return [variant.built.digest for variant in decode(data, _Shard, f"the shard {digest}", RELEASE_FORMAT).variants]
+
+
+def parse_layout(digest: str, data: bytes | None) -> Layout:
     what = Part.LAYOUT.path(digest)
     if data is None:
         raise damaged(what, "it is missing")
@@ -145,6 +187,18 @@ def write_release(
     # The root comes last, since the release exists once it does.
     store.put_release(digest, changes | {Part.LAYOUT: merge_layouts, Part.ROOT: lambda _: root})
     return held.keys()
+
+
+def replace_layout(store: Remote, digest: str, old: Layout, new: Layout) -> None:
+    """Give a claimed release other packs, for each target whose packs are still those of `old`."""
+
+    def change(data: bytes | None) -> bytes:
+        if data is None:
+            raise MissingPackError(f"{digest} is gone from {store.location}.")
+        current = parse_layout(digest, data)
+        return encode(_Layout(FORMAT, current | {name: new[name] for name in old if current.get(name) == old[name]}))
+
+    store.put_release(digest, {Part.LAYOUT: change})
 
 
 def claim_release(store: Remote, claim: Claim, digest: str, packs: Mapping[str, Collection[str]]) -> None:

@@ -5,42 +5,27 @@ import tempfile
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 
-from msgspec import Struct, structs
+from msgspec import structs
 
 from build_farm.model.encoding import is_digest
 from build_farm.model.errors import DamagedStoreError, UsageError, listing
 from build_farm.model.products import target_hint
-from build_farm.model.release import RELEASE_FORMAT, Ref, parse_ref
+from build_farm.model.release import Ref, parse_ref
 from build_farm.model.results import Transfer, TransferProgress
 from build_farm.store.backends.bundle import write_bundle
 from build_farm.store.backends.directory import os_errors
 from build_farm.store.backends.registry import Location, open_remote
 from build_farm.store.backends.remote import Remote
-from build_farm.store.documents import decode
 from build_farm.store.pack_copier import PackCopier, merge_small_packs
 from build_farm.store.pack_writer import PackWriter
 from build_farm.store.refs.moves import check_copy, copy_ref, move_ref
-from build_farm.store.releases import MissingPackError, StoredRelease, write_release
+from build_farm.store.releases import MissingPackError, StoredRelease, blobs_of_shard, write_release
 from build_farm.store.store import Store, open_existing, open_store
 from build_farm.store.trust import Keys, Path, Signature, read_signatures, signing_key
 
 # Chooses the targets to copy. An empty list means all that the source holds.
 Select = Callable[[StoredRelease], Sequence[str]]
 Progress = TransferProgress | None
-
-
-class _Built(Struct, frozen=True):
-    digest: str
-
-
-class _Variant(Struct, frozen=True):
-    built: _Built
-
-
-class _Shard(Struct, frozen=True):
-    """The part of a shard that names its code objects. It is the same in every format."""
-
-    variants: list[_Variant]
 
 
 def push(ref: str, to: Path, store: Location, select: Select, key: Path | None, progress: Progress) -> Transfer:
@@ -68,10 +53,8 @@ def push(ref: str, to: Path, store: Location, select: Select, key: Path | None, 
 def fetch(
     ref: str, source: Path, store: Location, select: Select, trust: Keys, progress: Progress, require_signed_tags: bool
 ) -> Transfer:
-    local, release = (
-        open_remote(store),
-        open_store(_required(source, "--from"), trust, require_signed_tags).release(ref),
-    )
+    local = open_remote(store)
+    release = open_store(_required(source, "--from"), trust, require_signed_tags).release(ref)
     return copy(release, local, _refs(ref), select(release), progress)
 
 
@@ -108,7 +91,8 @@ def copy(
     signatures = [*read_signatures(release.store, release.digest), *([signature] if signature else [])]
 
     def attempt() -> tuple[Collection[str], set[str], PackCopier]:
-        packs, code, copier = _copy_blobs(release, chosen, PackWriter(to, claim), related, trim, progress)
+        writer = PackWriter(to, claim)
+        packs, code, copier = release.retrying(lambda: _copy_blobs(release, chosen, writer, related, trim, progress))
         return write_release(to, claim, release.root_bytes, packs, release.messages(), signatures), code, copier
 
     with to.create().claim() as claim:
@@ -196,18 +180,13 @@ def _copy_blobs(
 
 def _code_objects(release: StoredRelease, shards: set[str], copier: PackCopier, to: PackWriter) -> dict[str, list[str]]:
     """List each shard's code objects. A shard is read from whichever side is on this machine."""
-
-    def parse(digest: str, data: bytes | None) -> list[str]:
-        shard = decode(data or b"", _Shard, f"the shard {digest}", RELEASE_FORMAT)
-        return [variant.built.digest for variant in shard.variants]
-
     local = to.locate(shards) if release.store.remote and not to.store.remote else {}
     code = {}
     for digest, name in local.items():
         with suppress(DamagedStoreError):
-            code[digest] = parse(digest, to.opened(name).read(digest))
+            code[digest] = blobs_of_shard(digest, to.opened(name).read(digest) or b"")
     try:
-        code |= {digest: parse(digest, data) for digest, data in copier.read(shards - code.keys())}
+        code |= {digest: blobs_of_shard(digest, data) for digest, data in copier.read(shards - code.keys())}
     except DamagedStoreError as error:
         copier.errors.insert(0, error)
     _check_complete(release, copier, shards - code.keys())

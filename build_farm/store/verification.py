@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import chain
 
 from build_farm.model.errors import DamagedStoreError, ReleaseNotFoundError, UntrustedError
 from build_farm.model.results import Verification
@@ -17,7 +19,7 @@ def verify(ref: str | None = None, *, store: Location = None) -> Verification:
     """Check every byte of one release, or of the whole store, against its digest. The result lists any damage."""
     opened = open_store(store)
     backend, damage, objects = opened.backend, list[str](), set[str]()
-    releases: dict[str, dict[str, tuple[str, ...]]] = {}
+    releases, intact = set[str](), set[str]()
     # A release may be removed after it was listed.
     removed = [ReleaseNotFoundError] if ref is None else []
     for name in [*map(str, backend.list_refs()), *backend.list_releases()] if ref is None else [ref]:
@@ -28,13 +30,25 @@ def verify(ref: str | None = None, *, store: Location = None) -> Verification:
                 error = damaged(Part.SIGNATURES.path(release.digest), "a signature does not match the release")
                 damage.append(str(error))
             if release.digest not in releases:
-                releases[release.digest] = release.layout
+                releases.add(release.digest)
                 _check_blobs(release, objects, damage)
-    for name in sorted({name for layout in releases.values() for names in layout.values() for name in names}):
-        with _collect(damage):
-            if not Pack(name, backend).is_intact():
-                raise damaged(f"packs/{name}", "its bytes do not match its name")
+                errors: list[str] = []
+                with suppress(DamagedStoreError):
+                    release.retrying(partial(_check_packs, release, intact, errors))
+                damage += errors
     return Verification(len(releases), len(objects), tuple(dict.fromkeys(damage)))
+
+
+def _check_packs(release: StoredRelease, intact: set[str], errors: list[str]) -> None:
+    """Add each of a release's packs to `intact`, or its damage to `errors`. Raise if any is damaged."""
+    errors.clear()
+    for name in sorted(set(chain(*release.layout.values())) - intact):
+        with _collect(errors):
+            if not Pack(name, release.store).is_intact():
+                raise damaged(f"packs/{name}", "its bytes do not match its name")
+            intact.add(name)
+    if errors:
+        raise DamagedStoreError(errors[0])
 
 
 def _check_blobs(release: StoredRelease, seen: set[str], damage: list[str]) -> None:

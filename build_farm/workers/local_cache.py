@@ -6,16 +6,19 @@ It holds this machine's paths, so it lies in the user's cache folder and not in 
 import contextlib
 import hashlib
 import os
+import re
 import sys
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
+from glob import glob
 from typing import Any, Generic, TypeVar
 
 import msgspec
 import zstandard
 from msgspec import Struct
 
-from build_farm.model.errors import StoreError
+from build_farm.model.errors import StoreError, UsageError
 from build_farm.model.manifest import CallEntry, Entry, OpEntry
 from build_farm.store.backends.directory import Directory
 from build_farm.toolchains.base import Binding, Installation, JobResult
@@ -30,6 +33,19 @@ T = TypeVar("T")
 
 _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _MOST_HISTORY = 50_000
+_LIMIT_VARIABLE, _DEFAULT_LIMIT_MIB = "BUILD_FARM_LOCAL_CACHE_MIB", 512
+# Only these are ever removed. `logs` holds those of builds into a remote store.
+_CONTENTS = (
+    "installations/*",
+    "verified/*",
+    "history/*",
+    "traces/*",
+    "bindings/*",
+    "logs/*",
+    "tmp/*",
+    "probes",
+    "seconds",
+)
 
 
 class _Stamped(Struct, Generic[T]):
@@ -58,10 +74,18 @@ def cache_folder() -> str:
     return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "build-farm")
 
 
+def _size_limit() -> int:
+    text = os.environ.get(_LIMIT_VARIABLE, "").strip() or str(_DEFAULT_LIMIT_MIB)
+    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", text):
+        raise UsageError(f"invalid {_LIMIT_VARIABLE} {text!r}: give a number of MiB, such as {_DEFAULT_LIMIT_MIB}.")
+    return int(float(text) * 2**20)
+
+
 class LocalCache:
     def __init__(self, *, enabled: bool = True) -> None:
         self._enabled = enabled
         self._files = Directory(cache_folder())
+        self._limit, self._opened = _size_limit(), time.time()
         self._state = cache(state_of)
         self._stamp = cache(_stamp)
         # Our modules and the compilers' are among the inputs of all that is kept, so no version number is needed.
@@ -121,6 +145,20 @@ class LocalCache:
         if seconds:
             self._write("seconds", self.seconds() | dict(seconds))
 
+    def trim(self) -> None:
+        """Remove the least recently used files until the cache fits its limit. This run's logs stay, to be read."""
+        files = []
+        for name in (name for pattern in _CONTENTS for name in glob(pattern, root_dir=self._files.address)):
+            with contextlib.suppress(OSError):
+                status = os.lstat(self._files.path(name))
+                files.append((status.st_mtime, name, max(status.st_size, status.st_blocks * 512)))
+        excess = sum(size for _, _, size in files) - self._limit
+        for used, name, size in sorted(files):
+            if excess > 0 and not (name.startswith(("logs/", "tmp/")) and used >= self._opened):
+                with contextlib.suppress(StoreError):
+                    self._files.delete(name)
+                    excess -= size
+
     def _expansion_place(self, site: protocol.Site, entry: Entry) -> tuple[str, str]:
         if isinstance(entry, CallEntry):
             call = (entry.call, entry.fallbacks, [setting.value for setting in entry.dynamic])
@@ -143,6 +181,8 @@ class LocalCache:
     def _read(self, name: str, kind: type[T]) -> T | None:
         with contextlib.suppress(StoreError, zstandard.ZstdError, msgspec.DecodeError):
             if self._enabled and (data := self._files.read(name)):
+                with contextlib.suppress(OSError):
+                    os.utime(self._files.path(name))  # For `trim`.
                 return msgspec.json.decode(zstandard.decompress(data), type=kind)
         return None
 

@@ -88,6 +88,7 @@ class Pool:
         self.threads.shutdown(cancel_futures=True)
         for template in self._templates.values():
             template.forget()
+        self.local_cache.trim()
 
     def installation(self, env: Env, toolchain: str) -> Installation:
         with self._lock_for((env, toolchain)):

@@ -73,10 +73,17 @@ class Directory(Storage):
 
     def write(self, name: str, data: bytes, *, durable: bool = True) -> None:
         path, temporary = self.path(name), self.path(f"tmp/{os.urandom(12).hex()}")
-        with os_errors("write", path):
+
+        def attempt() -> None:
             for folder in (os.path.dirname(temporary), os.path.dirname(path)):
                 os.makedirs(folder, exist_ok=True)
             write_atomically(path, data, durable=durable, temporary=temporary)
+
+        with os_errors("write", path):
+            try:
+                attempt()
+            except FileNotFoundError:  # `gc` removes the build cache's empty folders.
+                attempt()
 
     def update(self, name: str, change: Change) -> None:
         folder = os.path.dirname(self.path(name))
@@ -100,7 +107,11 @@ class Directory(Storage):
 
         top, files = self.path(folder), {}
         with os_errors("list", top):
-            for path in (f"{parent}/{name}" for parent, _, names in os.walk(top, onerror=fail) for name in names):
+            for path in (
+                f"{parent}/{name}"
+                for parent, _, names in os.walk(top, onerror=fail, followlinks=True)
+                for name in names
+            ):
                 with suppress(FileNotFoundError):
                     status = os.stat(path)
                     files[path[len(top) + 1 :]] = Stat(status.st_size, status.st_mtime)

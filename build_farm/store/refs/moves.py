@@ -143,5 +143,5 @@ def _claimed(store: Store, digest: str, ref: Ref) -> Iterator[None]:
         release = store.release(digest)  # Read only now that `gc` cannot remove it.
         if (name := release.root.name) != ref.name:
             raise UsageError(f"{digest} is a release of `{name}`, so its tags are {name}:TAG.")
-        claim_release(store.backend, claim, digest, release.layout)
+        release.retrying(lambda: claim_release(store.backend, claim, digest, release.layout))
         yield

@@ -1,0 +1,1 @@
+"""Garbage collection: removing and repacking what no kept release needs."""
