@@ -9,6 +9,7 @@ from build_farm.api.init import init, schema
 __all__ = [
     "build",
     "bundle",
+    "check",
     "diff",
     "environment",
     "export",
@@ -35,14 +36,14 @@ __all__ = [
 
 if TYPE_CHECKING:
     from build_farm.api.inspect import diff, export, report, show, show_variant, verify
-    from build_farm.api.serve import environment, preflight, record
+    from build_farm.api.serve import check, environment, preflight, record
     from build_farm.api.store import bundle, fetch, gc, keygen, push, rollback, sign, tag, tags, untag
 else:
     __getattr__ = lazy_attributes(
         globals(),
         {
             "build_farm.api.inspect": ("diff", "export", "report", "show", "show_variant", "verify"),
-            "build_farm.api.serve": ("environment", "preflight", "record"),
+            "build_farm.api.serve": ("check", "environment", "preflight", "record"),
             "build_farm.api.store": tuple(__all__),  # All the rest.
         },
     )

@@ -12,7 +12,7 @@ from build_farm.builder.defaults import DEFAULT_TIMEOUT as DEFAULT_TIMEOUT
 from build_farm.model.errors import UsageError
 
 if TYPE_CHECKING:
-    from build_farm.model.results import BuildResult, Plan, Progress, Reproduction
+    from build_farm.model.results import BuildResult, Plan, PlanProgress, Progress, Reproduction
     from build_farm.store.backends.registry import Location
 
 Manifests = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -25,6 +25,10 @@ def plan(
     against: str | None = None,
     targets: Sequence[str] = (),
     warnings_as_errors: bool = False,
+    only: str | None = None,
+    jobs: int | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    progress: PlanProgress | None = None,
 ) -> Plan:
     """The variants that the manifests name. It compiles nothing, and raises ManifestError.
 
@@ -33,8 +37,19 @@ def plan(
     """
     with full_install():
         from build_farm.builder.forecast import run_plan
+        from build_farm.builder.options import BuildOptions
 
-    return run_plan(_paths(manifests), store, against, _names(targets), DEFAULT_TIMEOUT, warnings_as_errors)
+    options = BuildOptions(
+        _paths(manifests),
+        store,
+        timeout,
+        DEFAULT_MEMORY_GIB,
+        _names(targets),
+        only,
+        jobs=jobs,
+        warnings_as_errors=warnings_as_errors,
+    )
+    return run_plan(options, against, progress)
 
 
 def build(

@@ -1,21 +1,21 @@
 """Running unmodified programs on releases."""
 
 import os
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import IO, TYPE_CHECKING, Any
 
-import msgspec
+from msgspec.structs import replace
 
 from build_farm.model.errors import UsageError
 from build_farm.serving import activation
-from build_farm.serving.policy import OnMiss, amend, from_environment
+from build_farm.serving.policy import VIRTUAL_GPU, OnMiss, amend, from_environment
 from build_farm.serving.session import SESSION, Counts
 from build_farm.store.store import Location
 from build_farm.store.trust import Keys
 from build_farm.toolchains.registry import TOOLCHAINS
 
 if TYPE_CHECKING:
-    from build_farm.model.results import Finding, Recorded
+    from build_farm.model.results import Checked, Finding, Recorded
     from build_farm.runtime.ops.op import Op
     from build_farm.serving.server import Servers
 
@@ -58,9 +58,17 @@ def environment(
     log_inexact: bool | None = None,
 ) -> dict[str, str]:
     """Return this process's environment, changed so that a Python program started in it is served from `refs`."""
-    named = [refs] if isinstance(refs, str) else refs
     policy = amend(
-        from_environment(os.environ), named, store, on_miss, exact, allow, preload, miss_log, trust, log_inexact
+        from_environment(os.environ),
+        _several(refs),
+        store,
+        on_miss,
+        exact,
+        allow,
+        preload,
+        miss_log,
+        trust,
+        log_inexact,
     )
     return dict(os.environ) | activation.variables(activation.open_releases(policy)[0], os.environ)
 
@@ -76,14 +84,49 @@ def preload() -> int:
 
 def counts() -> Counts:
     """Count this process's launches so far: `hits`, `inexact_hits`, `misses` and `allowed`."""
-    return msgspec.structs.replace(SESSION.counts)
+    return replace(SESSION.counts)
 
 
-def record(command: Sequence[str], to: str | os.PathLike[str]) -> "Recorded":
-    """Run `command`, and add each variant and autotune winner that it and its children use to the file `to`."""
+def record(
+    command: Sequence[str],
+    to: str | os.PathLike[str],
+    *,
+    targets: Sequence[str] = (),
+    native_ops: Sequence[str] = (),
+    gpu: Mapping[str, Any] | None = None,
+) -> "Recorded":
+    """Run `command`, and add each variant and autotune winner that it and its children use to the file `to`.
+
+    With `targets`, it runs on a virtual GPU of each, which `gpu` describes with the keys of `define_targets`.
+    """
     from build_farm.serving.subprocesses import record_command
+    from build_farm.serving.virtual_targets import GpuOptions
 
-    return record_command(command, to)
+    return record_command(command, to, GpuOptions(_several(targets), _several(native_ops), gpu or {}))
+
+
+def check(
+    refs: str | Sequence[str],
+    command: Sequence[str],
+    *,
+    targets: Sequence[str],
+    store: Location = None,
+    exact: bool | None = None,
+    allow: Sequence[str] = (),
+    trust: Keys = None,
+    native_ops: Sequence[str] = (),
+    gpu: Mapping[str, Any] | None = None,
+    stdout: IO[Any] | None = None,
+) -> "Checked":
+    """Run `command` on a virtual GPU of each target, and list the launches that the releases would not serve."""
+    from build_farm.serving.subprocesses import check_command
+    from build_farm.serving.virtual_targets import GpuOptions
+
+    if not (refs and targets):
+        raise UsageError("name at least one release and one target.")
+    policy = replace(from_environment(os.environ), releases=())
+    policy = amend(policy, _several(refs), store, None, exact, allow, None, None, trust, None)
+    return check_command(command, policy, GpuOptions(_several(targets), _several(native_ops), gpu or {}), stdout)
 
 
 def preflight(
@@ -95,7 +138,7 @@ def preflight(
     """
     from build_farm.builder.preflight import run_preflight
 
-    return run_preflight(ref, store, [python_path] if isinstance(python_path, str) else python_path, sources)
+    return run_preflight(ref, store, _several(python_path), sources)
 
 
 def register_op(op: "Op", namespace: str = "build_farm") -> tuple[Any, Any]:
@@ -109,5 +152,22 @@ def activate_from_environment() -> None:
     activation.activate(activation.current_policy(), servers())
 
 
+def emulate_from_environment() -> None:
+    """Put this process on the virtual GPU that `record` or `check` has described."""
+    from build_farm.serving.virtual_program import ProgramTracer, machine_in
+    from build_farm.toolchains.common.import_hooks import when_imported
+    from build_farm.toolchains.common.imports import import_object
+
+    tracer = ProgramTracer(machine_in(os.environ), import_object)
+    when_imported("torch", tracer.emulate_torch)
+    for server in filter(None, (spec.server() for spec in TOOLCHAINS.values())):
+        server.emulate(tracer)
+
+
 def servers() -> "Servers":
-    return {name: spec.server() for name, spec in TOOLCHAINS.items()}
+    """On the virtual GPU there are none, since nothing may be loaded or launched."""
+    return {} if os.environ.get(VIRTUAL_GPU) else {name: spec.server() for name, spec in TOOLCHAINS.items()}
+
+
+def _several(names: str | Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)

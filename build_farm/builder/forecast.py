@@ -1,6 +1,5 @@
 """Looking a plan up in a store: in the build cache for what would compile, and in the release for why."""
 
-import os
 from collections import Counter
 from collections.abc import Sequence
 
@@ -8,13 +7,12 @@ from build_farm.analysis.pairing import Member
 from build_farm.analysis.rebuild_causes import why_compiled
 from build_farm.analysis.variant_counts import explain, share_key
 from build_farm.builder import cache_keys
-from build_farm.builder.defaults import DEFAULT_MEMORY_GIB
+from build_farm.builder.options import BuildOptions
 from build_farm.builder.probes import could_be_dynamic
-from build_farm.builder.runner import JobLimits
 from build_farm.model.encoding import fingerprint
 from build_farm.model.errors import ReleaseNotFoundError, StoreError, UsageError, listing
 from build_farm.model.release import Contents
-from build_farm.model.results import Forecast, Plan
+from build_farm.model.results import Forecast, IncompletePlanError, Plan, PlanProgress
 from build_farm.model.variants import Built
 from build_farm.planner.plan import KernelPlan, make_plan
 from build_farm.store.backends.base import Storage
@@ -27,25 +25,22 @@ from build_farm.store.store import Location, Store
 from build_farm.workers.pool import Pool, usable_cores
 
 
-def run_plan(
-    manifests: Sequence[str | os.PathLike[str]],
-    store: Location,
-    against: str | None,
-    targets: Sequence[str],
-    timeout: float,
-    warnings_as_errors: bool,
-) -> Plan:
-    with Pool(usable_cores(), timeout) as pool:
-        planned = make_plan(manifests, pool, targets, None, warnings_as_errors)
-        advice = could_be_dynamic(planned.kernel_plans, pool, JobLimits(timeout, int(DEFAULT_MEMORY_GIB * 2**30)))
-    forecast = _forecast_for(planned.kernel_plans, store, against)
+def run_plan(options: BuildOptions, against: str | None, progress: PlanProgress | None) -> Plan:
+    with Pool(options.jobs or usable_cores(), options.timeout) as pool:
+        selection = (options.targets, options.only, options.warnings_as_errors)
+        planned = make_plan(options.manifests, pool, *selection, keep_going=True, progress=progress)
+        advice = could_be_dynamic(planned.kernel_plans, pool, options.limits)
+    forecast = _forecast_for(planned.kernel_plans, options.store, against)
     variants = tuple(variant for plan in planned.kernel_plans for variant in plan.variants)
     savings: dict[tuple[str, str, str, str], Counter[str]] = {}
     for plan, names in zip(planned.kernel_plans, advice, strict=True):
         saved = savings.setdefault(share_key(plan.variants[0]), Counter())
         saved.update({name: len(plan.variants) - left for name, left in names.items()})
     shares = explain(variants, pool.local_cache.seconds(), savings)
-    return Plan(variants, planned.warnings, shares, pool.jobs, planned.traced, forecast)
+    result = Plan(variants, planned.warnings, shares, pool.jobs, planned.traced, forecast)
+    if planned.problems:
+        raise IncompletePlanError(planned.problems, result)
+    return result
 
 
 def _forecast_for(kernel_plans: Sequence[KernelPlan], location: Location, against: str | None) -> Forecast | None:

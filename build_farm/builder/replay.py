@@ -61,7 +61,8 @@ def _task(check: Check, target: Target, env: dict[str, str], folders: tuple[str,
         call=host.call,
     )
     variables = tuple(sorted((name, text) for name, text in {**env, **check.finding.env}.items() if text is not None))
-    site = Site(variables, folders[0], folders, target, toolchains_for(entry.kind), host.setup, True, entry.module)
+    imports = (host.setup, True, entry.module, host.native_ops)
+    site = Site(variables, folders[0], folders, target, toolchains_for(entry.kind), *imports)
     scope = fingerprint(target.name, host, check.finding.env)
     what = (kernel.toolchain, host.function, kernel.source, variant.specialization)
     return site, Job(*what, replay=(entry, point), scope=scope, previous=variant.built, mode="check")

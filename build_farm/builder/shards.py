@@ -78,7 +78,7 @@ def _shard(members: Sequence[PlanResults]) -> Shard:
 
 
 def _host_call(entry: CallEntry) -> HostCall:
-    return HostCall(entry.kernel, entry.call, tuple(setting.value for setting in entry.setup))
+    return HostCall(entry.kernel, entry.call, tuple(setting.value for setting in entry.setup), entry.native_ops)
 
 
 def _variant(results: list[VariantResult]) -> Variant:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import click
@@ -11,12 +12,13 @@ from build_farm import api
 from build_farm.api.build import DEFAULT_MEMORY_GIB, DEFAULT_TIMEOUT
 from build_farm.cli.output import emit, emit_error, html_option, store_command
 from build_farm.model.errors import BuildFarmError
-from build_farm.model.results import BuildResult, Plan
+from build_farm.model.results import BuildResult, IncompletePlanError, Plan
 from build_farm.report import json_output, text
-from build_farm.report.progress import shown_progress
+from build_farm.report.progress import Display, shown_progress
 
 _manifests = click.argument("manifests", metavar="MANIFEST...", nargs=-1, required=True)
 _targets = click.option("--target", "targets", metavar="TARGET", multiple=True, help="Only this target. Repeatable.")
+_only = click.option("--only", metavar="VARIANT", help="Only the variant with this id, or the entry with this name.")
 _against = click.option("--against", metavar="REF", help="The release to compare with. Default: the manifest's NAME.")
 _jobs = click.option("-j", "--jobs", type=int, help="Parallel compiles. Default: all usable cores.")
 _timeout = click.option("--timeout", default=DEFAULT_TIMEOUT, metavar="SECONDS", show_default=True, help="Per compile.")
@@ -34,7 +36,7 @@ _github = click.option(
 @store_command
 @_manifests
 @_targets
-@click.option("--only", metavar="VARIANT", help="Only the variant with this id, or the entry with this name.")
+@_only
 @click.option("--tag", metavar="TAG", help="Also point NAME:TAG at the release.")
 @_jobs
 @_timeout
@@ -65,6 +67,9 @@ def build(github: bool, junit: str | None, html: str | None, as_json: bool, **op
 @_manifests
 @_against
 @_targets
+@_only
+@click.option("-j", "--jobs", type=int, help="Parallel traces. Default: all usable cores.")
+@click.option("--timeout", default=DEFAULT_TIMEOUT, metavar="SECONDS", show_default=True, help="Per import or call.")
 @_strict
 @_github
 def plan(github: bool, as_json: bool, **options: Any) -> int:
@@ -72,8 +77,13 @@ def plan(github: bool, as_json: bool, **options: Any) -> int:
 
     If there is a store, also say which variants a build would compile, and which of their inputs changed.
     """
-    with _reporting_errors(github):
-        result = api.plan(**options)
+    try:
+        with _reporting_errors(github), Display("planning", in_bytes=False) as progress:
+            result = api.plan(**options, progress=progress)
+    except IncompletePlanError as error:
+        if not as_json:  # The error's document holds the plan.
+            emit(False, dict, partial(text.plan_lines, error.plan))
+        raise
     emit(as_json, lambda: json_output.plan_document(result), lambda: text.plan_lines(result))
     return _write_reports(result, github)
 

@@ -1,7 +1,9 @@
-"""The commands that run on a machine with a GPU."""
+"""The commands that run a program, or check the machine that will."""
 
 import os
 import signal
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -9,7 +11,7 @@ import click
 from build_farm import api
 from build_farm.cli.output import emit, json_option, store_option, trust_option
 from build_farm.model.errors import BuildFarmError
-from build_farm.report import json_output, text
+from build_farm.report import json_output, programs, text
 
 
 class _CannotRunError(BuildFarmError):
@@ -32,12 +34,43 @@ class _WithProgram(click.Command):
         return [*super().collect_usage_pieces(ctx), "-- COMMAND..."]
 
 
+_refs = click.argument("refs", metavar="REF...", nargs=-1, required=True)
+_exact = click.option("--exact", is_flag=True, help="Never serve a less specialized variant.")
+_allow = click.option("--allow", metavar="MODULE", multiple=True, help="Its kernels may compile. Repeatable.")
+
+
+def _virtual_gpu(command: Callable[..., int]) -> Callable[..., int]:
+    """Add the options that describe a virtual GPU. All but the first are named after the keys of `define_targets`."""
+    for option in reversed(
+        (
+            click.option(
+                "--native-op",
+                "native_ops",
+                metavar="NAME",
+                multiple=True,
+                help="A native module or op to stand in for. Repeatable.",
+            ),
+            click.option("--device-count", type=int, metavar="N", help="The number of GPUs. Default: 1."),
+            click.option("--device-name", metavar="NAME", help="The product's name."),
+            click.option("--compute-units", type=int, metavar="N", help="The CUs or SMs of each GPU."),
+            click.option("--memory-gib", type=int, metavar="N", help="The memory of each GPU."),
+            click.option("--runtime-version", metavar="VERSION", help="The version of ROCm or CUDA."),
+        )
+    ):
+        command = option(command)
+    return command
+
+
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
 @click.command(cls=_WithProgram)
-@click.argument("refs", metavar="REF...", nargs=-1, required=True)
+@_refs
 @store_option
 @click.option("--on-miss", type=click.Choice(["error", "compile"]), help="`compile` logs a miss and goes on.")
-@click.option("--exact", is_flag=True, help="Never serve a less specialized variant.")
-@click.option("--allow", metavar="MODULE", multiple=True, help="Its kernels may compile. Repeatable.")
+@_exact
+@_allow
 @click.option("--preload", is_flag=True, help="Load everything before each device's first launch.")
 @click.option("--miss-log", metavar="FILE", help="Add each miss to this recording.")
 @click.option("--log-inexact", is_flag=True, help="Add each inexact hit to the miss log too.")
@@ -57,15 +90,53 @@ def run(program: list[str], /, refs: tuple[str, ...], store: str | None, **setti
 
 @click.command(cls=_WithProgram)
 @click.option("--to", required=True, metavar="FILE", help="The recording to write, or to add to.")
+@click.option(
+    "--target", "targets", metavar="TARGET", multiple=True, help="Run on a virtual GPU of this target. Repeatable."
+)
+@_virtual_gpu
 @click.pass_obj
-def record(program: list[str], to: str) -> int:
-    """Record every variant and autotune winner that a program uses."""
+def record(program: list[str], /, to: str, targets: tuple[str, ...], native_ops: tuple[str, ...], **gpu: Any) -> int:
+    """Record every variant and autotune winner that a program uses.
+
+    With --target it needs no GPU: no kernel runs, and every autotune config is recorded.
+    """
     try:
-        recorded = api.record(program, to)
+        recorded = api.record(program, to, targets=targets, native_ops=native_ops, gpu=_given(gpu))
     except OSError as error:
         raise _CannotRunError(program[0], error) from None
-    click.echo(text.as_text("\n".join(text.recorded_lines(recorded, to))), err=True)
+    click.echo(text.as_text("\n".join(programs.recorded_lines(recorded, to))), err=True)
     return recorded.exit_code
+
+
+@click.command(cls=_WithProgram)
+@_refs
+@click.option(
+    "--target", "targets", metavar="TARGET", multiple=True, required=True, help="The virtual GPU's. Repeatable."
+)
+@store_option
+@_exact
+@_allow
+@trust_option
+@_virtual_gpu
+@json_option
+@click.pass_obj
+def check(program: list[str], /, refs: tuple[str, ...], as_json: bool, **options: Any) -> int:
+    """Run a program on a virtual GPU, and list each launch that the releases would miss.
+
+    Exits 1 if there is one; else 2 if the program failed or launched nothing.
+    """
+    gpu = {
+        name: options.pop(name)
+        for name in ("device_count", "device_name", "compute_units", "memory_gib", "runtime_version")
+    }
+    # An option that is not given keeps the value that the environment sets.
+    given = {name: value for name, value in options.items() if value}
+    try:
+        checked = api.check(refs, program, **given, gpu=_given(gpu), stdout=sys.stderr if as_json else None)
+    except OSError as error:
+        raise _CannotRunError(program[0], error) from None
+    emit(as_json, lambda: json_output.check_document(checked), lambda: programs.checked_lines(checked))
+    return checked.exit_code
 
 
 @click.command()
@@ -91,4 +162,4 @@ def preflight(ref: str, no_sources: bool, fail_on_unchecked: bool, as_json: bool
     return int(not is_ready)
 
 
-COMMANDS = (run, record, preflight)
+COMMANDS = (run, record, check, preflight)

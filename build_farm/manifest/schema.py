@@ -30,6 +30,7 @@ TOP_LEVEL = {
     # It may be empty here, where each entry may have its own.
     "targets": INHERITED["targets"]._replace(type=list_of(TARGET)),
     "setup": COMMON_KEYS["setup"],
+    "native_ops": COMMON_KEYS["native_ops"],
     "generalize": COVERAGE_KEYS["generalize"],
     "python_path": Key(
         "Folders that are searched for modules, relative to the manifest.", list_of(Type(TEXT.schema, _folder))

@@ -1,15 +1,25 @@
 """A manifest's `targets` and `define_targets`."""
 
+import re
 from collections.abc import Iterable
 
 from msgspec.structs import replace
 
 from build_farm.manifest.fields import Fields, Node, Scalar
-from build_farm.manifest.keys import TEXT, Key, Section, Type, integer, mapping_of, section
+from build_farm.manifest.keys import TEXT, Key, Section, Type, integer, mapping_of, section, text_where
 from build_farm.model.errors import Position
 from build_farm.model.modes import FEATURES, modes_in, overlaid
 from build_farm.model.products import target_hint
-from build_farm.model.targets import TARGETS, Target, backend_of, is_architecture, target_name, wave_size_of
+from build_farm.model.targets import (
+    MAX_DEVICES,
+    RUNTIME_VERSION,
+    TARGETS,
+    Target,
+    backend_of,
+    is_architecture,
+    target_name,
+    wave_size_of,
+)
 
 
 def find_target(fields: Fields, text: str, at: Position) -> Target | None:
@@ -36,6 +46,18 @@ def _switch(fields: Fields, node: Node, what: str) -> bool | None:
     return None
 
 
+def _device_count(fields: Fields, node: Node, what: str) -> int | None:
+    count: int | None = integer(1).read(fields, node, what)
+    if count and count > MAX_DEVICES:
+        fields.error("over-limit", node.at, f"{what} is over {MAX_DEVICES}", "lower it", limit=MAX_DEVICES)
+        return None
+    return count
+
+
+_DEVICE_COUNT = Type(integer(1).schema | {"maximum": MAX_DEVICES}, _device_count)
+_RUNTIME_VERSION = text_where(
+    {"type": ["string", "number"]}, re.compile(RUNTIME_VERSION).fullmatch, "version", "write one such as 7.0.0 or 12.8"
+)
 _SWITCH = Type({"type": "boolean"}, _switch)
 TARGET = Type(
     {"anyOf": [{"enum": list(TARGETS)}, {"type": "string", "pattern": "^([Gg][Ff][Xx]|[Ss][Mm]_?)[0-9]"}]},
@@ -49,6 +71,9 @@ _KEYS = {
     "wave_size": Key("It must be the architecture's own.", Type({"enum": [32, 64]}, integer(1).read)),
     "compute_units": Key("The CU or SM count that traced host code is told.", integer(1)),
     "device_name": Key("The product's name that traced host code is told.", TEXT),
+    "memory_gib": Key("The memory of each GPU that traced host code is told.", integer(1)),
+    "device_count": Key("The number of GPUs that traced host code is told.", _DEVICE_COUNT),
+    "runtime_version": Key("The version of ROCm or CUDA that traced host code is told.", _RUNTIME_VERSION),
     "xnack": Key("Whether the GPUs run with XNACK on. Prebuilt objects are checked against it.", _SWITCH),
     "sramecc": Key("Whether the GPUs run with SRAM ECC on. Prebuilt objects are checked against it.", _SWITCH),
 }
@@ -74,7 +99,7 @@ def _define_targets(fields: Fields, node: Node, what: str) -> None:
             fields.invalid(at, f"kernels for `{name}` have waves of {wave_size}", "remove the key", name="wave_size")
         target = like or Target(name, 0, 0)
         if target.name != name:  # Another architecture's product says nothing about this one's.
-            target = replace(target, name=name, compute_units=0, device_name="", given_modes=())
+            target = replace(target.stored(), name=name, compute_units=0, device_name="")
         switches = {feature: on for feature in FEATURES if (on := keys.pop(feature)) is not None}
         for feature in switches if backend_of(name) != "hip" else ():
             fields.invalid(at, f"`{name}` has no {feature}, which is AMD's", "remove the key", name=feature)

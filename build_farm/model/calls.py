@@ -42,3 +42,8 @@ class Call(Struct, frozen=True):
     backward: bool
     # The values to try where host code reads a tensor, by `file.py:LINE`, `file.py`, function name, or `*`.
     data: dict[str, tuple[Operand, ...]]
+
+
+# A native module, an op by its name, or an op with its schema.
+NATIVE_OP = r"\w+(\.\w+)*|\w+::\w+(\(.*\) *-> *.+)?"
+NATIVE_OP_FORMS = "write `package.module`, `namespace::op`, or `namespace::op(Tensor x) -> Tensor`"

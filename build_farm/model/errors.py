@@ -180,8 +180,10 @@ def listing(items: Iterable[str], most: int = 12, separator: str = ", ") -> str:
 class NotImportableError(Exception):
     """A module or object that a manifest names cannot be imported."""
 
-    def __init__(self, cause: str, remedy: str, code: Code = "import-failed", module: str = "") -> None:
+    def __init__(self, cause: str, remedy: str, code: Code = "import-failed", module: str = "", log: str = "") -> None:
         super().__init__(cause)
         self.remedy = remedy
         self.code = code
         self.module = module
+        # The traceback of a failed import.
+        self.log = log

@@ -111,6 +111,8 @@ class _Entry(Struct, frozen=True, kw_only=True, tag_field="is"):
     env: dict[str, str]
     # The modules that are imported before its own.
     setup: tuple[Setting, ...] = ()
+    # The native modules and ops that get stand-ins.
+    native_ops: tuple[str, ...] = ()
     # Each value of a rule is a list of alternatives. A rule may also name a `kernel`.
     known_failures: tuple[Row, ...] = ()
     generalize: bool = False
@@ -143,6 +145,10 @@ class KernelEntry(_Entry, frozen=True, kw_only=True, tag="kernel"):
             types = {name: item for name, item in signature.settings.items() if item.value != "constexpr"}
             yield types, row.settings | dict(zip(self.matrix, point, strict=True)), row
 
+    def launch_of(self, combination: int) -> int | str:
+        """Name the launch that a combination is for. Of the variants of one launch, any one is enough."""
+        return combination
+
     def is_excluded(self, settings: dict[str, Setting], target: Target, defaults: Config | None = None) -> bool:
         values = (defaults or {}) | {name: setting.value for name, setting in settings.items()}
         return any(rule.matches(values | {"target": target.name}) for rule in self.excludes)
@@ -155,6 +161,11 @@ class RecordedEntry(KernelEntry, frozen=True, kw_only=True, tag="recording"):
 
     # The compiler's settings at those launches.
     knobs: dict[str, str] = {}
+    # For each config: the name that it shares with the others that one autotuned launch chooses from, if any.
+    tunings: tuple[str, ...] = ()
+
+    def launch_of(self, combination: int) -> int | str:
+        return (self.tunings and self.tunings[combination]) or combination
 
 
 class OpEntry(KernelEntry, frozen=True, kw_only=True, tag="op"):

@@ -10,6 +10,8 @@ from build_farm.model.values import Config, Value
 
 # A line has format 2 only if it needs it, so that an older reader refuses it and does not drop its settings.
 RECORDING_FORMAT, NEWEST_RECORDING_FORMAT = 1, 2
+# Beside a recording: the sources of the kernels that no build could import.
+SOURCES_FOLDER = "recorded_kernels"
 
 
 class Line(Struct, frozen=True, omit_defaults=True):
@@ -25,13 +27,15 @@ class Line(Struct, frozen=True, omit_defaults=True):
     unservable: str = ""
     # The compiler's settings at the launch.
     settings: dict[str, str] = {}
+    # Shared by the configs that one autotuned launch chooses from, none of which was compiled or timed.
+    tuning: str = ""
 
     @classmethod
     def of_variant(
         cls, kernel: str, target: str, signature: Config, config: Config, settings: dict[str, str]
     ) -> "Line":
         return cls(
-            NEWEST_RECORDING_FORMAT if settings else RECORDING_FORMAT,
+            NEWEST_RECORDING_FORMAT if settings or kernel.startswith(f"{SOURCES_FOLDER}/") else RECORDING_FORMAT,
             kernel,
             target,
             signature,

@@ -50,6 +50,7 @@ class HostCall(Struct, frozen=True, omit_defaults=True):
     function: str
     call: Call
     setup: tuple[str, ...] = ()
+    native_ops: tuple[str, ...] = ()
 
 
 class Shard(Struct, frozen=True, omit_defaults=True):

@@ -1,12 +1,13 @@
 """What the API returns and reports render."""
 
+from collections.abc import Iterable
 from typing import Literal, Protocol
 
 from msgspec import Struct
 
 from build_farm.model.arguments import show_argument
 from build_farm.model.encoding import fingerprint, hex_of
-from build_farm.model.errors import Position, Problem
+from build_farm.model.errors import ManifestError, Position, Problem
 from build_farm.model.targets import Target
 from build_farm.model.values import Config, show_config
 from build_farm.model.variants import Built, DropRule, Failed, Kernel, Origin, Specialization
@@ -160,6 +161,22 @@ class BuildResult(Struct, frozen=True):
         return [result for result in self.variants if result.status == "failed"]
 
 
+class IncompletePlanError(ManifestError):
+    """Some entries could not be imported or traced. `plan` has the others."""
+
+    def __init__(self, problems: Iterable[Problem], plan: Plan) -> None:
+        super().__init__(problems)
+        self.plan = plan
+
+
+class PlanProgress(Protocol):
+    """Counts the entries that are imported or traced, once for each target."""
+
+    def planned(self, size: int) -> None: ...
+
+    def moved(self, size: int) -> None: ...
+
+
 class Progress(Protocol):
     """Receives a build's progress, from one thread."""
 
@@ -217,6 +234,55 @@ class Reproduction(Struct, frozen=True):
         return [variant for variant in self.variants if variant.status != "same"]
 
 
+class Limit(Struct, frozen=True, order=True):
+    """A place at which the virtual GPU guessed, so that a real one may lead to other launches."""
+
+    call_site: str
+    cause: str
+
+    def __str__(self) -> str:
+        return f"{self.call_site} {self.cause}"
+
+
+class Missed(Struct, frozen=True, order=True):
+    """A launch that a release would not serve."""
+
+    target: str
+    kernel: str
+    call_site: str
+    # The name and the message of the error that serving would raise.
+    error: str
+    message: str
+
+
+class VirtualRun(Struct, frozen=True):
+    """What a command did on the virtual GPU of one target."""
+
+    target: str
+    exit_code: int
+    # Those that it launched, with every config of an autotuned launch.
+    variants: int
+    limits: tuple[Limit, ...]
+    misses: tuple[Missed, ...]
+
+    @property
+    def is_complete(self) -> bool:
+        return not self.exit_code and bool(self.variants)
+
+
+class Checked(Struct, frozen=True):
+    runs: tuple[VirtualRun, ...]
+
+    @property
+    def misses(self) -> tuple[Missed, ...]:
+        return tuple(miss for run in self.runs for miss in run.misses)
+
+    @property
+    def exit_code(self) -> int:
+        """1 for a miss. 2 where the command failed or launched nothing, since that proves too little."""
+        return 1 if self.misses else 0 if all(run.is_complete for run in self.runs) else 2
+
+
 class Recorded(Struct, frozen=True):
     """How a recorded command ended, and what its recording now holds."""
 
@@ -225,6 +291,8 @@ class Recorded(Struct, frozen=True):
     winners: int
     # The reason for each kernel that no release can serve.
     unservable: dict[str, str]
+    # Empty for a command that ran on a real GPU.
+    runs: tuple[VirtualRun, ...] = ()
 
 
 # What `gc` keeps: earlier releases of each ref, and all that is younger than this.

@@ -4,11 +4,14 @@ import re
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from build_farm.model.modes import overlaid
 
 Backend: TypeAlias = Literal["hip", "cuda"]
 KIB = 1024
+MAX_DEVICES = 64
+RUNTIME_VERSION = r"[0-9]+\.[0-9]+(\.[0-9A-Za-z-]+)?"
 _DEFAULT_MODES = {
     **dict.fromkeys(("gfx908", "gfx90a", "gfx942", "gfx950"), ("sramecc+", "xnack-")),
     "gfx1250": ("xnack+",),
@@ -26,8 +29,16 @@ class Target(Struct, frozen=True, omit_defaults=True):
     # What host code is told in a trace. They belong to one product, not to the architecture; 0 is unknown.
     compute_units: int = 0
     device_name: str = ""
-    # The modes that the manifest says its GPUs run in, such as `xnack+`. A release does not store them.
+    # The rest describes a machine, so a release does not store it. Empty is the default.
+    # The modes that the manifest says its GPUs run in, such as `xnack+`.
     given_modes: tuple[str, ...] = ()
+    memory_gib: int = 0
+    device_count: int = 0
+    # Of ROCm or CUDA.
+    runtime_version: str = ""
+
+    def stored(self) -> "Target":
+        return replace(self, given_modes=(), memory_gib=0, device_count=0, runtime_version="")
 
     @property
     def modes(self) -> tuple[str, ...]:

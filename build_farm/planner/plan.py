@@ -14,7 +14,7 @@ from build_farm.model.encoding import digest_of
 from build_farm.model.errors import ManifestError, Position, Problem, UsageError, did_you_mean, listing
 from build_farm.model.manifest import CallEntry, Entry, Manifest, OpEntry
 from build_farm.model.products import target_hint
-from build_farm.model.results import PlannedVariant, variant_id
+from build_farm.model.results import PlannedVariant, PlanProgress, variant_id
 from build_farm.model.targets import TARGETS, Target, target_name
 from build_farm.model.variants import Kernel
 from build_farm.planner.expansion import expand
@@ -59,6 +59,8 @@ class Planned(Struct, frozen=True):
     kernel_plans: list[KernelPlan]
     warnings: tuple[Problem, ...]
     traced: int
+    # Of the entries that are left out, if the caller asked to go on without them.
+    problems: tuple[Problem, ...] = ()
 
 
 def make_plan(
@@ -67,8 +69,14 @@ def make_plan(
     targets: Collection[str],
     only: str | None = None,
     warnings_as_errors: bool = False,
+    *,
+    keep_going: bool = False,
+    progress: PlanProgress | None = None,
 ) -> Planned:
-    """Raises ManifestError with every problem of every manifest."""
+    """Raises ManifestError with every problem of every manifest.
+
+    With `keep_going`, entries whose import or trace failed are left out, if that is all that is wrong.
+    """
     manifests, problems = read_manifests(paths, why_reserved)
     manifests = expand_ops(manifests, problems)
     wanted = set() if problems else _wanted(targets, manifests)
@@ -80,7 +88,8 @@ def make_plan(
         for target in entry.targets or [TARGETS["gfx942"]]
         if not wanted or target.name in wanted
     ]
-    bindings, traced = expand(pool, [(site, entry) for _, entry, site in work])
+    work = [item for item in work if item[1].name == only] or work
+    bindings, traced = expand(pool, [(site, entry) for _, entry, site in work], progress)
 
     kernel_plans: list[KernelPlan] = []
     settled = set()
@@ -111,11 +120,12 @@ def make_plan(
     warnings.update(_installation_warnings(kernel_plans))
     if warnings_as_errors:
         problems += warnings
-    if problems:
+    can_go_on = keep_going and kernel_plans and {item.code for item in problems} <= {"trace-failed", "import-failed"}
+    if problems and not can_go_on:
         raise ManifestError(problems)
     if not kernel_plans:
         raise _nothing_selected(only, manifests)
-    return Planned(kernel_plans, tuple(sorted(warnings)), traced)
+    return Planned(kernel_plans, tuple(sorted(warnings)), traced, tuple(problems))
 
 
 def _proofs(

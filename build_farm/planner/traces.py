@@ -10,9 +10,10 @@ from msgspec.structs import replace
 from build_farm.model.encoding import canonical
 from build_farm.model.errors import Problem, did_you_mean, listing
 from build_farm.model.manifest import MAX_VARIANTS, CallEntry, Entry
-from build_farm.model.results import variant_id
+from build_farm.model.results import Limit, variant_id
 from build_farm.model.shapes import Box, Shape, show_shapes, shown_shapes, size
 from build_farm.model.variants import Origin
+from build_farm.planner.logs import with_log
 from build_farm.toolchains.base import Binding, Bound
 from build_farm.toolchains.registry import TOOLCHAINS, toolchain_named
 from build_farm.trace.results import Trace, TracedVariant, TraceFailure
@@ -47,9 +48,9 @@ def _trace_share(pool: Pool, site: protocol.Site, entry: CallEntry, numbers: ran
             merged.add(trace := retried(step))
             stop = trace.stop
     except EndedError as ended:
-        failure = TraceFailure(
-            f"the host function {ended.describe(pool.timeout)}", "", "fix it, or raise --timeout", {}
-        )
+        remedy = "fix it, or raise --timeout" if ended.code is None else "see the log for where it ended"
+        cause = f"the host function {ended.describe(pool.timeout)}"
+        failure = TraceFailure(cause, "", remedy, {}, ended.python + ended.native)
         merged.add(Trace(stop, failures=[failure]))
     finally:
         if worker:
@@ -62,6 +63,7 @@ class _Merger:
         self.variants: dict[str, TracedVariant] = {}
         self._groups: set[tuple[str, ...]] = set()
         self._failures: dict[str, TraceFailure] = {}
+        self._limits: set[Limit] = set()
         self._inputs: dict[str, str] | None = {}
 
     def add(self, trace: Trace) -> None:
@@ -72,6 +74,7 @@ class _Merger:
             _merge_boxes(self.variants.setdefault(key, item).boxes, item.boxes)
         for failure in trace.failures:
             _merge_boxes(self._failures.setdefault(failure.cause, failure).boxes, failure.boxes)
+        self._limits.update(trace.limits)
         self._groups.update(tuple(sorted(keys[at] for at in group)) for group in trace.groups)
         self._inputs = None if self._inputs is None or trace.inputs is None else trace.inputs | self._inputs
 
@@ -79,7 +82,8 @@ class _Merger:
         keys = sorted(self.variants, key=lambda key: (self.variants[key].point, key))
         place = {key: at for at, key in enumerate(keys)}
         groups = sorted(tuple(place[key] for key in group) for group in self._groups)
-        return Trace(0, [self.variants[key] for key in keys], groups, list(self._failures.values()), self._inputs)
+        variants, failures = [self.variants[key] for key in keys], list(self._failures.values())
+        return Trace(0, variants, groups, failures, self._inputs, sorted(self._limits))
 
 
 def merge(traces: Iterable[Trace]) -> Trace:
@@ -135,6 +139,7 @@ def bindings_of(trace: Trace, entry: Entry, site: protocol.Site) -> Sequence[Bin
             pairs[0][0].kernel,
             tuple(bound for _, bound in pairs),
             symbols=pairs[0][0].symbols,
+            warnings=tuple(_warning(limit, entry) for limit in trace.limits),
             gaps=tuple(sorted({gap for item, _ in pairs for gap in item.gaps})),
         )
         for pairs in by_kernel.values()
@@ -173,4 +178,9 @@ def _problem(failure: TraceFailure, entry: CallEntry, target: str) -> Problem:
     cause = f"{entry.name} on {target}: {failure.cause}" + (f": {failure.example}" if failure.example else "")
     if shapes := show_shapes(shown_shapes(_shapes(failure.boxes, entry))):
         cause += f"\n  shapes  {shapes}  ({sum(box.count for box in failure.boxes.values()):,} of them)"
-    return Problem(entry.kernel_at, cause, failure.remedy, "trace-failed")
+    return with_log(Problem(entry.kernel_at, cause, failure.remedy, "trace-failed"), failure.log)
+
+
+def _warning(limit: Limit, entry: CallEntry) -> Problem:
+    remedy = "if other launches depend on it, list the values under `data`, or record on a real GPU"
+    return Problem.of("not-covered", entry.kernel_at, f"{entry.name}: {limit}", remedy, call_site=limit.call_site)

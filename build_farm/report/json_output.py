@@ -86,7 +86,13 @@ def starter_document(starter: results.Starter) -> Document:
 def error_document(error: BuildFarmError) -> Document:
     problems = error.problems if isinstance(error, ManifestError) else ()
     details = {"message": str(error), "problems": _problems(problems)}
-    return {"releases": {}, "compiled": 0, "variants": [], "error": details}
+    planned = plan_document(error.plan) if isinstance(error, results.IncompletePlanError) else {}
+    return {"releases": {}, "compiled": 0, "variants": [], **planned, "error": details}
+
+
+def check_document(checked: results.Checked) -> Document:
+    runs = [msgspec.structs.asdict(run) | {"misses": len(run.misses)} for run in checked.runs]
+    return {"ok": not checked.exit_code, "misses": checked.misses, "runs": runs}
 
 
 def preflight_document(findings: Sequence[results.Finding], is_ready: bool) -> Document:

@@ -253,13 +253,6 @@ def reproduction_lines(reproduction: results.Reproduction) -> Iterator[str]:
     yield f"{checked}: {counts['same']:,} the same{others}"
 
 
-def recorded_lines(recorded: results.Recorded, file: str) -> Iterator[str]:
-    yield f"{file} holds {counted(recorded.variants, 'variant')} and {counted(recorded.winners, 'autotune winner')}."
-    if recorded.unservable:
-        yield "No release can serve these. To let them compile in production, name their modules with --allow:"
-        yield from (f"  {kernel}: {why}" for kernel, why in recorded.unservable.items())
-
-
 def starter_lines(starter: results.Starter) -> Iterator[str]:
     yield from (f"left as a comment: {name}: {why}" for name, why in starter.left_out.items())
     yield f"Wrote {starter.file} with {counted(len(starter.entries), 'kernel')}, and {starter.schema} for editors."

@@ -13,6 +13,8 @@ from build_farm.store.store import Location
 from build_farm.store.trust import VARIABLE, Keys, key_sources
 
 OnMiss: TypeAlias = Literal["error", "compile"]
+# `record` and `check` describe a virtual GPU to their command in this variable.
+VIRTUAL_GPU = "BUILD_FARM_VIRTUAL_GPU"
 
 
 class Source(Struct, frozen=True):

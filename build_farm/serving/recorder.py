@@ -3,7 +3,7 @@
 import contextlib
 import fcntl
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
 import msgspec
@@ -12,22 +12,22 @@ from build_farm.model.atomic import write_atomically
 from build_farm.model.recording import Line
 
 
-def add_line(path: str, line: Line) -> None:
-    text = str(line)
+def add_lines(path: str, new: Sequence[Line]) -> None:
+    texts = set(map(str, new))
     # A stream such as /dev/stderr, or an unrelated log, must not be sorted and replaced.
     if path.startswith(("/dev/std", "/dev/fd/", "/proc/")) or not is_recording(path):
         with open(path, "a") as stream:
-            stream.write(f"{text}\n")
+            stream.write("".join(f"{text}\n" for text in sorted(texts)))
         return
     path = os.path.realpath(path)
     with _locked(path) as file:
         lines = set(_lines(file))
-        if text in lines:
+        if texts <= lines:
             return
-        if line.winner is not None:
+        for text in (str(line) for line in new if line.winner is not None):
             start = text[: text.index('"winner"')]
             lines = {old for old in lines if not old.startswith(start)}
-        data = "".join(f"{item}\n" for item in sorted({*lines, text})).encode(errors="surrogateescape")
+        data = "".join(f"{item}\n" for item in sorted(lines | texts)).encode(errors="surrogateescape")
         # The lock protects the temporary name, so a kill leaves at most one file behind.
         write_atomically(path, data, mode=os.fstat(file.fileno()).st_mode, temporary=f"{path}.new")
 

@@ -79,10 +79,10 @@ class Session:
 
     def _append(self, path: str, line: Line | None) -> None:
         if path and line and self._is_new(path, line):
-            from build_farm.serving.recorder import add_line
+            from build_farm.serving.recorder import add_lines
 
             try:
-                add_line(path, line)
+                add_lines(path, [line])
             except OSError as error:
                 _warn(f"cannot write {path} ({error.strerror}), so this line is lost:\n{line}")
 

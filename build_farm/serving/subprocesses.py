@@ -1,22 +1,36 @@
-"""Recording what a program launches."""
+"""Running a command to record or check what it launches, on this machine's GPU or on a virtual one."""
 
 import os
 import signal
 import subprocess
+import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any
 
 import msgspec
+from msgspec.structs import replace
 
+from build_farm.model.atomic import write_atomically
 from build_farm.model.errors import UsageError
-from build_farm.model.results import Recorded
-from build_farm.serving.activation import variables
-from build_farm.serving.policy import from_environment
-from build_farm.serving.recorder import is_recording, read_lines
+from build_farm.model.recording import Line
+from build_farm.model.results import Checked, Recorded, VirtualRun
+from build_farm.serving.activation import open_releases, variables
+from build_farm.serving.policy import VIRTUAL_GPU, Policy, from_environment
+from build_farm.serving.recorder import add_lines, is_recording, read_lines
+from build_farm.serving.virtual_program import Event, Machine
+from build_farm.serving.virtual_targets import GpuOptions
+from build_farm.trace.gpu import EAGER_TORCH, emulation
+from build_farm.trace.gpu.products import Gpu
+
+_FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_STOPPED = {128 + number for number in _FORWARDED}
 
 
-def record_command(command: Sequence[str], to: str | os.PathLike[str]) -> Recorded:
-    path = os.path.abspath(to)
+def record_command(command: Sequence[str], to: str | os.PathLike[str], options: GpuOptions) -> Recorded:
+    """With no targets in `options`, the command runs on this machine's GPU."""
+    targets, path = options.resolved(), os.path.abspath(to)
     try:
         open(path, "ab").close()
     except OSError as error:
@@ -24,15 +38,74 @@ def record_command(command: Sequence[str], to: str | os.PathLike[str]) -> Record
     # A mistyped --to must not overwrite an unrelated file.
     if not is_recording(path):
         raise UsageError(f"{to} is not a recording. Name a new file, or a recording to add to.")
-    policy = msgspec.structs.replace(from_environment(os.environ), record=path)
-    code = _wait(subprocess.Popen(command, env=dict(os.environ) | variables(policy, os.environ)))
+    runs = []
+    for target in targets:
+        run, events = _run_virtually(command, Machine(target, options.native_ops, "", checks=False), Policy())
+        _add_events(path, events)
+        runs.append(run)
+        if run.exit_code in _STOPPED:
+            break
+    if targets:
+        code = next((run.exit_code for run in runs if run.exit_code), 0)
+    else:
+        code = _run(command, variables(replace(from_environment(os.environ), record=path), os.environ))
     lines = list(read_lines(path))
     return Recorded(
-        code if code >= 0 else 128 - code,
-        sum(line.config is not None for line in lines),
+        code,
+        _count_variants(line for line in lines if line.config is not None),
         sum(line.winner is not None for line in lines),
         {line.kernel: line.unservable for line in lines if line.unservable},
+        tuple(runs),
     )
+
+
+def check_command(command: Sequence[str], policy: Policy, options: GpuOptions, stdout: IO[Any] | None) -> Checked:
+    policy, catalogs = open_releases(replace(policy, on_miss="error", preload=False, miss_log="", record=""))
+    # A release knows the products that its manifest described.
+    built = {target.name: target for catalog in catalogs for target in catalog.root.targets}
+    runs = []
+    for target in options.resolved(built):
+        runs.append(_run_virtually(command, Machine(target, options.native_ops, "", checks=True), policy, stdout)[0])
+        if runs[-1].exit_code in _STOPPED:
+            break
+    return Checked(tuple(runs))
+
+
+def _run_virtually(
+    command: Sequence[str], machine: Machine, policy: Policy, stdout: IO[Any] | None = None
+) -> tuple[VirtualRun, list[Event]]:
+    with tempfile.TemporaryDirectory(prefix="build-farm-", ignore_cleanup_errors=True) as folder:
+        machine = replace(machine, folder=folder)
+        machine.events.touch()
+        path = emulation.path_with_tools(Gpu(machine.target), Path(folder))
+        ours = {VIRTUAL_GPU: msgspec.json.encode(machine).decode(), "PATH": path}
+        code = _run(command, variables(policy, os.environ) | EAGER_TORCH | ours, stdout)
+        # What follows the last line end is from a process that is still running, or was killed.
+        events = [msgspec.json.decode(text, type=Event) for text in machine.events.read_bytes().split(b"\n")[:-1]]
+    variants = _count_variants(event.line for event in events if event.line)
+    limits = tuple(sorted({event.limit for event in events if event.limit}))
+    misses = tuple(sorted({event.missed for event in events if event.missed}))
+    return VirtualRun(machine.target.name, code, variants, limits, misses), events
+
+
+def _count_variants(lines: Iterable[Line]) -> int:
+    """A variant has a line for each autotuned launch that may choose it."""
+    return len({str(replace(line, format=0, tuning="")) for line in lines})
+
+
+def _add_events(path: str, events: Sequence[Event]) -> None:
+    try:
+        for name, text in {event.source for event in events if event.source}:
+            (file := Path(path).parent / name).parent.mkdir(exist_ok=True)
+            write_atomically(file, text.encode())
+        add_lines(path, [event.line for event in events if event.line])
+    except OSError as error:
+        raise UsageError(f"cannot write {error.filename or path}: {error.strerror}. The run is not recorded.") from None
+
+
+def _run(command: Sequence[str], added: Mapping[str, str], stdout: IO[Any] | None = None) -> int:
+    code = _wait(subprocess.Popen(command, env={**os.environ, **added}, stdout=stdout))
+    return code if code >= 0 else 128 - code
 
 
 def _wait(process: "subprocess.Popen[bytes]") -> int:
@@ -45,7 +118,7 @@ def _wait(process: "subprocess.Popen[bytes]") -> int:
         if number != signal.SIGINT or not _in_foreground():
             process.send_signal(number)
 
-    before = {number: signal.signal(number, forward) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+    before = {number: signal.signal(number, forward) for number in _FORWARDED}
     try:
         return process.wait()
     finally:

@@ -8,7 +8,7 @@ import sys
 _here = os.path.dirname(os.path.abspath(__file__))
 sys.path[:] = [path for path in sys.path if os.path.abspath(path) != _here]
 
-if os.environ.get("BUILD_FARM_RELEASE") or os.environ.get("BUILD_FARM_RECORD"):
+if any(map(os.environ.get, ("BUILD_FARM_RELEASE", "BUILD_FARM_RECORD", "BUILD_FARM_VIRTUAL_GPU"))):
     if importlib.util.find_spec("build_farm") is None:
         sys.path.append(os.path.dirname(os.path.dirname(_here)))
     importlib.import_module("build_farm.startup")

@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 
 import zstandard
-from msgspec.structs import replace
 
 from build_farm.model.encoding import digest_of, hex_of
 from build_farm.model.errors import DamagedStoreError
@@ -70,7 +69,7 @@ def publish(
     threads: int,
 ) -> str:
     """Store a release whose code objects are all staged or packed, and return its digest. No ref is moved."""
-    ordered = tuple(sorted({replace(target, given_modes=()) for target in targets}, key=lambda target: target.name))
+    ordered = tuple(sorted({target.stored() for target in targets}, key=lambda target: target.name))
     refs: list[ShardRef] = []
     packs = {}
     for target in ordered:

@@ -1,10 +1,11 @@
 """The contract between the build and a toolchain. A `Compiler` runs in a worker, never in the coordinator."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from build_farm.model.abi import Launch
 from build_farm.model.errors import Position, Problem
@@ -31,6 +32,20 @@ class Bound(Struct, frozen=True):
     # No launch depends on it alone.
     optional: bool = False
     fallbacks: "tuple[Bound, ...]" = ()
+
+
+def grouped(variants: dict[str, Bound], groups: Iterable[Collection[str]]) -> dict[str, Bound]:
+    """Give the variants their `groups`. Each group has the keys of the variants that can serve one launch."""
+    member_of: dict[str, list[int]] = {}
+    alone: set[str] = set()
+    for number, keys in enumerate(groups):
+        alone.update(keys if len(keys) == 1 else ())
+        for key in keys if len(keys) > 1 else ():
+            member_of.setdefault(key, []).append(number)
+    return variants | {
+        key: replace(variants[key], groups=tuple(numbers), optional=key not in alone)
+        for key, numbers in member_of.items()
+    }
 
 
 class Binding(Struct, frozen=True):

@@ -3,11 +3,14 @@
 import os
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, NoReturn
 
-_LIBRARIES = ("torch", "triton", "flydsl", "build_farm", "contextlib", "functools")
+from build_farm.model.results import Limit
+from build_farm.trace.loops import LoopWatch
+
+_LIBRARIES = ("torch", "triton", "flydsl", "build_farm", "contextlib", "functools", "ctypes", "subprocess")
 
 
 class TraceError(Exception):
@@ -32,6 +35,11 @@ def user_frame() -> FrameType:
     return frame
 
 
+def call_site() -> str:
+    frame = user_frame()
+    return _place(frame, frame.f_lineno)
+
+
 def raised_at(error: BaseException) -> str | None:
     """Return the innermost line of the user's code in an error's traceback."""
     frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if _is_user_code(frame)]
@@ -49,10 +57,19 @@ class Branches:
     def __init__(self) -> None:
         # Kept here as well as raised, because host code may swallow an exception and carry on wrongly.
         self.refusal: TraceError | None = None
+        self.limits: set[Limit] = set()
+        # A whole program takes one path, and goes on wherever it can. `report` then takes each limit as it is met.
+        self.is_program = False
+        self.report: Callable[[Limit], None] = lambda limit: None
+        self.loops = LoopWatch()
         self._path: list[list[int]] = []
         self._answers: dict[object, Any] = {}
 
     def choose(self, place: object, options: Sequence[Any]) -> Any:
+        if self.is_program:
+            if len(options) > 1:
+                self.warn("reads an autotuner's winner, and gets its first config")
+            return options[0]
         if place not in self._answers:
             depth = len(self._answers)
             if depth == len(self._path):
@@ -61,9 +78,28 @@ class Branches:
         return self._answers[place]
 
     def refuse(self, what: str, remedy: str) -> NoReturn:
-        frame = user_frame()
-        self.refusal = TraceError(f"{_place(frame, frame.f_lineno)} {what}", remedy)
+        if self.is_program:
+            self.warn(f"{what}, and gets an error")
+            raise TraceError(f"{call_site()} {what}: {remedy}", remedy)
+        self.refusal = TraceError(f"{call_site()} {what}", remedy)
         raise self.refusal
+
+    def warn(self, what: str) -> None:
+        """List a limit on coverage at the line that is running."""
+        if (limit := Limit(call_site(), what)) not in self.limits:
+            self.limits.add(limit)
+            self.report(limit)
+
+    def guess(self) -> None:
+        """Note that host code reads a guess at a tensor's values, and stop a loop that such reads keep going."""
+        self.warn("reads values that only a real GPU would give, and gets a guess")
+        if loop := self.loops.endless(user_frame()):
+            limit = Limit(_place(*loop), "is a loop that does not end on guessed values, and was stopped")
+            if not self.is_program:
+                self.refusal = TraceError(str(limit), "list the values that end it under `data`")
+                raise self.refusal
+            self.report(limit)
+            raise SystemExit(f"build-farm: {limit}")  # So that `except Exception` lets it pass.
 
     def reset(self) -> None:
         self._path, self._answers, self.refusal = [], {}, None

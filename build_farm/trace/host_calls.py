@@ -13,7 +13,7 @@ from build_farm.model.shapes import points
 from build_farm.model.targets import Target
 from build_farm.model.values import Config
 from build_farm.trace.branches import BRANCHES, TraceError, raised_at
-from build_farm.trace.dispatch_mode import TracingMode, traced_threads
+from build_farm.trace.gpu import native_ops, reads
 from build_farm.trace.operands import Operands
 from build_farm.trace.tracer import Tracer
 
@@ -36,7 +36,8 @@ def call_over(
         return lambda: [make(point) for make in candidates]
 
     positional = len(call.positional)
-    mode = TracingMode({place: reader(values) for place, values in call.data.items()})
+    reads.DATA.clear()
+    reads.DATA.update({place: reader(values) for place, values in call.data.items()})
 
     def attempt(combination: tuple[Any, ...]) -> TraceError | None:
         try:
@@ -58,18 +59,17 @@ def call_over(
 
     # A release stores mappings sorted, and a point's number must mean the same there.
     shapes = [dict(sorted(shape.items())) for shape in call.shapes]
-    with mode, traced_threads():
-        for number, row, point in points(shapes, numbers.start, numbers.stop):
-            errors: list[TraceError] = []
-            for combination in itertools.product(*makers):
-                before, outcomes = tracer.launches, list[TraceError | None]()
-                for path_outcomes in tracer.calling(functools.partial(every_path, combination)):
-                    outcomes += path_outcomes
-                if tracer.launches == before and not any(outcomes):
-                    remedy = "check that this path reaches a @jit kernel on this target, or narrow `shapes`"
-                    outcomes.append(TraceError("the call launches no kernel", remedy))
-                errors += filter(None, outcomes)
-            yield number, row, point, errors
+    for number, row, point in points(shapes, numbers.start, numbers.stop):
+        errors: list[TraceError] = []
+        for combination in itertools.product(*makers):
+            before, outcomes = tracer.launches, list[TraceError | None]()
+            for path_outcomes in tracer.calling(functools.partial(every_path, combination)):
+                outcomes += path_outcomes
+            if tracer.launches == before and not any(outcomes):
+                remedy = "check that this path reaches a @jit kernel on this target, or narrow `shapes`"
+                outcomes.append(TraceError("the call launches no kernel", remedy))
+            errors += filter(None, outcomes)
+        yield number, row, point, errors
 
 
 def _backward(result: Any) -> None:
@@ -82,8 +82,23 @@ def _backward(result: Any) -> None:
 
 
 def _raised(error: BaseException) -> TraceError:
-    message = str(error).strip().partition("\n")[0]
-    remedy = "fix the arguments, or leave these shapes out"
-    if "multiprocessor_count" in message:
-        remedy = "give this target's `compute_units` under `define_targets`"
-    return TraceError(f"{raised_at(error) or 'the call'} raises {type(error).__name__}", remedy, message)
+    message, remedy = str(error).strip().partition("\n")[0], _remedy_for(error)
+    failure = TraceError(
+        f"{raised_at(error) or 'the call'} raises {type(error).__name__}", remedy, message.removesuffix(f". {remedy}")
+    )
+    failure.__cause__ = error
+    return failure
+
+
+def _remedy_for(error: BaseException) -> str:
+    if remedy := native_ops.remedy_in(error):
+        return remedy
+    if isinstance(error, ModuleNotFoundError):
+        return f"install `{error.name}`, or add its folder to `python_path`. If it is native, list it in `native_ops`"
+    if isinstance(error, TypeError) and not raised_at(error):
+        return "make `args` and `kwargs` fit the function's parameters"
+    if isinstance(error, NotImplementedError) and "Meta" in str(error):
+        return "this op has no fake implementation: register one in a `setup` module"
+    if isinstance(error, OSError):
+        return "a worker has its own HOME and only the variables in `env`: set what the code needs there"
+    return "see the traceback in the log, and fix the arguments or leave these shapes out"

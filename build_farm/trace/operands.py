@@ -61,7 +61,7 @@ class Operands:
                 strides = strides_at(point) if strides_at else contiguous_strides(shape)
                 span = 1 + sum(max(extent - 1, 0) * stride for extent, stride in zip(shape, strides, strict=True))
                 elements = max(span + operand.unaligned, SMALL_BYTES + 1 if operand.large else 0)
-                tensor = empty(elements, dtype=dtype, device="meta").as_strided(shape, strides, int(operand.unaligned))
+                tensor = empty(elements, dtype=dtype, device=_META).as_strided(shape, strides, int(operand.unaligned))
             tensor = tensor.transpose(-1, -2) if operand.transposed else tensor
             by_default = self._backward and dtype.is_floating_point and dtype.itemsize > 1
             needs_grad = by_default if operand.grad is None else operand.grad

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from build_farm.model.results import Limit
 from build_farm.model.shapes import Box
 from build_farm.model.variants import Kernel, Specialization
 
@@ -27,6 +28,8 @@ class TraceFailure(Struct):
     example: str
     remedy: str
     boxes: dict[int, Box]
+    # The traceback at that point, or what the process printed.
+    log: str = ""
 
 
 class Trace(Struct):
@@ -39,3 +42,4 @@ class Trace(Struct):
     failures: list[TraceFailure] = []
     # The state of each file that it depends on; None if it depends on more than files.
     inputs: dict[str, str] | None = None
+    limits: list[Limit] = []

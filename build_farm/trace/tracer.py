@@ -1,8 +1,11 @@
 """Calls host code over shapes, and gathers the launches that the toolchains intercept."""
 
 import sys
+import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol, TypeVar
@@ -13,6 +16,8 @@ from build_farm.model.shapes import Box
 from build_farm.model.targets import Target
 from build_farm.model.variants import Kernel, Specialization
 from build_farm.trace.branches import BRANCHES
+from build_farm.trace.gpu import emulation
+from build_farm.trace.gpu.products import Gpu
 from build_farm.trace.results import Trace, TracedVariant, TraceFailure
 
 # A worker reports after this long, so that a slow function never looks like a hung one.
@@ -50,13 +55,23 @@ class CompilerSettings(Protocol):
         """Return a function that restores the present settings."""
 
 
+class _Tuning(threading.local):
+    launches: list[Launched] | None = None
+
+
 class Tracer:
-    def __init__(self, target: Target, import_object: Callable[[str], Any]) -> None:
+    def __init__(self, target: Target, import_object: Callable[[str], Any], native_ops: Sequence[str]) -> None:
         self.target = target
+        self.gpu = Gpu(target)
+        self._native_ops = native_ops
         self._import_object = import_object
         # For some types of tensor, a faster way than `data_ptr()` to an address of the same alignment.
         self.addresses: Mapping[type, Callable[[Any], int]] = {}
+        # Takes an argument of a kernel, and a function that says whether the kernel writes to it.
+        self.passed: Callable[[Any, Callable[[], bool]], None] = lambda value, writes: None
         self.launches = 0
+        self.last: Launched | None = None
+        self._noted: set[Launched] = set()
         self.compiler_settings: list[CompilerSettings] = []
         # The variant that a replay looks for. Its toolchain stops the host function at that launch.
         self.until: tuple[str, str] | None = None
@@ -66,15 +81,16 @@ class Tracer:
         self.dynamic: frozenset[str] = frozenset()
         # The current point's launches. An autotuned one is a group of alternatives.
         self.groups: list[tuple[Launched, ...]] = []
+        self._tuning = _Tuning()
         self._saved_at: object = None
         self._restores: list[Callable[[], None]] = []
 
-    def emulate_gpu(self) -> None:
+    def emulate_torch(self) -> None:
         """Make torch, which has just been imported, answer for the target."""
-        from build_farm.trace import virtual_gpu
+        emulation.emulate_torch(self.gpu, self._native_ops)
+        from build_farm.trace.gpu import known_values, tensors
 
-        virtual_gpu.emulate(self.target)
-        self.addresses = virtual_gpu.TRUE_ADDRESSES
+        self.addresses, self.passed = tensors.TRUE_ADDRESSES, known_values.doubt
 
     def replay(self, entry: CallEntry, point: int, key: tuple[str, str]) -> None:
         """Call the host function at one point, and stop it at the launch that has this key."""
@@ -101,11 +117,32 @@ class Tracer:
 
     def note(self, launched: Launched) -> None:
         self.launches += 1
-        self.groups.append((launched,))
+        self.last = launched
+        if launched not in self._noted:
+            self._noted.add(launched)
+            BRANCHES.loops.progressed()
+        if self._tuning.launches is None:
+            self.add_group((launched,))
+        else:
+            self._tuning.launches.append(launched)
 
-    def join(self, first: int) -> None:
-        """The launches from this one on are alternatives, of which a program needs only one."""
-        self.groups[first:] = [tuple(dict.fromkeys(item for group in self.groups[first:] for item in group))]
+    def add_group(self, group: tuple[Launched, ...]) -> None:
+        self.groups.append(group)
+
+    @contextmanager
+    def alternatives(self) -> Iterator[None]:
+        """The launches that this thread makes inside are alternatives, of which a program needs only one."""
+        if self._tuning.launches is not None:
+            yield
+            return
+        launches: list[Launched] = []
+        self._tuning.launches = launches
+        try:
+            yield
+        finally:
+            self._tuning.launches = None
+        if launches:
+            self.add_group(tuple(dict.fromkeys(launches)))
 
     def trace(self, entry: CallEntry, numbers: range, until: tuple[str, str] | None = None) -> Trace:
         from build_farm.trace.host_calls import call_over
@@ -118,6 +155,7 @@ class Tracer:
         # A replay looks for a launch as it was made.
         self.dynamic = frozenset(() if until else (setting.value for setting in entry.dynamic))
         BRANCHES.reset()
+        self.gpu.is_initialized = True
         try:
             self.function = function = self._import_object(entry.kernel)
             for number, row, point, errors in call_over(
@@ -132,21 +170,22 @@ class Tracer:
                         )
                     _box(variants[item].boxes, row).add(point)
                 for cause, error in {str(error): error for error in errors}.items():
-                    _box(
-                        failures.setdefault(cause, TraceFailure(cause, error.example, error.remedy, {})).boxes, row
-                    ).add(point)
+                    if cause not in failures:
+                        log = "".join(traceback.format_exception(error.__cause__ or error))
+                        failures[cause] = TraceFailure(cause, error.example, error.remedy, {}, log)
+                    _box(failures[cause].boxes, row).add(point)
                 self.groups, stop = [], number + 1
                 if time.monotonic() > deadline:
                     break
         except FoundError:
             pass
         except NotImportableError as error:
-            return Trace(numbers.stop, failures=[TraceFailure(str(error), "", error.remedy, {})])
+            return Trace(numbers.stop, failures=[TraceFailure(str(error), "", error.remedy, {}, error.log)])
         finally:
             self.until = None
         place = {item: at for at, item in enumerate(variants)}
         numbered = [tuple(place[item] for item in group) for group in groups]
-        return Trace(stop, list(variants.values()), numbered, list(failures.values()))
+        return Trace(stop, list(variants.values()), numbered, list(failures.values()), limits=sorted(BRANCHES.limits))
 
 
 def _box(boxes: dict[int, Box], row: int) -> Box:

@@ -1,5 +1,7 @@
 """The compilers of one build process, set up for its target."""
 
+import os
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from build_farm.toolchains.base import Binding
 from build_farm.toolchains.common.import_hooks import when_imported
 from build_farm.toolchains.common.imports import import_module, import_object
 from build_farm.toolchains.registry import toolchain_named
+from build_farm.trace.gpu import emulation
 from build_farm.trace.results import Trace
 from build_farm.trace.tracer import Tracer
 from build_farm.workers.protocol import Site
@@ -20,9 +23,12 @@ from build_farm.workers.protocol import Site
 class Compilers:
     def __init__(self, site: Site) -> None:
         self.target = site.target
-        self._tracer = Tracer(site.target, import_object)
+        self._tracer = Tracer(site.target, import_object, site.native_ops)
+        tools = Path(tempfile.mkdtemp(prefix="tools-"))  # In the zygote's scratch folder, which goes with it.
+        os.environ["PATH"] = emulation.path_with_tools(self._tracer.gpu, tools)
+        emulation.emulate_machine(self._tracer.gpu, tools, site.native_ops)
         self.by_name = {name: toolchain_named(name).compiler()(self._tracer) for name in site.toolchains}
-        when_imported("torch", self._tracer.emulate_gpu)
+        when_imported("torch", self._tracer.emulate_torch)
 
     def expand(self, entry: Entry) -> Sequence[Binding]:
         """Raises NotImportableError if the entry names no kernel."""

@@ -20,6 +20,7 @@ import msgspec
 
 from build_farm.model.errors import NotImportableError
 from build_farm.toolchains.registry import TOOLCHAINS
+from build_farm.trace.gpu import EAGER_TORCH
 from build_farm.workers import protocol
 from build_farm.workers.diagnosis import ending, read_log
 
@@ -207,8 +208,7 @@ def clean_environment(scratch: str) -> dict[str, str]:
         # A build machine that has a GPU must give what one without gives.
         "CUDA_VISIBLE_DEVICES": "",
         "HIP_VISIBLE_DEVICES": "",
-        # What torch.compile makes cannot be served, so a trace runs such a function as it is written.
-        "TORCH_COMPILE_DISABLE": "1",
+        **EAGER_TORCH,
         # Thread pools do not survive a fork, and we use the cores ourselves.
         "OMP_NUM_THREADS": "1",
         "OPENBLAS_NUM_THREADS": "1",

@@ -35,13 +35,14 @@ class Site(Struct, frozen=True):
     setup: tuple[str, ...] = ()
     traces: bool = False
     module: str = ""
+    native_ops: tuple[str, ...] = ()
 
 
 def site_for(manifest: Manifest, entry: Entry, target: Target) -> Site:
     env = tuple(sorted((name, filled(text, target)) for name, text in entry.env.items()))
     setup = tuple(setting.value for setting in entry.setup)
-    where = (manifest.folder, manifest.python_path, target)
-    return Site(env, *where, toolchains_for(entry.kind), setup, isinstance(entry, CallEntry), entry.module)
+    where = (env, manifest.folder, manifest.python_path, target, toolchains_for(entry.kind))
+    return Site(*where, setup, isinstance(entry, CallEntry), entry.module, entry.native_ops)
 
 
 class Preload(Struct, tag=True):
@@ -106,7 +107,7 @@ Request: TypeAlias = Preload | Fork | Reap | Enter | Import | Used | Expand | Di
 class Reply(Struct, Generic[T]):
     value: T | None = None
     # The arguments of a NotImportableError.
-    error: tuple[str, str, Code, str] | None = None
+    error: tuple[str, str, Code, str, str] | None = None
 
 
 class FrontEndResult(Struct):

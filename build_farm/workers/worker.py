@@ -90,7 +90,7 @@ class _Server:
             try:
                 reply = protocol.Reply(self._answer(request, descriptors))
             except NotImportableError as error:
-                reply = protocol.Reply(error=(str(error), error.remedy, error.code, error.module))
+                reply = protocol.Reply(error=(str(error), error.remedy, error.code, error.module, error.log))
             with contextlib.suppress(ConnectionError):
                 protocol.send(self._channel, reply)
 

@@ -116,7 +116,7 @@ build_farm.activate("demo", on_miss="error", allow=["ops"])
 ops.launch(4)
 print(build_farm.counts())
 """
-    env = {"TRITON_CACHE_DIR": str(tmp_path / "cache"), "ROCM_PATH": str(make_rocm(tmp_path / "rocm"))}
+    env = {"TRITON_CACHE_DIR": str(tmp_path / "cache"), "ROCM_PATH": str(make_rocm(tmp_path / "rocm", "7.0.0"))}
     options = ["--on-miss", "compile", "--miss-log", "gaps", "--", sys.executable, app.write("p.py", PRELUDE + body)]
     done = app.run("run", "demo", *options, env=env | {"BUILD_FARM_RECORD": "seen"})
     assert "hits=1, inexact_hits=0, misses=2, allowed=1" in done.stdout and len(rocm.launches()) == 4

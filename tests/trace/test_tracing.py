@@ -1,6 +1,7 @@
 """A trace is right, or it is loud."""
 
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -140,10 +141,10 @@ def test_what_would_make_a_trace_wrong_is_an_error_with_its_place_and_shapes(pro
         def lists(x): say(x.tolist()[0])
         def selects(x): say(len(x[x > 0]))
         def on_host(x): say(1, torch.empty(4))
-        def inspects(x): say(mark.warmup(x, 2, 1, grid=(1,)).n_regs)
+        def counts(x): say(1, n := torch.zeros(1, device="cuda")), n.item()
         def dies(x): __import__("os").abort()
     """
-    names = ["silent", "raises", "swallows", "compares", "lists", "selects", "on_host", "inspects", "dies"]
+    names = ["silent", "raises", "swallows", "compares", "lists", "selects", "on_host", "counts", "dies"]
     entry = '- {{name: {0}, call: "ops:{0}", args: ["fp32[M]"], shapes: {{M: 1..99}}}}\n'
     host(project, code, "".join(map(entry.format, names)))
     expected = [
@@ -154,7 +155,7 @@ def test_what_would_make_a_trace_wrong_is_an_error_with_its_place_and_shapes(pro
         "ops.py:22 depends on a tensor's data",
         "ops.py:23 calls aten.index.Tensor, whose shape depends on data",
         "passes `x`, a tensor that is not on the GPU",
-        "ops.py:25 reads `n_regs` of a compiled kernel",
+        "ops.py:25 depends on a tensor's data",
         "the process was killed by SIGABRT",
     ]
     for problem, name, phrase in zip(project.problems(), names, expected, strict=True):
@@ -277,13 +278,59 @@ def test_ordinary_serving_code_is_traced_as_a_gpu_would_run_it(project):
     assert variants == {"in a thread": "i32", "(64, (False, True), 'torch.cuda.HalfTensor', True, [3, 3])": "i64:16"}
 
 
-def test_autocast_and_unknown_device_properties_are_refused_even_if_caught(project):
+def test_an_unknown_device_property_is_refused_even_if_caught(project):
     code = """
-        def casts():
-            with torch.autocast("cuda", torch.bfloat16): say(1)
         def guesses():
             say(getattr(torch.cuda.get_device_properties(0), "L2_cache_size", 0))
     """
-    host(project, code, '- {name: a, call: "ops:casts"}\n- {name: b, call: "ops:guesses"}')
-    casts, guesses = project.problems()
-    assert "uses torch.autocast" in casts and "reads the device's `L2_cache_size`" in guesses
+    host(project, code, '- {name: b, call: "ops:guesses"}', targets="gfx1250")
+    assert "reads the device's `L2_cache_size`" in project.problems()[0]
+
+
+def test_known_values_need_no_data_and_a_guess_is_a_warning(project):
+    code = """
+        import amdsmi, fast_kernels
+        def decode(M):
+            lengths = torch.tensor([5, M], device="cuda")
+            while (lengths < 12).any().item():
+                lengths += 1
+                say(int(lengths.max()))
+        def generate(M):
+            tokens, running = torch.tensor([1], device="cuda"), torch.ones(1, dtype=torch.bool, device="cuda")
+            while running.any():
+                torch.ops.fast.forward(logits := torch.empty(1, 100, device="cuda"))
+                tokens = torch.cat([tokens, logits.argmax(-1)])
+                running &= (tokens[-1] != 2) & (len(tokens) < 4)
+                say(len(tokens))
+        def machine(M):
+            gpus = amdsmi.amdsmi_get_processor_handles()
+            say((len(gpus), torch.version.hip, torch.cuda.get_device_properties(1).total_memory >> 30))
+    """
+    top = "define_targets: {gfx942: {device_count: 2, memory_gib: 256, runtime_version: 6.4.1}}\n"
+    entry = '- {{name: {0}, call: "ops:{0}", shapes: {{M: 9}}, native_ops: ["fast::forward"]}}\n'
+    entries = "".join(map(entry.format, ("decode", "generate", "machine")))
+    host(project, code, entries, top=top + "native_ops: [fast_kernels]\n")
+    plan = project.json("plan", "demo.yaml")
+    assert [v["config"]["WHAT"] for v in plan["variants"]] == [*range(10, 17), 2, 3, 4, [2, "6.4.1", 256]]
+    assert [warning["fields"] for warning in plan["warnings"]] == [{"call_site": "ops.py:20"}]
+
+
+def test_a_failed_trace_has_a_log_and_a_fitting_hint_and_other_entries_are_still_planned(project):
+    code = """
+        def inner(): raise KeyError("deep")
+        def raises(): inner()
+        def native(): torch.ops.fast.scale()
+        def takes(x): say(1)
+        def works(): say(2)
+    """
+    entries = "".join(f'- {{name: {name}, call: "ops:{name}"}}\n' for name in ("raises", "native", "takes", "works"))
+    host(project, code, entries)
+    plan = project.json("plan", "demo.yaml", "-j", 1, "--timeout", 100, expect=2)
+    raises, native, takes = plan["error"]["problems"]
+    assert [variant["name"] for variant in plan["variants"]] == ["works"]
+    log = Path(raises["fields"]["log"]).read_text()
+    assert "in raises" in log and "in inner" in log and log.endswith("KeyError: 'deep'\n")
+    assert "`native_ops: [fast::scale]`" in native["remedy"] and "fit the function's parameters" in takes["remedy"]
+    done = project.run("plan", "demo.yaml", expect=2)
+    assert "works on gfx942" in done.stdout and "[3/3] done" in done.stderr and "3 manifest errors" in done.stderr
+    assert len(project.json("plan", "demo.yaml", "--only", "works")["variants"]) == 1

@@ -23,6 +23,7 @@ from build_farm.manifest.keys import (
     text_where,
 )
 from build_farm.manifest.target_keys import TARGET, distinct
+from build_farm.model.calls import NATIVE_OP, NATIVE_OP_FORMS
 from build_farm.model.manifest import Entry, OpSpec, Row, Setting
 from build_farm.model.release import NAME_RULE, is_name
 from build_farm.model.targets import PLACEHOLDERS
@@ -135,6 +136,10 @@ COMMON_KEYS = {
     "name": name_key("The entry's name, which is unique in the manifest"),
     **INHERITED,
     "setup": Key("Modules or files that a worker imports before any kernel.", list_of(Type(TEXT.schema, _module))),
+    "native_ops": Key(
+        "Native modules and ops that cannot load with no GPU, and get stand-ins.",
+        list_of(text_where(TEXT.schema, re.compile(NATIVE_OP).fullmatch, "native op", NATIVE_OP_FORMS)),
+    ),
     "known_failures": Key("Rules. A variant that matches one is dropped if it fails.", RULES),
 }
 
@@ -160,6 +165,7 @@ def common_fields(kind: Kind, keys: Section, top: Section, fields: Fields) -> Co
         "limits": {name: n for given in (top, keys) for name, n in given["limits"].items() if n is not None},
         "env": top["env"] | keys["env"],
         "setup": tuple(filter(None, top["setup"] + keys.get("setup", ()))),
+        "native_ops": tuple(dict.fromkeys(filter(None, top["native_ops"] + keys.get("native_ops", ())))),
         "known_failures": keys.get("known_failures", ()),
         "generalize": next(choice for choice in choices if choice is not None),
         "dynamic": keys.get("dynamic", ()),

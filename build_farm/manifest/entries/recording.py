@@ -1,5 +1,6 @@
 """A `recording:` entry. It becomes one entry for each kernel and target that the recording holds."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from build_farm.manifest.keys import TEXT, Key, Section
 from build_farm.manifest.target_keys import find_target
 from build_farm.model.errors import ManifestError, Position, listing
 from build_farm.model.manifest import Pin, RecordedEntry, Row, Setting
-from build_farm.model.recording import NEWEST_RECORDING_FORMAT, Line
+from build_farm.model.recording import NEWEST_RECORDING_FORMAT, SOURCES_FOLDER, Line
 from build_farm.model.targets import Target
 from build_farm.model.values import Config
 
@@ -30,6 +31,9 @@ def _read(keys: Section, common: Common, fields: Fields) -> list[RecordedEntry]:
             cause, module = f"{line.kernel} is not built: {line.unservable}", line.kernel.partition(":")[0]
             fields.warn("unsupported", at, cause, f"run with `--allow {module}`", name=line.kernel)
         elif fields.is_place(line.kernel, at):
+            if line.format > 1 and line.kernel.startswith(f"{SOURCES_FOLDER}/"):
+                beside = os.path.dirname(os.path.relpath(path, fields.folder))
+                line = msgspec.structs.replace(line, kernel=os.path.join(beside, line.kernel))
             by_target.setdefault(line.target, []).append((line, at))
     if not by_target:
         if len(fields.problems) == before:
@@ -81,19 +85,25 @@ def _entries(common: Common, target: Target, lines: list[tuple[Line, Position]])
     def row(config: Config | None, at: Position) -> Row:
         return Row({name: Setting(value, at) for name, value in (config or {}).items()}, at)
 
-    configs: dict[tuple[str, tuple[tuple[str, str], ...]], list[Row]] = {}
+    configs: dict[tuple[str, tuple[tuple[str, str], ...]], list[tuple[Row, str]]] = {}
     pins: dict[str, list[Pin]] = {}
     for line, at in lines:
         if line.winner is None:
             key = line.kernel, tuple(sorted(line.settings.items()))
-            configs.setdefault(key, []).append(row((line.signature or {}) | (line.config or {}), at))
+            configs.setdefault(key, []).append((row((line.signature or {}) | (line.config or {}), at), line.tuning))
         elif line.target == target.name:  # What won on one GPU says nothing about another.
             pins.setdefault(line.kernel, []).append(Pin(row(line.when, at), row(line.winner, at)))
-    for (kernel, knobs), rows in configs.items():
+    for (kernel, knobs), pairs in configs.items():
+        rows, tunings = zip(*pairs, strict=True)
         shared: Common = common | {"kernel": kernel, "kernel_at": rows[0].at, "targets": (target,)}
         winners = tuple(pins.get(kernel, ()))
         yield RecordedEntry(
-            **shared, signatures=(Row({}, rows[0].at),), configs=tuple(rows), winners=winners, knobs=dict(knobs)
+            **shared,
+            signatures=(Row({}, rows[0].at),),
+            configs=rows,
+            winners=winners,
+            knobs=dict(knobs),
+            tunings=tunings if any(tunings) else (),
         )
 
 

@@ -15,11 +15,20 @@ _VENDORS: tuple[tuple[type[Driver], str, tuple[str, ...]], ...] = (
     (Hip, "BUILD_FARM_HIP_LIBRARY", ("libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6")),
     (Cuda, "BUILD_FARM_CUDA_LIBRARY", ("libcuda.so.1",)),
 )
+# By path.
 _opened: dict[str, Driver] = {}
+_ONLY = ""
+
+
+def use_only(driver: Driver) -> None:
+    """Give this process a driver in place of the machine's."""
+    _opened[_ONLY] = driver
 
 
 def find_driver(wanted: Collection[Backend] = ()) -> Driver:
     """Open the first driver library that reports a GPU. The `wanted` back ends are tried first."""
+    if _ONLY in _opened:
+        return _opened[_ONLY]
     reasons = []
     for driver, path in _candidates(wanted):
         try:

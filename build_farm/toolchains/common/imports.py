@@ -15,6 +15,7 @@ from typing import Any
 
 from build_farm.model.errors import NotImportableError, did_you_mean
 from build_farm.toolchains.registry import TOOLCHAINS
+from build_farm.trace.gpu import native_ops
 
 
 class _SourceLoader(importlib.machinery.SourceFileLoader):
@@ -52,7 +53,7 @@ def import_module(place: str) -> ModuleType:
     except BaseException as error:  # A module may also call sys.exit().
         traceback.print_exc()
         failure = error if isinstance(error, NotImportableError) else _explain(place, error)
-        failure.module = place
+        failure.module, failure.log = place, traceback.format_exc()
         raise failure from None
 
 
@@ -124,6 +125,8 @@ def _explain(place: str, error: BaseException) -> NotImportableError:
     ]
     if frames:
         cause += f" (at {frames[-1].filename}:{frames[-1].lineno})"
+    if remedy := native_ops.remedy_in(error):
+        return NotImportableError(cause.replace(f". {remedy}", ""), remedy)
     if not (isinstance(error, ModuleNotFoundError) and error.name):
         return NotImportableError(cause, "fix the module; workers see no GPU, and only the variables in `env`")
     if error.name == "torch" or error.name in TOOLCHAINS:

@@ -4,7 +4,7 @@ from build_farm.model.errors import Position, Problem, did_you_mean
 from build_farm.model.manifest import KernelEntry, RecordedEntry, Setting
 from build_farm.model.targets import Target
 from build_farm.model.variants import Kernel, Origin
-from build_farm.toolchains.base import Binding, Bound
+from build_farm.toolchains.base import Binding, Bound, grouped
 from build_farm.toolchains.common.table_checks import TableChecks
 from build_farm.toolchains.flydsl.launches import BadSettingError, function_at, request_for
 from build_farm.toolchains.flydsl.settings import Variables, unsupported
@@ -43,7 +43,8 @@ def expand(entry: KernelEntry, target: Target) -> list[Binding]:
         origin = Origin(entry.name, launch.specialization.chosen(launch.kernel), entry.kind, fallback=is_fallback)
         return Bound(launch.specialization, origin, at, fallbacks=fallbacks)
 
-    for signature, config, row in entry.combinations(target):
+    groups: dict[str, dict[int | str, set[str]]] = {}
+    for number, (signature, config, row) in enumerate(entry.combinations(target)):
         settings = signature | config
         if entry.is_excluded(settings, target) or not (launch := run(settings, row.at)):
             continue
@@ -54,6 +55,7 @@ def expand(entry: KernelEntry, target: Target) -> list[Binding]:
             kernels[kernel.source] = kernel, {}, TableChecks(entry, kernel, target.name)
         _, variants, tables = kernels[kernel.source]
         variants.setdefault(key, bound(launch, row.at, *fallbacks))
+        groups.setdefault(kernel.source, {}).setdefault(entry.launch_of(number), set()).add(key)
         tables.enter(row, settings)
         tables.gives(key)
     known = {"target"}.union(*((*k.options, *(p.name for p in k.parameters)) for k, _, _ in kernels.values()))
@@ -63,4 +65,7 @@ def expand(entry: KernelEntry, target: Target) -> list[Binding]:
             problems.add(Problem.of("unknown-key", setting.at, cause, did_you_mean(name, known), name=name))
     if problems or not kernels:
         return [Binding(problems=tuple(problems))]
-    return [Binding(kernel, tables.with_provenance(variants)) for kernel, variants, tables in kernels.values()]
+    return [
+        Binding(kernel, tables.with_provenance(grouped(variants, groups[kernel.source].values())))
+        for kernel, variants, tables in kernels.values()
+    ]

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,8 +20,9 @@ from build_farm.toolchains.flydsl import compat, programs, settings
 from build_farm.toolchains.flydsl.captures import state_of
 from build_farm.toolchains.flydsl.launches import BadSettingError, LaunchRequest, request_from, request_of
 from build_farm.trace.branches import BRANCHES, TraceError, raised_at
+from build_farm.trace.gpu.known_values import is_virtual, overwrite
+from build_farm.trace.gpu.tensors import on_gpu
 from build_farm.trace.tracer import FoundError, Launched, Tracer
-from build_farm.trace.virtual_gpu import on_gpu
 
 
 @dataclass(eq=False)
@@ -96,9 +97,10 @@ class Interceptor:
             others = [self._run(other, knobs) for other in self._fallbacks(request) if launch.can_fall_back]
             launch.fallbacks = tuple(other.specialization for other in others if other.kernel == launch.kernel)
             self._by_state[state] = launch
-        self._note(self._by_state[state])
+        self._note(self._by_state[state], [*args, *kwargs.values()])
 
-    def _note(self, launch: TracedLaunch) -> None:
+    def _note(self, launch: TracedLaunch, arguments: Sequence[Any]) -> None:
+        overwrite(getattr(value, "torch_tensor", value) for value in arguments)
         if self._tracer.until in self.seen:
             raise FoundError
         self._tracer.note(launch)
@@ -134,15 +136,14 @@ class Interceptor:
         function(*args, **kwargs)
         if self._tracer.launches == before:
             raise TypeError(f"flyc.compile takes a @flyc.jit function, not a {type(function).__name__}")
-        launch = self._tracer.groups[-1][0]
+        launch = self._tracer.last
         assert isinstance(launch, TracedLaunch)
-        return None if env.compile.compile_only else _Compiled(lambda: self._note(launch))
+        return None if env.compile.compile_only else _Compiled(lambda arguments: self._note(launch, arguments))
 
     def _tune(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        first = len(self._tracer.groups)
-        for config in _configs(tuner, args, kwargs):
-            private(tuner, "_run_with_hints")(config.compiler_opts(), args, kwargs | config.all_kwargs())
-        self._tracer.join(first)
+        with self._tracer.alternatives():
+            for config in _configs(tuner, args, kwargs):
+                private(tuner, "_run_with_hints")(config.compiler_opts(), args, kwargs | config.all_kwargs())
 
 
 def _configs(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -156,7 +157,7 @@ def _configs(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[
 
 def _exportable(tensor: Any) -> Any:
     """Turn a meta tensor, which DLPack rejects, into a host tensor at a made-up address. Only its layout is read."""
-    if not isinstance(tensor, torch.Tensor) or not on_gpu(tensor):
+    if not isinstance(tensor, torch.Tensor) or not is_virtual(tensor):
         return tensor
     size = tensor.untyped_storage().nbytes()
     storage = private(torch, "_C._construct_storage_from_data_pointer")(2**46, torch.device("cpu"), size)
@@ -164,11 +165,11 @@ def _exportable(tensor: Any) -> Any:
 
 
 class _Compiled:
-    def __init__(self, launch: Callable[[], None]) -> None:
+    def __init__(self, launch: Callable[[Sequence[Any]], None]) -> None:
         self._launch = launch
 
     def __call__(self, *args: Any) -> None:
-        self._launch()
+        self._launch(args)
 
     def max_blocks_per_cu(self) -> int:
-        BRANCHES.refuse("reads `max_blocks_per_cu` of a compiled kernel, which a trace lacks", "use a recording")
+        BRANCHES.refuse("reads `max_blocks_per_cu` of a compiled kernel, which a trace lacks", "record on a real GPU")

@@ -47,7 +47,7 @@ class TritonCompiler(Compiler):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__(tracer)
         compat.check_support(self.target.name)
-        emulate(self.target)
+        emulate(tracer.gpu)
         self._interceptor = Interceptor(tracer)
         self._kernels: dict[str, tuple[Decorated, Identity]] = {}
         self._stages = tempfile.mkdtemp(prefix="stages-")  # In the zygote's scratch folder, which goes with it.

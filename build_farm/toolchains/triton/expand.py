@@ -1,6 +1,6 @@
 """From a manifest entry and its kernel to the entry's variants on one target."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from build_farm.model.manifest import MAX_VARIANTS, KernelEntry, RecordedEntry, 
 from build_farm.model.targets import Target
 from build_farm.model.values import Config, Value, agrees, element_of, show_value, value_key
 from build_farm.model.variants import Origin, Specialization, Winner
-from build_farm.toolchains.base import Binding, Bound
+from build_farm.toolchains.base import Binding, Bound, grouped
 from build_farm.toolchains.common.table_checks import TableChecks
 from build_farm.toolchains.triton import constants
 from build_farm.toolchains.triton import settings as triton_settings
@@ -83,7 +83,7 @@ class Expander:
                 )
                 break
         winners = self._winners([bound.specialization.settings(self._kernel) for bound in variants.values()])
-        bounds = () if self._problems else self._tables.with_provenance(_grouped(variants, groups.values()))
+        bounds = () if self._problems else self._tables.with_provenance(grouped(variants, groups.values()))
         binding = Binding(self._kernel, bounds, tuple(self._problems), self._identity.symbols, self._files, winners)
         return replace(binding, warnings=(*self._tables.warnings, *self._warnings), gaps=tuple(sorted(self._gaps)))
 
@@ -175,11 +175,11 @@ class Expander:
                     cause = f"unknown key `{name}`: not a parameter of {kernel}, nor a compiler option"
                     self._note(settings[name].at, cause, did_you_mean(name, allowed), "unknown-key", name=name)
 
-    def _combinations(self) -> Iterator[tuple[Settings, Settings, Row, bool, int]]:
-        """The last item numbers the launches: the configs that `@autotune` adds to one share its number."""
-        for launch, (types, config, row) in enumerate(self._entry.combinations(self._target)):
+    def _combinations(self) -> Iterator[tuple[Settings, Settings, Row, bool, int | str]]:
+        """The last item names the launch, which the configs that `@autotune` adds to one share."""
+        for number, (types, config, row) in enumerate(self._entry.combinations(self._target)):
             for tuned, pre_hook in self._tuned(types | config, row.at):
-                yield types, tuned | config, row, pre_hook, launch
+                yield types, tuned | config, row, pre_hook, self._entry.launch_of(number)
 
     def _tuned(self, given: Settings, at: Position) -> list[tuple[Settings, bool]]:
         """What `@autotune` adds: each of its configs that agrees with the manifest, unless that sets all."""
@@ -353,19 +353,6 @@ def _unwrapped(setting: Setting) -> Setting:
 
 def _as_fallback(bound: Bound) -> Bound:
     return replace(bound, origin=replace(bound.origin, fallback=True))
-
-
-def _grouped(variants: dict[str, Bound], groups: Iterable[Collection[str]]) -> dict[str, Bound]:
-    member_of: dict[str, list[int]] = {}
-    alone: set[str] = set()
-    for number, keys in enumerate(groups):
-        alone.update(keys if len(keys) == 1 else ())
-        for key in keys if len(keys) > 1 else ():
-            member_of.setdefault(key, []).append(number)
-    return variants | {
-        key: replace(variants[key], groups=tuple(numbers), optional=key not in alone)
-        for key, numbers in member_of.items()
-    }
 
 
 def _with_size(arguments: tuple[Argument, ...], size: str | None) -> tuple[Argument, ...]:

@@ -20,6 +20,7 @@ from build_farm.toolchains.triton.dynamic.arithmetic import NotDynamicError
 from build_farm.toolchains.triton.front_end import Source
 from build_farm.toolchains.triton.identity import Identity, identify
 from build_farm.toolchains.triton.kernels import describe
+from build_farm.toolchains.triton.lazy_kernel import LazyKernel
 from build_farm.toolchains.triton.signatures import Binder, binder_for
 from build_farm.trace.branches import BRANCHES
 from build_farm.trace.tracer import FoundError, Launched, Tracer
@@ -33,6 +34,7 @@ class TracedLaunch(Launched):
     identity: Identity
     # Of the objects among its constants.
     constants_identity: Identity | None
+    compiled: LazyKernel
 
     def is_served_by(self, source: str, variant: Specialization) -> bool:
         ours = self.source.specialization
@@ -47,7 +49,7 @@ class TracedLaunch(Launched):
 
 
 @dataclass
-class _KernelState:
+class KernelState:
     identity: Identity
     kernel: Kernel
     bind: Binder
@@ -62,15 +64,17 @@ class Interceptor:
         self._dynamic = functools.cache(lambda names: DynamicConstexprs(names, tracer.target))
         self._tracer = tracer
         self._target = tracer.target
-        self._compiled = _CompiledStandIn()
         tracer.compiler_settings.append(settings)
         patch(JITFunction, "run", lambda jit, /, *args, **kwargs: self._launch(jit, args, kwargs))
-        patch(Autotuner, "run", lambda tuner, /, *args, **kwargs: self._tune(tuner, args, kwargs))
-        Autotuner.warmup = lambda tuner, /, *args, **kwargs: [
-            self._tune(tuner, list(map(MockTensor.wrap_dtype, args)), kwargs | {"warmup": True})
-        ]
+        patch(Autotuner, "run", lambda tuner, /, *args, **kwargs: self._tune(tuner, args, kwargs)[0])
+        Autotuner.warmup = lambda tuner, /, *args, **kwargs: self._tune(
+            tuner, list(map(MockTensor.wrap_dtype, args)), kwargs | {"warmup": True}
+        )
         # Host code that reads the winner may launch something else for each.
-        Autotuner.best_config = property(lambda tuner: BRANCHES.choose(id(tuner), tuner.traced_configs))
+        Autotuner.best_config = property(
+            lambda tuner: BRANCHES.choose(id(tuner), tuner.traced_configs),
+            lambda tuner, config: setattr(tuner, "traced_configs", [config]),  # A library's tuner sets its own.
+        )
 
     def launch_for(self, source: str, variant: Specialization) -> TracedLaunch | None:
         """A launch that this variant serves, if one was seen and still holds. Its objects can compile the variant."""
@@ -80,11 +84,11 @@ class Interceptor:
 
     def _launch(self, jit: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         grid, warmup = kwargs.pop("grid"), kwargs.pop("warmup")
-        known: _KernelState | None = jit.__dict__.get("_build_farm_known")
+        known: KernelState | None = jit.__dict__.get("_build_farm_known")
         if known is None or not known.identity.holds():
             identity = identify(jit)
             bind = binder_for(jit, sized=self._target.backend == "hip", quick=self._tracer.addresses)
-            known = jit._build_farm_known = _KernelState(
+            known = jit._build_farm_known = KernelState(
                 identity, describe(jit, identity.digest, self._target), bind, {}
             )
         for hook in jit.pre_run_hooks:
@@ -99,17 +103,19 @@ class Interceptor:
             raise FoundError
         if callable(grid) and not warmup:
             grid(dict(zip(jit.arg_names, values, strict=False)))
+        if not warmup:
+            seen.compiled.note_arguments(values)
         self._tracer.note(seen)
-        return self._compiled
+        return seen.compiled
 
-    def _see(self, jit: Any, known: _KernelState, values: Sequence[Any], keywords: Mapping[str, Any]) -> TracedLaunch:
+    def _see(self, jit: Any, known: KernelState, values: Sequence[Any], keywords: Mapping[str, Any]) -> TracedLaunch:
         specialization = launches.specialize(
             jit, known.kernel, self._target, values, keywords, settings.current(rescan=True)
         )
-        if why := launches.unlaunchable(specialization):
+        if not BRANCHES.is_program and (why := launches.unlaunchable(specialization)):
             BRANCHES.refuse(f"launches {jit.__name__}, which cannot be served: {why}", "allow its module at run time")
         for name, value in zip(jit.arg_names, values, strict=False):
-            if not getattr(value, "is_cuda", True) and not getattr(value, "is_meta", False):
+            if getattr(value, "is_cpu", False) and not value.is_pinned():
                 BRANCHES.refuse(f"passes `{name}`, a tensor that is not on the GPU", 'make it with device="cuda"')
         source = Source.launched(jit, known.kernel, specialization, values, keywords)
         if self._tracer.dynamic:
@@ -120,38 +126,28 @@ class Interceptor:
             known.identity.accept_changes()
         identity, of_constants = known.identity, launches.identity_of_constants(list(source.constants.values()))
         gaps = identity.gaps + (of_constants.gaps if of_constants else ())
+        compiled = LazyKernel(source, identity, self._tracer)
         seen = TracedLaunch(
-            known.kernel, specialization, source, identity, of_constants, symbols=identity.symbols, gaps=gaps
+            known.kernel, specialization, source, identity, of_constants, compiled, symbols=identity.symbols, gaps=gaps
         )
         earlier = self.seen.setdefault(seen.key, seen)
         return earlier if earlier.holds() else seen
 
-    def _tune(self, tuner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Every config, for every call: Triton would time them once, and then launch only the winner."""
+    def _tune(self, tuner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        """Launch every config, for every call: Triton would time them once, and then launch only the winner."""
+        tuner.traced_configs = configs = self._configs(tuner, args, kwargs)
+        kernels = []
+        with self._tracer.alternatives():
+            for config in configs:
+                tuned = config.all_kwargs()
+                if config.pre_hook:
+                    config.pre_hook({**dict(zip(tuner.arg_names, args, strict=False)), **kwargs, **tuned})
+                kernels.append(tuner.fn.run(*args, **kwargs, **tuned))
+                if config.pre_hook and self._tracer.last:
+                    self._tracer.last.pre_hook = True
+        return kernels
+
+    def _configs(self, tuner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         private_copy = copy.copy(tuner)
         private_copy.nargs = dict(zip(tuner.arg_names, args, strict=False))
-        tuner.traced_configs = private_copy.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs
-        first = len(self._tracer.groups)
-        for config in tuner.traced_configs:
-            tuned = config.all_kwargs()
-            if config.pre_hook:
-                config.pre_hook({**private_copy.nargs, **kwargs, **tuned})
-            tuner.fn.run(*args, **kwargs, **tuned)
-            self._tracer.groups[-1][0].pre_hook |= bool(config.pre_hook)
-        self._tracer.join(first)
-        return self._compiled
-
-
-class _CompiledStandIn:
-    """What a launch returns in a trace."""
-
-    def __getitem__(self, grid: Any) -> Any:
-        return lambda *args, **kwargs: None
-
-    def _init_handles(self) -> None:
-        """There is nothing to load."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        BRANCHES.refuse(f"reads `{name}` of a compiled kernel, which a trace lacks", "use a recording")
+        return list(private_copy.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs)

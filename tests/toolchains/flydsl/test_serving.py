@@ -36,7 +36,7 @@ COUNTS = "\nimport build_farm\nprint(build_farm.counts())"
 
 @pytest.fixture
 def linker(tmp_path):
-    return {"ROCM_PATH": str(make_rocm(tmp_path / "rocm"))}
+    return {"ROCM_PATH": str(make_rocm(tmp_path / "rocm", "7.0.0"))}
 
 
 @pytest.mark.flydsl
@@ -116,3 +116,16 @@ def test_a_recording_builds_the_code_objects_that_the_jit_made(farm, rocm, linke
     assert report["compiled"] == 0
     launched = {launch["digest"] for launch in rocm.launches()[:-1] if launch["lds"] < 1 << 20}
     assert {v["digest"] for v in report["variants"] if v["status"] == "cached"} == launched
+
+
+@pytest.mark.flydsl
+def test_a_program_is_recorded_built_and_checked_on_a_virtual_gpu(farm):
+    program = "import torch, fly\nx = torch.empty(4, 64, device='cuda')\nfly.add(x[1], 0.5, 7, 2)\nfly.host(x)\n"
+    command = ["--target", "gfx950", "--", sys.executable, farm.write("program.py", program)]
+    farm.run("record", "--to", "virtual.jsonl", *command)
+    farm.manifest("- {name: seen, recording: virtual.jsonl}", targets="gfx950", name="virtual", file="virtual.yaml")
+    variants = farm.json("build", "virtual.yaml")["variants"]
+    assert sorted(v["status"] for v in variants) == ["built"] * 4 + ["dropped"]
+    farm.write("program.py", program + "fly.add(x[1], 0.5, 7, 9)")
+    (miss,) = json.loads(farm.run("check", "virtual", "--json", *command, expect=1).stdout)["misses"]
+    assert (miss["kernel"], miss["call_site"]) == ("fly:add", "program.py:5")

@@ -15,12 +15,20 @@ from build_farm.toolchains.common.import_hooks import when_imported
 
 if TYPE_CHECKING:
     from build_farm.model.results import Finding
+    from build_farm.serving.virtual_program import ProgramTracer
 
 
 @cache
 def install() -> None:
     when_imported("flydsl.runtime.device", _patch_architecture)
     when_imported("flydsl.compiler", lambda: _import("launch").install())
+
+
+def emulate(tracer: "ProgramTracer") -> None:
+    from build_farm.toolchains.flydsl import rocm
+
+    when_imported("flydsl.runtime.device", lambda: rocm.emulate(tracer.target, tracer.machine.folder))
+    when_imported("flydsl.compiler", lambda: _import("virtual").ProgramInterceptor(tracer))
 
 
 def preload(catalog: Catalog, shard: Shard, variant: Variant, device: int) -> bool:

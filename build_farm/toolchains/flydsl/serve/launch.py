@@ -93,7 +93,7 @@ def _call(jit: Any, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Call
         """Replace the compiler. FlyDSL calls this only for a program that this process has not launched yet."""
         request = request_of(jit, args, kwargs)
         line = cache(lambda: line_for(request, program))
-        result = _find(request, program)
+        result = find(request, program)
         if isinstance(result, tuple):
             if SESSION.policy.record:
                 reports.append(lambda: SESSION.record(line()))
@@ -117,7 +117,7 @@ def _call(jit: Any, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Call
     return result
 
 
-def _find(request: LaunchRequest, program: Program) -> tuple[CompiledArtifact, str] | KnownFailureError | None:
+def find(request: LaunchRequest, program: Program) -> tuple[CompiledArtifact, str] | KnownFailureError | None:
     """Return the artifact that serves a program, and the counter for its launches."""
     try:
         shards = shards_of(request)

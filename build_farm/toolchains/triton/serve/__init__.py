@@ -12,10 +12,15 @@ from build_farm.toolchains.common.import_hooks import when_imported
 
 if TYPE_CHECKING:
     from build_farm.model.results import Finding
+    from build_farm.serving.virtual_program import ProgramTracer
 
 
 def install() -> None:
     when_imported("triton", _patch_triton)
+
+
+def emulate(tracer: "ProgramTracer") -> None:
+    when_imported("triton", lambda: importlib.import_module(f"{__name__}.virtual").install(tracer))
 
 
 def preload(catalog: Catalog, shard: Shard, variant: Variant, device: int) -> bool:

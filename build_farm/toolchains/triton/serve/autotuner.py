@@ -45,7 +45,7 @@ def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             return _tuner_run(self, *args, **kwargs)
         with _choosing:
             winner = self.cache.get(key)
-            chosen, cacheable = _ConfigSelector(self, given, args, kwargs).select(winner)
+            chosen, cacheable = ConfigSelector(self, given, args, kwargs).select(winner)
             if cacheable and winner is None:
                 self.cache[key] = chosen
             elif cacheable and route:
@@ -55,7 +55,7 @@ def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def warmup(self: Any, /, *args: Any, **kwargs: Any) -> list[Any]:
     args = tuple(map(MockTensor.wrap_dtype, args))
-    selector = _ConfigSelector(self, dict(zip(self.arg_names, args, strict=False)), args, kwargs)
+    selector = ConfigSelector(self, dict(zip(self.arg_names, args, strict=False)), args, kwargs)
     return [self.fn.warmup(*args, **kwargs, **config.all_kwargs()) for config in selector.candidates()]
 
 
@@ -77,7 +77,7 @@ def _reshapes_descriptors(given: Mapping[str, Any]) -> bool:
     return any(hasattr(value, "block_shape") for value in given.values())
 
 
-class _ConfigSelector:
+class ConfigSelector:
     def __init__(self, tuner: Any, given: Mapping[str, Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         decorated = undecorate(tuner)
         assert decorated is not None

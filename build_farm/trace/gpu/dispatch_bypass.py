@@ -17,11 +17,15 @@ def bypass_if_safe(operator: Any) -> None:
             _library.impl(operator, torch.library.fallthrough_kernel, key)
 
 
+def has_own_dispatch(cls: Any) -> bool:
+    return cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 def end_bypass_in(constructor: str) -> None:
     """Patch a constructor of tensor subclasses. One with its own dispatch needs the keys that are bypassed."""
 
     def make(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        if _library.m and cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        if _library.m and has_own_dispatch(cls):
             private(_library, "_destroy")()
         return original(cls, *args, **kwargs)
 

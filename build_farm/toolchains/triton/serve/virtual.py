@@ -1,0 +1,70 @@
+"""Triton in a program on the virtual GPU: each launch is traced, and put to the same lookup as a served one."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import triton
+
+from build_farm._patch import UnsupportedVersionError
+from build_farm.model.recording import Line
+from build_farm.serving.misses import Miss
+from build_farm.serving.virtual_program import Event, ProgramTracer
+from build_farm.toolchains.triton import compat, launches, standalone, virtual_driver
+from build_farm.toolchains.triton.lazy_kernel import INSPECTING
+from build_farm.toolchains.triton.serve import guards, launch
+from build_farm.toolchains.triton.serve.autotuner import ConfigSelector
+from build_farm.toolchains.triton.serve.routes import Route
+from build_farm.toolchains.triton.trace import Interceptor, KernelState, TracedLaunch
+
+
+def install(tracer: ProgramTracer) -> None:
+    def note_compile(line: Line, miss: Miss) -> None:
+        if not INSPECTING.get():
+            tracer.report(Event(line))
+            tracer.add_miss(line, miss if tracer.machine.checks else None)
+
+    if not compat.SUPPORTED:
+        raise UnsupportedVersionError(triton.__name__)
+    virtual_driver.emulate(tracer.gpu)
+    guards.watch_compiles(note_compile)
+    _ProgramInterceptor(tracer)
+
+
+class _ProgramInterceptor(Interceptor):
+    _tracer: ProgramTracer
+
+    def __init__(self, tracer: ProgramTracer) -> None:
+        super().__init__(tracer)
+        # By identity.
+        self._places: dict[str, str | None] = {}
+
+    def _launch(self, jit: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if kwargs["warmup"] is launch.Probe.WHICH_ROUTE:
+            return launch.run(jit, *args, **kwargs)
+        return super()._launch(jit, args, kwargs)
+
+    def _see(self, jit: Any, known: KernelState, values: Sequence[Any], keywords: Mapping[str, Any]) -> TracedLaunch:
+        seen, tracer = super()._see(jit, known, values, keywords), self._tracer
+        if seen in tracer.verdicts:
+            return seen
+        if tracer.machine.checks:
+            route = Route(launch.kernel_on_device(jit, 0), values, keywords)
+            tracer.verdicts[seen] = route.line, None if route.best else route.miss
+        else:
+            what = (known.kernel, self._target.name, seen.specialization, keywords)
+            tracer.verdicts[seen] = launches.variant_line(self._place(jit, known.identity.digest), *what), None
+        return seen
+
+    def _place(self, jit: Any, identity: str) -> str | None:
+        if identity not in self._places:
+            if source := None if standalone.importable_as(jit) else standalone.written(jit, identity):
+                self._tracer.report(Event(source=source))
+            self._places[identity] = f"{source[0]}:{jit.__name__}" if source else launches.place_of(jit)
+        return self._places[identity]
+
+    def _configs(self, tuner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        """A served autotuner chooses among the configs that are built, and misses only if none is."""
+        if not self._tracer.machine.checks:
+            return super()._configs(tuner, args, kwargs)
+        given = dict(zip(tuner.arg_names, args, strict=False)) | kwargs
+        return ConfigSelector(tuner, given, args, kwargs).candidates()

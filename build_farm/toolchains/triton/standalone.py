@@ -1,0 +1,146 @@
+"""Writes a kernel that no build could import, such as one that a factory made, as a module of its own."""
+
+import ast
+import importlib.machinery
+import inspect
+import linecache
+import sys
+import textwrap
+from types import FunctionType, ModuleType
+from typing import Any
+
+import triton.language as tl
+from triton.runtime.jit import JITCallable, JITFunction
+
+from build_farm.model.encoding import digest_of, hex_of
+from build_farm.model.recording import SOURCES_FOLDER
+from build_farm.toolchains.triton.identity import identify
+from build_farm.toolchains.triton.launches import place_of
+
+_HEADER = '''"""`{name}`, as `build-farm record` saw it."""
+
+from __future__ import annotations
+
+import triton as _triton
+'''
+_JIT_OPTIONS = ("version", "do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
+
+
+class _NotWritableError(Exception):
+    pass
+
+
+def importable_as(jit: Any) -> str | None:
+    """The name under which a build can import a kernel, without running the program that launched it."""
+    return place_of(jit) if _is_importable(jit.__module__) else None
+
+
+def _is_importable(name: str) -> bool:
+    """False for a script, a test that pytest has rewritten, and a file that was loaded under a made-up name."""
+    module, top = sys.modules.get(name), name.partition(".")[0]
+    if module is None or top in ("__main__", "__mp_main__") or "pytest" in type(module.__loader__).__module__:
+        return False
+    specs = (finder.find_spec(top, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
+    found: importlib.machinery.ModuleSpec | None = next(filter(None, specs), None)
+    loaded = getattr(sys.modules.get(top), "__spec__", None)
+    return found is not None and loaded is not None and found.origin == loaded.origin
+
+
+def written(jit: Any, identity: str) -> tuple[str, str] | None:
+    """Return a path from a recording's folder, and the text of a module in which the kernel has this identity."""
+    try:
+        module = _Module()
+        module.bind(jit.__name__, jit)
+        text = "\n".join([_HEADER.format(name=jit.__qualname__), *module.statements, ""])
+        path = f"{SOURCES_FOLDER}/{jit.__name__}_{hex_of(digest_of(text.encode()))[:12]}.py"
+        linecache.cache[path] = (len(text), None, text.splitlines(keepends=True), path)
+        exec(compile(text, path, "exec"), namespace := {"__name__": SOURCES_FOLDER})
+    except Exception:  # Writing it may also run into whatever its values' own code raises.
+        return None
+    return (path, text) if identify(namespace[jit.__name__]).digest == identity else None
+
+
+class _Module:
+    def __init__(self) -> None:
+        self.statements: list[str] = []
+        self._bound: dict[str, Any] = {}
+
+    def bind(self, name: str, value: Any) -> None:
+        if name in self._bound:
+            if self._bound[name] is not value and self._expression(self._bound[name]) != self._expression(value):
+                raise _NotWritableError(name)
+            return
+        if isinstance(value, JITCallable | FunctionType) and name == value.__name__ and not _place(value):
+            self._bound[name] = value
+            self._define(value)
+        else:
+            self.statements.append(self._assignment(name, value))
+            self._bound[name] = value
+
+    def _assignment(self, name: str, value: Any) -> str:
+        if isinstance(value, ModuleType) and _is_importable(value.__name__):
+            return f"import {value.__name__} as {name}"
+        if place := _place(value):
+            return f"from {place[0]} import {place[1]} as {name}"
+        return f"{name} = {self._expression(value)}"
+
+    def _expression(self, value: Any) -> str:
+        kind = type(value)
+        if value is None or kind in (bool, int, str, bytes):
+            return repr(value)
+        if kind is float:
+            return f"float({repr(value)!r})"
+        if kind in (tuple, list):
+            return ("({})" if kind is tuple else "[{}]").format(
+                "".join(f"{self._expression(item)}, " for item in value)
+            )
+        if kind is dict:
+            return "{" + ", ".join(f"{self._expression(k)}: {self._expression(v)}" for k, v in value.items()) + "}"
+        if kind is tl.constexpr:
+            return f"_triton.language.constexpr({self._expression(value.value)})"
+        if kind is tl.dtype:
+            return f"_triton.language.dtype({value.name!r})"
+        if isinstance(value, JITCallable | FunctionType | type) and (_place(value) or kind is not type):
+            self.bind(value.__name__, value)
+            return str(value.__name__)
+        raise _NotWritableError(kind.__name__)
+
+    def _define(self, value: Any) -> None:
+        function = value.fn if isinstance(value, JITCallable) else value
+        source = value.src if isinstance(value, JITCallable) else textwrap.dedent(inspect.getsource(value))
+        definition = ast.parse(source).body[0]
+        if not isinstance(definition, ast.FunctionDef) or definition.decorator_list:
+            raise _NotWritableError(value.__name__)
+        parameters = inspect.signature(function).parameters
+        # A default was evaluated in the factory, whose variables are gone.
+        defaults = dict(zip(reversed(definition.args.args), reversed(definition.args.defaults), strict=False))
+        for parameter, default in defaults.items():
+            if isinstance(default, ast.Name):
+                self.bind(default.id, parameters[parameter.arg].default)
+        scope = function.__globals__ | dict(inspect.getclosurevars(function).nonlocals)
+        names = {node.id for node in ast.walk(definition) if isinstance(node, ast.Name)}
+        own = {*function.__code__.co_varnames, *function.__code__.co_cellvars}
+        for name in sorted(names & scope.keys()):
+            # Triton reads a constexpr of the module until the kernel has assigned that name.
+            if name not in own or isinstance(scope[name], tl.constexpr | ModuleType | JITCallable):
+                self.bind(name, scope[name])
+        self.statements.append(f"\n{self._decorator(value)}{source.rstrip()}\n")
+
+    def _decorator(self, value: Any) -> str:
+        if not isinstance(value, JITFunction):
+            return "@_triton.constexpr_function\n" if isinstance(value, JITCallable) else ""
+        options = {name: getattr(value, name) for name in _JIT_OPTIONS} | {"repr": value._repr}
+        arguments = ", ".join(f"{name}={self._expression(item)}" for name, item in options.items() if item)
+        if not value.is_gluon():
+            return f"@_triton.jit({arguments})\n"
+        self.statements.append("import triton.experimental.gluon as _gluon")
+        return f"@_gluon.jit({arguments})\n"
+
+
+def _place(value: Any) -> tuple[str, str] | None:
+    """The module and the name under which a function or class can be imported."""
+    if isinstance(value, JITCallable | FunctionType | type):
+        module, name = value.__module__, value.__name__
+        if getattr(sys.modules.get(module), name, None) is value and _is_importable(module):
+            return module, name
+    return None
