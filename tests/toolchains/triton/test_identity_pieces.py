@@ -25,7 +25,7 @@ PROGRAMS |= {name: ["literal", name] for name in CARRIERS}
 WITH_GAPS = {name for name in FILES | VARIABLES if name not in ("file at import", "variable at import")}
 WITH_GAPS |= {"context variable", "thread local", "docstring", "globals()", "sys.modules", "annotation", "exec", "memo"}
 WITH_GAPS |= {"registered subclass", "singledispatch", "cached_property", "defaultdict", "weak reference"}
-WITH_GAPS |= {"whole module", "import_module", "helper under torch"}
+WITH_GAPS |= {"whole module", "import_module"}
 
 
 @contextmanager
