@@ -13,9 +13,10 @@ pytestmark = pytest.mark.triton
 KERNELS = (
     SCALE
     + """
-@triton.autotune([triton.Config({"B": 32}), triton.Config({"B": 64}), triton.Config({"B": 48})], [])
+@triton.autotune([triton.Config({"B": 32}), triton.Config({"B": 64}), triton.Config({"B": 128})], [])
 @triton.jit
 def tuned(x, B: tl.constexpr):
+    tl.static_assert(B < 100)
     tl.store(x + tl.arange(0, B), 1)
 
 @triton.jit
@@ -52,8 +53,8 @@ in_script[(1,)](Tensor())
 ops.tuned[(1,)](Tensor())
 for gain in (2, 3):
     ops.make(gain, tl.float16)[(1,)](Tensor(), 16)
-for worker in (threading.Thread(target=launch, args=[16]), multiprocessing.get_context("fork").Process(target=launch, args=[32])):
-    worker.start(), worker.join()
+for kind, block in ((threading.Thread, 16), (multiprocessing.get_context("fork").Process, 32)):
+    (worker := kind(target=launch, args=[block])).start(), worker.join()
 subprocess.run([sys.executable, "-c", "import ops, fake; ops.scale[(1,)](fake.Tensor(), 5, BLOCK=64)"], check=True)
 exec(" ".join(sys.argv[1:]))
 """
@@ -100,7 +101,7 @@ def test_threads_children_factories_and_every_config_are_built_from_the_recordin
         *[("made", 16, "built")] * 2,
         *[("scale", block, "built") for block in (16, 32, 64)],
         # Triton's autotuner would pass over a config that does not compile.
-        *[("tuned", 32, "built"), ("tuned", 48, "dropped"), ("tuned", 64, "built")],
+        *[("tuned", 32, "built"), ("tuned", 64, "built"), ("tuned", 128, "dropped")],
     ]
 
 

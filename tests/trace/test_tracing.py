@@ -312,7 +312,7 @@ def test_known_values_need_no_data_and_a_guess_is_a_warning(project):
     host(project, code, entries, top=top + "native_ops: [fast_kernels]\n")
     plan = project.json("plan", "demo.yaml")
     assert [v["config"]["WHAT"] for v in plan["variants"]] == [*range(10, 17), 2, 3, 4, [2, "6.4.1", 256]]
-    assert [warning["fields"] for warning in plan["warnings"]] == [{"call_site": "ops.py:20"}]
+    assert [warning["fields"] for warning in plan["warnings"]] == [{"call_site": "ops.py:21"}]
 
 
 def test_a_failed_trace_has_a_log_and_a_fitting_hint_and_other_entries_are_still_planned(project):

@@ -30,7 +30,8 @@ def shell(command): return subprocess.run(command, shell=True, capture_output=Tr
 @ask
 def properties():
     found = torch.cuda.get_device_properties(torch.accelerator.current_device_index())
-    return found.name, found.total_memory >> 30, found.L2_cache_size >> 20, found.warp_size, torch.cuda.get_device_capability()
+    sizes = found.total_memory >> 30, found.L2_cache_size >> 20, found.warp_size
+    return found.name, *sizes, torch.cuda.get_device_capability()
 @ask
 def versions(): return torch.version.hip, torch.version.cuda
 @ask
@@ -41,7 +42,8 @@ def devices():
         second = torch.ones(2, device="cuda")
     first, nowhere = second.to("cuda:0"), torch.nn.Linear(2, 2, device="meta")
     tensors = second + 1, torch.empty_like(second), second.new_zeros(1), first, nowhere.weight * 2
-    return torch.cuda.device_count(), [str(t.device) for t in tensors], str(nowhere.to_empty(device="cuda").weight.device)
+    places = [str(t.device) for t in tensors]
+    return torch.cuda.device_count(), places, str(nowhere.to_empty(device="cuda").weight.device)
 @ask
 def amdsmi():
     import amdsmi
@@ -70,7 +72,8 @@ def generators():
     with torch.random.fork_rng():
         torch.randn(4, device="cuda", generator=generator)
     same = torch.equal(host, torch.get_rng_state())
-    return generator.device.type, isinstance(generator, torch.Generator), torch.cuda.initial_seed(), same, 5 <= drawn.min().item()  # drawn
+    in_range = 5 <= drawn.min().item()  # drawn
+    return generator.device.type, isinstance(generator, torch.Generator), torch.cuda.initial_seed(), same, in_range
 @ask
 def streams():
     side = torch.cuda.Stream()
@@ -113,7 +116,8 @@ def known():
     torch.save(lengths.cpu(), file := io.BytesIO())
     loaded = torch.load(io.BytesIO(file.getvalue()), map_location="cuda")
     values = starts, buffer[:3], torch.arange(3, device="cuda").repeat_interleave(lengths), copy.deepcopy(loaded)
-    return [t.tolist() for t in values], len(rows), f"{gpu(0.25).sum():.1f}", torch.tensor([starts[1], starts[3]]).tolist()
+    gathered = torch.tensor([starts[1], starts[3]]).tolist()
+    return [t.tolist() for t in values], len(rows), f"{gpu(0.25).sum():.1f}", gathered
 @ask
 def after_a_launch():
     source, out = gpu(1, 2), gpu(7, 7)

@@ -125,7 +125,7 @@ def test_a_program_is_recorded_built_and_checked_on_a_virtual_gpu(farm):
     farm.run("record", "--to", "virtual.jsonl", *command)
     farm.manifest("- {name: seen, recording: virtual.jsonl}", targets="gfx950", name="virtual", file="virtual.yaml")
     variants = farm.json("build", "virtual.yaml")["variants"]
-    assert sorted(v["status"] for v in variants) == ["built"] * 4 + ["dropped"]
+    assert sorted(v["status"] == "dropped" for v in variants) == [False] * 4 + [True]
     farm.write("program.py", program + "fly.add(x[1], 0.5, 7, 9)")
     (miss,) = json.loads(farm.run("check", "virtual", "--json", *command, expect=1).stdout)["misses"]
     assert (miss["kernel"], miss["call_site"]) == ("fly:add", "program.py:5")

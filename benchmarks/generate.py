@@ -1,0 +1,57 @@
+"""Two transformers models with random weights, through `generate`. `benchmarks.record` runs this as a program.
+
+    python -m benchmarks.generate {llama,qwen3-next} {small,large} {cuda,meta}
+
+On `meta` it only builds the model. Qwen3-Next needs fla-core.
+"""
+
+import sys
+
+import torch
+import transformers
+
+# `large` has 16 times the weights.
+WIDTHS = {"small": 1024, "large": 4096}
+LAYERS = 4
+
+
+def llama(width):
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+    apply_liger_kernel_to_llama()
+    return transformers.LlamaConfig(
+        hidden_size=width,
+        intermediate_size=4 * width,
+        num_hidden_layers=LAYERS,
+        num_attention_heads=width // 128,
+        vocab_size=8 * width,
+    )
+
+
+def qwen3_next(width):
+    import fla.ops.gated_delta_rule  # noqa: F401  Without it transformers would fall back to plain torch.
+
+    return transformers.Qwen3NextConfig(
+        hidden_size=width,
+        intermediate_size=4 * width,
+        moe_intermediate_size=width // 2,
+        shared_expert_intermediate_size=width // 2,
+        num_hidden_layers=LAYERS,
+        num_experts=8,
+        num_experts_per_tok=2,
+        vocab_size=8 * width,
+    )
+
+
+def main(name, size, device):
+    config = {"llama": llama, "qwen3-next": qwen3_next}[name](WIDTHS[size])
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    for batch, length in ((1, 17), (2, 128)) if device == "cuda" else ():
+        prompt = torch.arange(3, 3 + batch * length, device=device).view(batch, length)
+        tokens = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=4, do_sample=False)
+        print(name, tuple(tokens.shape))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
