@@ -14,6 +14,11 @@ RECORDING_FORMAT, NEWEST_RECORDING_FORMAT = 1, 2
 SOURCES_FOLDER = "recorded_kernels"
 
 
+def is_recorded_copy(module: str) -> bool:
+    """Whether a kernel of this module was built from a recording's copy of its source."""
+    return module.startswith(f"{SOURCES_FOLDER}.")
+
+
 class Line(Struct, frozen=True, omit_defaults=True):
     """A variant (`config`), an autotune winner (`when` and `winner`), or a compile that cannot be served."""
 

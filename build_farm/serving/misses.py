@@ -78,6 +78,11 @@ def stale_source(what: str, catalog: Catalog) -> StaleKernelError:
     return StaleKernelError(f"{what} is stale: {why}. Build again.")
 
 
+def stale_copy(what: str, catalog: Catalog) -> StaleKernelError:
+    why = f"its source, or a value that its factory gave it, differs from those recorded for {catalog}"
+    return StaleKernelError(f"{what} is stale: {why}. Record and build again.")
+
+
 def stale_ir(what: str, catalog: Catalog, gaps: Sequence[str]) -> StaleKernelError:
     why = f"its code {listing(gaps, 4)}, and now gives other IR than when {catalog} was built"
     return StaleKernelError(f"{what} is stale: {why}. Build again, in this program's environment.")

@@ -1,5 +1,7 @@
 """What is active in this process: the releases, the policy, and the counts. It knows no compiler."""
 
+import contextlib
+import os
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -11,7 +13,7 @@ from build_farm.model.release import Shard, ShardRef, Variant
 from build_farm.runtime.catalog import Catalog
 from build_farm.runtime.devices import Context
 from build_farm.runtime.drivers.libraries import find_driver
-from build_farm.serving.policy import Policy
+from build_farm.serving.policy import RECORD_INTACT, Policy
 
 if TYPE_CHECKING:
     from build_farm.serving.server import Servers
@@ -77,14 +79,28 @@ class Session:
         if explanation and self._is_new("log", line):
             _warn(f"compiling, because {explanation}\nOr add this line to a recording:\n{line}")
 
+    def record_source(self, path: str, text: str) -> None:
+        from build_farm.serving.recorder import add_source
+
+        try:
+            add_source(self.policy.record, path, text)
+        except OSError as error:
+            self._lost(self.policy.record, f"cannot write {error.filename} ({error.strerror})")
+
     def _append(self, path: str, line: Line | None) -> None:
         if path and line and self._is_new(path, line):
-            from build_farm.serving.recorder import add_lines
+            from build_farm.serving.recorder import recorder_of
 
             try:
-                add_lines(path, [line])
+                recorder_of(path).add([line])
             except OSError as error:
-                _warn(f"cannot write {path} ({error.strerror}), so this line is lost:\n{line}")
+                self._lost(path, f"cannot write {path} ({error.strerror}), so this line is lost:\n{line}")
+
+    def _lost(self, path: str, message: str) -> None:
+        _warn(message)
+        if path == self.policy.record and (intact := os.environ.get(RECORD_INTACT)):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(intact)
 
     def _is_new(self, destination: str, line: Line | None) -> bool:
         key = (destination, str(line))

@@ -12,13 +12,12 @@ from typing import IO, Any
 import msgspec
 from msgspec.structs import replace
 
-from build_farm.model.atomic import write_atomically
-from build_farm.model.errors import UsageError
+from build_farm.model.errors import BuildFarmError, UsageError
 from build_farm.model.recording import Line
 from build_farm.model.results import Checked, Recorded, VirtualRun
 from build_farm.serving.activation import open_releases, variables
-from build_farm.serving.policy import VIRTUAL_GPU, Policy, from_environment
-from build_farm.serving.recorder import add_lines, is_recording, read_lines
+from build_farm.serving.policy import RECORD_INTACT, VIRTUAL_GPU, Policy, from_environment
+from build_farm.serving.recorder import Recorder, add_source, is_recording, read_lines
 from build_farm.serving.virtual_program import Event, Machine
 from build_farm.serving.virtual_targets import GpuOptions
 from build_farm.trace.gpu import EAGER_TORCH, emulation
@@ -48,7 +47,7 @@ def record_command(command: Sequence[str], to: str | os.PathLike[str], options: 
     if targets:
         code = next((run.exit_code for run in runs if run.exit_code), 0)
     else:
-        code = _run(command, variables(replace(from_environment(os.environ), record=path), os.environ))
+        code = _record_on_gpu(command, path)
     lines = list(read_lines(path))
     return Recorded(
         code,
@@ -69,6 +68,17 @@ def check_command(command: Sequence[str], policy: Policy, options: GpuOptions, s
         if runs[-1].exit_code in _STOPPED:
             break
     return Checked(tuple(runs))
+
+
+def _record_on_gpu(command: Sequence[str], path: str) -> int:
+    policy = replace(from_environment(os.environ), record=path)
+    with tempfile.TemporaryDirectory(prefix="build-farm-") as folder:
+        (intact := Path(folder, "intact")).touch()
+        code = _run(command, variables(policy, os.environ) | {RECORD_INTACT: str(intact)})
+        if not intact.exists():
+            raise BuildFarmError(f"{path} is incomplete: a process could not write to it. Fix that, and record again.")
+    Recorder(path).sort(is_alone=True)
+    return code
 
 
 def _run_virtually(
@@ -96,9 +106,9 @@ def _count_variants(lines: Iterable[Line]) -> int:
 def _add_events(path: str, events: Sequence[Event]) -> None:
     try:
         for name, text in {event.source for event in events if event.source}:
-            (file := Path(path).parent / name).parent.mkdir(exist_ok=True)
-            write_atomically(file, text.encode())
-        add_lines(path, [event.line for event in events if event.line])
+            add_source(path, name, text)
+        (recorder := Recorder(path)).add(event.line for event in events if event.line)
+        recorder.sort(is_alone=True)
     except OSError as error:
         raise UsageError(f"cannot write {error.filename or path}: {error.strerror}. The run is not recorded.") from None
 

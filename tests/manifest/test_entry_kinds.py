@@ -80,13 +80,14 @@ def test_the_top_level_is_inherited(project, kind):
 def test_common_keys_are_merged_over_the_top_level(project, kind):
     keys = {"targets": "sm_90", "env": {"B": "2"}, "limits": {"spills": 0}}
     if kind != "op":  # An op must build every variant, and has only the manifest's `setup`.
-        keys |= {"setup": "second", "known_failures": {"A": 1}}
+        keys |= {"setup": "second", "known_failures": {"A": 1}, "native_ops": "_C::op"}
         assert {"name", *keys} == COMMON_KEYS.keys()
     manifest, problems = read(project, document(kind, **keys))
     (entry,) = manifest.entries
     assert (problems, [target.name for target in entry.targets]) == ([], ["sm_90"])
     assert (entry.env, entry.limits) == ({"A": "1", "B": "2"}, {"spills": 0, "threads": 256})
     assert [module.value for module in entry.setup] == (["first", "second"] if "setup" in keys else ["first"])
+    assert entry.native_ops == (("_C::op",) if "native_ops" in keys else ())
     assert any(rule.matches({"A": 1}) for rule in entry.known_failures) == ("known_failures" in keys)
 
 

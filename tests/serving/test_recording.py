@@ -1,11 +1,14 @@
+import errno
+import fcntl
 import json
 import sys
+import zipfile
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
 from build_farm.model.recording import Line
-from build_farm.serving.recorder import add_line
+from build_farm.serving.recorder import Recorder
 
 LINE = (
     '{"format": 1, "kernel": "ops:scale", "target": "%s", "signature": {"x": "%s", "n": 1}, "config": {"BLOCK": 8}}\n'
@@ -19,9 +22,11 @@ def test_it_follows_children_survives_a_kill_and_lists_what_cannot_be_served(lib
         from fake import Tensor
 
         def make():
+            class Limits:
+                MOST = tl.constexpr(1)
             @triton.jit
             def inner(x):
-                tl.store(x, 1)
+                tl.store(x, Limits.MOST)
             return inner
 
         if __name__ == "__main__":
@@ -48,9 +53,12 @@ def test_it_follows_children_survives_a_kill_and_lists_what_cannot_be_served(lib
 
 
 def add_many(path, writer):
+    recorder = Recorder(path)
     for number in range(40):
-        add_line(path, Line(1, "m:k", "sm_90", {}, {"N": number * 4 + writer}))
-        add_line(path, Line(1, "m:k", "sm_90", when={"n": 1}, winner={"N": number}))
+        recorder.add([Line(1, "m:k", "sm_90", {}, {"N": number * 4 + writer}), Line(1, "m:k", "sm_90", {}, {"N": 0})])
+        recorder.add([Line(1, "m:k", "sm_90", when={"n": 1}, winner={"N": number})])
+        if number % 10 == 9:
+            recorder.sort()
 
 
 def test_many_processes_keep_one_sorted_file(tmp_path):
@@ -58,6 +66,51 @@ def test_many_processes_keep_one_sorted_file(tmp_path):
         list(writers.map(add_many, [str(tmp_path / "seen")] * 4, range(4)))
     lines = (tmp_path / "seen").read_text().splitlines()
     assert lines == sorted(set(lines)) and len(lines) == 160 + 1
+    assert lines[-1].endswith('"winner": {"N": 39}}')
+
+
+def test_a_line_is_appended_once_with_or_without_a_lock(tmp_path, monkeypatch):
+    def no_lock(file, operation):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    first, second, third = (Line(1, "m:k", "sm_90", {}, {"N": number}) for number in (3, 2, 1))
+    (path := tmp_path / "seen").write_text(str(first))
+    inode = path.stat().st_ino
+    Recorder(str(path)).add([first, second])
+    monkeypatch.setattr(fcntl, "flock", no_lock)
+    (recorder := Recorder(str(path))).add([second, third])
+    recorder.sort()
+    assert (path.read_text(), path.stat().st_ino) == (f"{first}\n{second}\n{third}\n", inode)
+    recorder.sort(is_alone=True)
+    assert path.read_text() == f"{third}\n{second}\n{first}\n"
+
+
+@pytest.mark.triton
+def test_a_lost_line_fails_the_recording_though_the_program_succeeds(library):
+    library.write("kept/seen", "")
+    program = "import os, ops, fake; os.rename('kept', 'moved'); ops.reads[(1,)](fake.Tensor())"
+    said = library.run("record", "--to", "kept/seen", "--", sys.executable, "-c", program, expect=1).stderr
+    assert "this line is lost" in said and "kept/seen is incomplete" in said
+
+
+@pytest.mark.triton
+def test_a_kernel_is_built_however_its_module_was_loaded_or_packed(library):
+    kernel = "import triton, triton.language as tl\n@triton.jit\ndef {}(x):\n    tl.store(x, 1)\n"
+    library.write("hub/variant.py", kernel.format("renamed"))
+    with zipfile.ZipFile(library.folder / "packed.zip", "w") as archive:
+        archive.writestr("packed.py", kernel.format("zipped"))
+    program = """
+        import importlib.util, sys, fake
+        spec = importlib.util.spec_from_file_location("_made_up_1a2b", "hub/variant.py")
+        spec.loader.exec_module(module := sys.modules.setdefault(spec.name, importlib.util.module_from_spec(spec)))
+        module.renamed[(1,)](fake.Tensor())
+        sys.path.append("packed.zip")
+        __import__("packed").zipped[(1,)](fake.Tensor())
+    """
+    library.run("record", "--to", "seen", "--", sys.executable, library.write("serve.py", program))
+    library.manifest("- {name: seen, recording: seen, generalize: false}")
+    assert len(library.build()["variants"]) == 2
+    library.served(program, "--exact")
 
 
 def test_a_file_that_is_no_recording_is_left_alone(built):

@@ -108,8 +108,13 @@ def test_threads_children_factories_and_every_config_are_built_from_the_recordin
 def test_a_virtual_recording_serves_the_program_exactly(built, project, hip):
     project.copied_from(built).served(PROGRAM, "--exact")
     assert {launch["digest"] for launch in hip.launches()} == {
-        v["digest"] for v in built.report["variants"] if v["digest"]
+        v["digest"] for v in built.report["variants"] if "digest" in v
     }
+
+
+def test_preflight_does_not_take_a_recorded_copy_for_the_programs_kernel(built, hip):
+    findings = built.json("preflight", "demo", "--python-path", "seen")["findings"]
+    assert {item["status"] for item in findings if "made" in item["subject"]} == {"unchecked"}
 
 
 def test_check_lists_each_miss_with_its_call_site(built):

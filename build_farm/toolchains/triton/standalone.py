@@ -6,6 +6,7 @@ import inspect
 import linecache
 import sys
 import textwrap
+from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -14,6 +15,7 @@ from triton.runtime.jit import JITCallable, JITFunction
 
 from build_farm.model.encoding import digest_of, hex_of
 from build_farm.model.recording import SOURCES_FOLDER
+from build_farm.toolchains.common.imports import module_name
 from build_farm.toolchains.triton.identity import identify
 from build_farm.toolchains.triton.launches import place_of
 
@@ -30,6 +32,15 @@ class _NotWritableError(Exception):
     pass
 
 
+def recorded_place(jit: Any, identity: str, keep: Callable[[str, str], None]) -> str | None:
+    """Name a kernel for a recording. If no build could import it, pass a file's path and text to `keep`."""
+    if not importable_as(jit) and (source := _written(jit, identity)):
+        keep(*source)
+        return f"{source[0]}:{jit.__name__}"
+    is_made_up = jit.__module__ == module_name(jit.__module__) and not _is_found(jit.__module__)
+    return None if is_made_up else place_of(jit)
+
+
 def importable_as(jit: Any) -> str | None:
     """The name under which a build can import a kernel, without running the program that launched it."""
     return place_of(jit) if _is_importable(jit.__module__) else None
@@ -37,16 +48,20 @@ def importable_as(jit: Any) -> str | None:
 
 def _is_importable(name: str) -> bool:
     """False for a script, a test that pytest has rewritten, and a file that was loaded under a made-up name."""
-    module, top = sys.modules.get(name), name.partition(".")[0]
-    if module is None or top in ("__main__", "__mp_main__") or "pytest" in type(module.__loader__).__module__:
-        return False
+    is_rewritten = "pytest" in type(getattr(sys.modules.get(name), "__loader__", None)).__module__
+    return name in sys.modules and name == module_name(name) and not is_rewritten and _is_found(name)
+
+
+def _is_found(name: str) -> bool:
+    """Whether importing this name afresh would give the package that has it now."""
+    top = name.partition(".")[0]
     specs = (finder.find_spec(top, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
     found: importlib.machinery.ModuleSpec | None = next(filter(None, specs), None)
     loaded = getattr(sys.modules.get(top), "__spec__", None)
     return found is not None and loaded is not None and found.origin == loaded.origin
 
 
-def written(jit: Any, identity: str) -> tuple[str, str] | None:
+def _written(jit: Any, identity: str) -> tuple[str, str] | None:
     """Return a path from a recording's folder, and the text of a module in which the kernel has this identity."""
     try:
         module = _Module()

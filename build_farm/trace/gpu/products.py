@@ -1,4 +1,4 @@
-"""What the virtual GPU says about itself. docs/reference/targets.md names the sources."""
+"""What the virtual GPU says about itself. docs/reference/targets.md says how far each figure is confirmed."""
 
 import threading
 import uuid

@@ -11,6 +11,7 @@ import triton
 
 from build_farm.model.errors import NotImportableError, listing
 from build_farm.model.matching import differing_settings
+from build_farm.model.recording import is_recorded_copy
 from build_farm.model.release import Shard, Variant
 from build_farm.model.results import Finding
 from build_farm.model.targets import Target
@@ -27,6 +28,7 @@ from build_farm.toolchains.triton.serve.index import Index
 
 _LANGUAGE = ("triton.language", "triton.experimental.gluon.language")
 _NO_DIGEST = "only its identity was compared, since a release of format 1 holds no digest of the IR"
+_COPY: Verdict = ("unchecked", "it was built from a recording's copy of its source. Run `check` on the program")
 
 
 def findings(catalog: Catalog, shards: Sequence[Shard]) -> Iterator[Finding]:
@@ -35,7 +37,7 @@ def findings(catalog: Catalog, shards: Sequence[Shard]) -> Iterator[Finding]:
     for shard in shards:
         by_name.setdefault((shard.kernel.module, shard.kernel.name), []).append(shard)
     # All imports come first, since any of them may change a setting, or make a kernel of another module.
-    modules = {module: _imported(module) for module, _ in sorted(by_name)}
+    modules = {module: _imported(module) for module, _ in sorted(by_name) if not is_recorded_copy(module)}
     live, now = _live_kernels(), settings.current(rescan=True)
     target = next(target for target in catalog.root.targets if target.name == shards[0].target)
     for (module, name), same_name in by_name.items():
@@ -46,7 +48,9 @@ def findings(catalog: Catalog, shards: Sequence[Shard]) -> Iterator[Finding]:
         check = _settings_check(catalog, same_name, now, target)
         for shard in same_name:
             jit = current.get(shard.kernel.source)
-            absent = None if jit else _why_absent(shard, modules[module], unbuilt)
+            absent = (
+                _COPY if is_recorded_copy(module) else None if jit else _why_absent(shard, modules[module], unbuilt)
+            )
             for variant in shard.variants:
                 yield check.finding(shard, variant, absent or _compare_ir(jit, shard, variant, target))
 

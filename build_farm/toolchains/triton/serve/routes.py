@@ -8,7 +8,7 @@ import triton
 
 from build_farm.model.errors import KnownFailureError, LaunchError, MissError, WrongDeviceError
 from build_farm.model.matching import EXACT, match
-from build_farm.model.recording import Line
+from build_farm.model.recording import Line, is_recorded_copy
 from build_farm.model.release import IDENTITY, ShardRef
 from build_farm.model.targets import Target, target_name, wave_size_of
 from build_farm.model.values import show_config, value_key
@@ -18,7 +18,7 @@ from build_farm.serving import misses
 from build_farm.serving.session import SESSION
 from build_farm.toolchains.common.compiler_check import CompilerCheck
 from build_farm.toolchains.common.imports import module_name
-from build_farm.toolchains.triton import SPEC, launches, settings
+from build_farm.toolchains.triton import SPEC, launches, settings, standalone
 from build_farm.toolchains.triton.front_end import Source, constants_of
 from build_farm.toolchains.triton.identity import identify, version
 from build_farm.toolchains.triton.kernels import describe
@@ -141,7 +141,11 @@ class KernelOnDevice:
 
     @cached_property
     def place(self) -> str | None:
-        return launches.place_of(self.jit)
+        place = launches.place_of(self.jit)
+        # A script that was recorded on a GPU is imported by the build, so that its recording outlives an edit.
+        if self.policy.record and not (place and self.modules[0] != self.modules[1]):
+            return standalone.recorded_place(self.jit, self.identity.digest, SESSION.record_source)
+        return place
 
     def route(self, key: object, values: Sequence[Any], keywords: Mapping[str, Any]) -> Route:
         route = self.routes.get(key)
@@ -190,6 +194,8 @@ class KernelOnDevice:
         for catalog, ref in () if self.shards else self._same_name:
             if ref.source == self._source_in(catalog):
                 return _compiler().error(what, catalog)
+            if is_recorded_copy(ref.module) and not standalone.importable_as(self.jit):
+                return misses.stale_copy(what, catalog)
             if ref.module.rpartition(".")[2] == module.rpartition(".")[2]:
                 return misses.stale_source(what, catalog)
         if route.stale_in:

@@ -57,10 +57,11 @@ class _ProgramInterceptor(Interceptor):
 
     def _place(self, jit: Any, identity: str) -> str | None:
         if identity not in self._places:
-            if source := None if standalone.importable_as(jit) else standalone.written(jit, identity):
-                self._tracer.report(Event(source=source))
-            self._places[identity] = f"{source[0]}:{jit.__name__}" if source else launches.place_of(jit)
+            self._places[identity] = standalone.recorded_place(jit, identity, self._keep)
         return self._places[identity]
+
+    def _keep(self, path: str, text: str) -> None:
+        self._tracer.report(Event(source=(path, text)))
 
     def _configs(self, tuner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         """A served autotuner chooses among the configs that are built, and misses only if none is."""
