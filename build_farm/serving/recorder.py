@@ -46,7 +46,7 @@ class Recorder:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), self._path)
 
     def sort(self, *, is_alone: bool = False) -> None:
-        """Sort the file, keeping the later of two winners. With no lock, that is safe only if no other process writes."""
+        """Sort the file, keeping the later of two winners. With no lock, it does so only if `is_alone`."""
         if self._is_stream:
             return
         with self._opened() as (file, is_locked):

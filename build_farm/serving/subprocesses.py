@@ -44,10 +44,7 @@ def record_command(command: Sequence[str], to: str | os.PathLike[str], options: 
         runs.append(run)
         if run.exit_code in _STOPPED:
             break
-    if targets:
-        code = next((run.exit_code for run in runs if run.exit_code), 0)
-    else:
-        code = _record_on_gpu(command, path)
+    code = next((run.exit_code for run in runs if run.exit_code), 0) if targets else _record_on_gpu(command, path)
     lines = list(read_lines(path))
     return Recorded(
         code,

@@ -18,15 +18,14 @@ LINE = (
 @pytest.mark.triton
 def test_it_follows_children_survives_a_kill_and_lists_what_cannot_be_served(library):
     program = """
-        import os, subprocess, sys, triton, triton.language as tl, ops
+        import enum, os, subprocess, sys, triton, triton.language as tl, ops
         from fake import Tensor
 
         def make():
-            class Limits:
-                MOST = tl.constexpr(1)
+            KIND = tl.constexpr(enum.IntEnum("Kind", "A").A)
             @triton.jit
             def inner(x):
-                tl.store(x, Limits.MOST)
+                tl.store(x, 1 if KIND == 1 else 2)
             return inner
 
         if __name__ == "__main__":

@@ -47,9 +47,10 @@ def importable_as(jit: Any) -> str | None:
 
 
 def _is_importable(name: str) -> bool:
-    """False for a script, a test that pytest has rewritten, and a file that was loaded under a made-up name."""
-    is_rewritten = "pytest" in type(getattr(sys.modules.get(name), "__loader__", None)).__module__
-    return name in sys.modules and name == module_name(name) and not is_rewritten and _is_found(name)
+    """False for a script, a test that pytest has rewritten, a zipped module, and one with a made-up name."""
+    loader = type(getattr(sys.modules.get(name), "__loader__", None)).__module__
+    is_plain = "pytest" not in loader and loader != "zipimport"
+    return name in sys.modules and name == module_name(name) and is_plain and _is_found(name)
 
 
 def _is_found(name: str) -> bool:

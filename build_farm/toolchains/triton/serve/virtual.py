@@ -3,9 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import triton
-
-from build_farm._patch import UnsupportedVersionError
 from build_farm.model.recording import Line
 from build_farm.serving.misses import Miss
 from build_farm.serving.virtual_program import Event, ProgramTracer
@@ -23,8 +20,7 @@ def install(tracer: ProgramTracer) -> None:
             tracer.report(Event(line))
             tracer.add_miss(line, miss if tracer.machine.checks else None)
 
-    if not compat.SUPPORTED:
-        raise UnsupportedVersionError(triton.__name__)
+    compat.check_support(tracer.target.name)
     virtual_driver.emulate(tracer.gpu)
     guards.watch_compiles(note_compile)
     _ProgramInterceptor(tracer)
