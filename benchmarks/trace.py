@@ -32,8 +32,9 @@ def bare(place: str, count: int) -> None:
 
     from build_farm.model.targets import TARGETS
     from build_farm.toolchains.triton.virtual_driver import emulate
+    from build_farm.trace.gpu.products import Gpu
 
-    emulate(TARGETS["sm_90"])
+    emulate(Gpu(TARGETS["sm_90"]))
     triton.JITFunction._do_compile = lambda *arguments: None
     triton.JITFunction._pack_args = lambda *arguments: (None,) * 4  # A warm JIT would not get this far.
     function = pkgutil.resolve_name(place)

@@ -57,7 +57,7 @@ def pynvml():
     return pynvml.nvmlDeviceGetCount(), pynvml.nvmlDeviceGetCudaComputeCapability(pynvml.nvmlDeviceGetHandleByIndex(1))
 @ask
 def tools():
-    amd = shell("rocminfo | grep -m1 'Compute Unit'").split()
+    amd = shell("rocminfo | grep -m1 'Compute Unit'; hipconfig --version").split()
     return amd, shell("nvidia-smi --query-gpu=index,memory.total --format=csv,noheader,nounits").splitlines()
 @ask
 def driver(): return ctypes.CDLL("libamdhip64.so" if torch.version.hip else "libcuda.so.1")
@@ -185,7 +185,10 @@ def test_each_vendor_answers_for_its_own_gpus(runs):
     assert (amd["versions"], nvidia["versions"]) == (["7.2.1", None], [None, "12.8"])
     assert (amd["amdsmi"], nvidia["pynvml"]) == ([2, "gfx950"], [2, [9, 0]])
     assert amd["pynvml"].startswith("NVMLError") and nvidia["amdsmi"].startswith("ModuleNotFoundError")
-    assert (amd["tools"], nvidia["tools"]) == ([["Compute", "Unit:", "128"], []], [[], ["0, 96256", "1, 96256"]])
+    assert (amd["tools"], nvidia["tools"]) == (
+        [["Compute", "Unit:", "128", "7.2.1"], []],
+        [[], ["0, 96256", "1, 96256"]],
+    )
 
 
 def test_torch_behaves_as_on_a_gpu_and_known_values_stay_known(runs):

@@ -11,7 +11,7 @@ from typing import Any
 from build_farm.trace.branches import BRANCHES
 from build_farm.trace.gpu.products import Gpu
 
-_TOOLS = "rocminfo|rocm_agent_enumerator|amdgpu-arch|offload-arch|rocm-smi|amd-smi|nvidia-smi"
+_TOOLS = "rocminfo|rocm_agent_enumerator|amdgpu-arch|offload-arch|hipconfig|rocm-smi|amd-smi|nvidia-smi"
 _DRIVERS = r"lib(cuda|nvidia-ml|amdhip64|hsa-runtime64|amd_smi|rocm_smi64)\.so"
 _NVIDIA_SMI = """
 for word; do case $word in
@@ -34,8 +34,10 @@ for index in {indexes}; do
   printf '%s\\n' "${{row#, }}"
 done
 """
-# The questions that our nvidia-smi answers.
-_ANSWERED = re.compile(r"\s(-L|--list-gpus|--query-gpu=((index|(gpu_)?name|count|compute_cap|memory\.total),?)+)(\s|$)")
+# The questions that our nvidia-smi and hipconfig answer. The other tools take none.
+_ANSWERED = re.compile(
+    r"^hipconfig --version|\s(-L|--list-gpus|--query-gpu=((index|(gpu_)?name|count|compute_cap|memory\.total),?)+)(\s|$)"
+)
 
 
 def write_tools(gpu: Gpu, folder: Path) -> None:
@@ -51,7 +53,10 @@ def _scripts(gpu: Gpu) -> dict[str, str]:
     if gpu.is_amd:
         names = f"printf %s {shlex.quote(f'{gpu.target.name}{os.linesep}' * gpu.count)}"
         agents = f"printf %s {shlex.quote(''.join(_agent(gpu, index) for index in indexes))}"
-        return {"rocminfo": agents} | dict.fromkeys(("rocm_agent_enumerator", "amdgpu-arch", "offload-arch"), names)
+        version = f'[ "$*" = --version ] && printf %s {shlex.quote(gpu.runtime_version)}'
+        return {"rocminfo": agents, "hipconfig": version} | dict.fromkeys(
+            ("rocm_agent_enumerator", "amdgpu-arch", "offload-arch"), names
+        )
     script = _NVIDIA_SMI.format(
         listing=shlex.quote("".join(f"GPU {index}: {gpu.name} (UUID: GPU-{gpu.uuid(index)})\n" for index in indexes)),
         indexes=" ".join(map(str, indexes)),
@@ -102,7 +107,11 @@ def watch(gpu: Gpu, folder: Path) -> None:
             command = " ".join(map(os.fsdecode, words))
             if tool := re.match(rf"(?:\S*sh -c )?(\S*/)?({_TOOLS})(\s|$)", command):
                 is_ours = not tool[1] or Path(tool[1]) == folder
-                is_answered = is_ours and tool[2] in answered and (gpu.is_amd or _ANSWERED.search(command))
+                is_answered = (
+                    is_ours
+                    and tool[2] in answered
+                    and (tool[2] not in ("nvidia-smi", "hipconfig") or _ANSWERED.search(command[tool.start(2) :]))
+                )
                 if not is_answered and gpu.is_amd != (tool[2] == "nvidia-smi"):
                     BRANCHES.warn(f"runs `{command[tool.start(2) :]}`, which the virtual GPU cannot answer")
                 if not is_ours:
