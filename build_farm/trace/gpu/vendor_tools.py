@@ -35,9 +35,8 @@ for index in {indexes}; do
 done
 """
 # The questions that our nvidia-smi and hipconfig answer. The other tools take none.
-_ANSWERED = re.compile(
-    r"^hipconfig --version|\s(-L|--list-gpus|--query-gpu=((index|(gpu_)?name|count|compute_cap|memory\.total),?)+)(\s|$)"
-)
+_FIELDS = r"index|(gpu_)?name|count|compute_cap|memory\.total"
+_ANSWERED = re.compile(rf"^hipconfig --version|\s(-L|--list-gpus|--query-gpu=(({_FIELDS}),?)+)(\s|$)")
 
 
 def write_tools(gpu: Gpu, folder: Path) -> None:
