@@ -15,6 +15,7 @@ import yaml
 from build_farm.manifest.fields import (
     MAX_DEPTH,
     MAX_DIGITS,
+    MAX_KEYS,
     MAX_NODES,
     Fields,
     Mapping,
@@ -22,6 +23,7 @@ from build_farm.manifest.fields import (
     Scalar,
     Sequence,
     alternatives,
+    check_limit,
     fatal,
     too_deep,
 )
@@ -30,7 +32,6 @@ from build_farm.model.errors import ManifestError, Position, did_you_mean
 
 MAX_BYTES = 4 * 2**20
 MAX_EXPANDED_TEXT = 16 * 2**20
-MAX_KEYS = 10_000
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _POINTER = re.compile(r"\*k?(?:bf|fp|f|i|u|int|uint|float|bfloat)\d\w*(?::\w+)*")
@@ -174,9 +175,7 @@ class _Composer:
         for source in (*reversed(sources), written):
             merged.items.update(source.items)
             merged.keys.update(source.keys)
-        if len(merged.items) > MAX_KEYS:
-            cause = f"this mapping has more than the limit of {MAX_KEYS:,} keys"
-            raise fatal("over-limit", at, cause, "split it", limit=MAX_KEYS)
+        check_limit(len(merged.items), MAX_KEYS, "keys in one mapping", at)
         return merged
 
     def _plain(self, text: str, at: Position) -> Any:

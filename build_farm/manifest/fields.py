@@ -13,6 +13,7 @@ from build_farm.model.values import DTYPES, Value, element_of, from_float
 
 MAX_DEPTH = 32
 MAX_NODES = 1_000_000
+MAX_KEYS = 10_000
 MAX_DIGITS = 100
 MAX_ERRORS = 200
 
@@ -59,6 +60,12 @@ def fatal(code: Code, at: Position, cause: str, remedy: str, /, **details: objec
     return ManifestError([Problem.of(code, at, cause, remedy, **details)])
 
 
+def check_limit(count: int, limit: int, unit: str, at: Position) -> None:
+    """Raise ManifestError if something has too many of its parts to be read."""
+    if count > limit:
+        raise fatal("over-limit", at, f"has more than the limit of {limit:,} {unit}", "split it", limit=limit)
+
+
 def too_deep(at: Position) -> ManifestError:
     return fatal("over-limit", at, f"nests deeper than the limit of {MAX_DEPTH} levels", "flatten it", limit=MAX_DEPTH)
 
@@ -97,6 +104,13 @@ class Fields:
 
     def unknown(self, at: Position, what: str, name: str, known: Iterable[str], remedy: str = "") -> None:
         self.error("not-found", at, f"unknown {what} `{name}`", did_you_mean(name, known, remedy), name=name)
+
+    def is_within(self, count: int, limit: int, what: str, unit: str, at: Position) -> bool:
+        """Check a limit, past which only this value is left unread."""
+        if count > limit:
+            cause = f"{what} has more than the limit of {limit:,} {unit}"
+            self.error("over-limit", at, cause, f"use fewer {unit}", limit=limit)
+        return count <= limit
 
     def mapping(self, node: Node | None, what: str) -> Mapping:
         if isinstance(node, Mapping):

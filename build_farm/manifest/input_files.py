@@ -40,6 +40,10 @@ def read_text(path: Path, limit: int) -> str:
 def find_files(pattern: str, at: Position, suffixes: tuple[str, ...], fields: Fields, *, descend: bool) -> list[str]:
     """The files that a path, folder or glob names. `descend` also searches the folders that a glob matches."""
     folder = fields.folder
+    # Each `**` multiplies the search, and each part deepens its recursion.
+    for count, limit, unit in ((pattern.count("/"), 100, "folders"), (pattern.count("**"), 4, "`**`")):
+        if not fields.is_within(count, limit, "this path", unit, at):
+            return []
     if os.path.isfile(folder / pattern):
         return [pattern]
     is_folder = os.path.isdir(folder / pattern)

@@ -55,9 +55,7 @@ class TensorText(NamedTuple):
 
 def parse_tensor(text: str, at: Position, allowed: tuple[str, ...], fields: Fields) -> TensorText | None:
     """Split a tensor's text into its parts. `allowed` are the flags that it may have."""
-    if len(text) > _MAX_TENSOR_LENGTH:
-        cause = f"this tensor is longer than the limit of {_MAX_TENSOR_LENGTH:,} characters"
-        fields.error("over-limit", at, cause, "use shorter expressions", limit=_MAX_TENSOR_LENGTH)
+    if not fields.is_within(len(text), _MAX_TENSOR_LENGTH, "this tensor", "characters", at):
         return None
     match = re.fullmatch(r"([\w.]+) *\[([^\]]*)\](\.T)?((?::[^:]+)*)", text.strip())
     if not match:

@@ -28,6 +28,8 @@ from build_farm.model.manifest import Entry, OpSpec, Row, Setting
 from build_farm.model.release import NAME_RULE, is_name
 from build_farm.model.targets import PLACEHOLDERS
 
+# Linux starts no process with a variable of over 128 KiB.
+_MAX_ENV_BYTES = 100_000
 # The fields that all entries have, as keyword arguments.
 Common = dict[str, Any]
 
@@ -54,6 +56,8 @@ def _env(fields: Fields, node: Node, what: str) -> dict[str, str]:
         env[key] = value.text if isinstance(value, Scalar) and is_absent(value) else fields.text(value, f"`{key}`")
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", key):
             fields.invalid(at, f"invalid environment variable `{key}`", "use letters, digits and `_`", name=key)
+            del env[key]
+        elif not fields.is_within(len(env[key].encode()), _MAX_ENV_BYTES, f"`{key}`", "bytes", at):
             del env[key]
         elif reason := fields.why_reserved(key, env[key]):
             fields.error("unsupported", at, f"`env` cannot set {key}: {reason}", "remove it", name=key)

@@ -17,6 +17,8 @@ from build_farm.model.products import backends_of
 from build_farm.model.targets import Target, target_name
 from build_farm.model.values import Config, Value, value_key
 
+MAX_ROWS = 250_000
+
 
 class Tuned(NamedTuple):
     source: Source
@@ -30,7 +32,11 @@ class Tuned(NamedTuple):
 def read_tables(keys: Section, on: Sequence[Target], fields: Fields, needed: Collection[str] = ()) -> list[Tuned]:
     """The rows that can be chosen on one of the targets. The `needed` keys are read even if they are under `ignore`."""
     before, sources, targets = len(fields.problems), keys["tables"], [target.name for target in on]
-    records = [(source, record) for source in sources for record in _records(source, on, needed, fields)]
+    records: list[tuple[Source, Record]] = []
+    for source in sources:
+        records += ((source, record) for record in _records(source, on, needed, fields))
+        if not fields.is_within(len(records), MAX_ROWS, "`tables`", "rows", keys.position("tables")):
+            return []
     # A variant takes its config from the first row that gives it, so the order of `tables` must not count.
     records.sort(key=lambda pair: pair[1].row.file)
     tuned = []
@@ -81,7 +87,10 @@ def _records(source: Source, on: Sequence[Target], needed: Collection[str], fiel
         for name in named.keys() - known if records else ():
             cause = f"`{key}` names `{name}`, which no table has"
             fields.error("unknown-key", named[name].at, cause, did_you_mean(name, known), name=name)
-    return [r for r in records if all(_passes(r, name, item.value) for name, item in source.where.items())]
+    for name, item in source.where.items():
+        wanted = [target_name(str(value)) for value in item.value] if name.lower() in ("gfx", "arch") else item.value
+        records = [record for record in records if _passes(record, name, wanted)]
+    return records
 
 
 def _targets_of(file: File, source: Source, on: Sequence[Target]) -> list[str | None]:
@@ -112,8 +121,6 @@ def _warn_of_unknown_devices(skipped: Sequence[File], source: Source, on: Sequen
 def _passes(record: Record, name: str, wanted: Sequence[Value]) -> bool:
     """Apply one condition of `where`. A row without that key passes, as a default table serves every N and K."""
     sizes = record.row.m if name == "M" else record.row.shape.get(name)
-    if name.lower() in ("gfx", "arch"):
-        wanted = [target_name(str(value)) for value in wanted]
     if name in record.keys:
         return record.keys[name] in wanted
     if sizes is not None:
@@ -123,7 +130,7 @@ def _passes(record: Record, name: str, wanted: Sequence[Value]) -> bool:
     if name == "bucket" and record.row.bucket:
         return any(f"/{part}/" in f"/{record.row.bucket}/" for part in wanted)
     # A list stands for itself too, as in `block_shape: [128, 128]`.
-    return name not in record.labels or record.labels[name] in (*wanted, wanted)
+    return name not in record.labels or record.labels[name] in wanted or record.labels[name] == wanted
 
 
 def _row(record: Record, source: Source, fields: Fields) -> Row:

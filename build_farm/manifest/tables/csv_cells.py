@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from build_farm.manifest.fields import MAX_DIGITS, Fields, Scalar, fatal
+from build_farm.manifest.fields import MAX_DIGITS, Fields, Scalar, check_limit, fatal
 from build_farm.model.errors import Position
 from build_farm.model.values import Value
 
@@ -19,7 +19,7 @@ _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*([.,]\d+)?")
 _PADDING = " \t\n\xa0\u200b\u202f\ufeff"
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_ROWS = 50
-MAX_LINES, MAX_COLUMNS, MAX_CELLS = 250_000, 1_000, 4_000_000
+MAX_LINES, MAX_COLUMNS, MAX_CELLS = 250_000, 1_000, 2_000_000
 
 
 class Line(NamedTuple):
@@ -40,9 +40,12 @@ def read_sheet(text: str, path: str, fields: Fields) -> Sheet:
     text, delimiters = text.rstrip(_DELIMITERS + " \n") + "\n", _DELIMITERS
     if declared := re.match(r'"?sep=(.)"?[,;\t ]*(?=\n)', text, re.IGNORECASE):
         text, delimiters = text[declared.end() :], declared[1]
-    _check_size(text.count("\n"), MAX_LINES, "lines", path)
-    _check_size(max(map(text.count, delimiters)), MAX_CELLS, "cells", path)
+    whole = Position(path, 0)
+    check_limit(text.count("\n"), MAX_LINES, "lines", whole)
+    check_limit(max(map(text.count, delimiters)), MAX_CELLS, "cells", whole)
     start = "\n".join(text.lstrip().split("\n", _MAX_TITLE_ROWS)[:_MAX_TITLE_ROWS])
+    widths = (line.rstrip(_DELIMITERS + " ").count(one) + 1 for line in start.split("\n") for one in delimiters)
+    check_limit(max(widths), MAX_COLUMNS, "columns", whole)
     delimiter = max(
         delimiters, key=lambda one: max(map(_header_score, _lines(start, path, one, strict=False)), default=0)
     )
@@ -57,8 +60,8 @@ def read_sheet(text: str, path: str, fields: Fields) -> Sheet:
             raise fatal("ambiguous", line.at, cause, "put the header above every row", header=header.at)
 
     names, rows = header.cells, []
-    _check_size(len(names), MAX_COLUMNS, "columns", path)
-    _check_size(len(names) * len(lines), MAX_CELLS, "cells", path)
+    check_limit(len(names), MAX_COLUMNS, "columns", whole)
+    check_limit(len(names) * len(lines), MAX_CELLS, "cells", whole)
     for name in {name for name in names if name and names.count(name) > 1}:
         fields.error("duplicate", header.at, f"two columns are named `{name}`", "keep one of the two", name=name)
     for at, cells in lines[lines.index(header) + 1 :]:
@@ -71,13 +74,6 @@ def read_sheet(text: str, path: str, fields: Fields) -> Sheet:
     if not rows:
         fields.error("empty", header.at, "has a header but no rows", "add rows, or leave the file out of `tables`")
     return Sheet(header, rows, delimiter)
-
-
-def _check_size(count: int, limit: int, unit: str, path: str) -> None:
-    if count > limit:
-        raise fatal(
-            "over-limit", Position(path, 0), f"has more than the limit of {limit:,} {unit}", "split it", limit=limit
-        )
 
 
 def _lines(text: str, path: str, delimiter: str, *, strict: bool) -> list[Line]:

@@ -96,15 +96,16 @@ def _by_bounds(root: Mapping, bounds: Sequence[int], sides: Sequence[str]) -> It
         if name in root.items and (last is None or last >= first):
             spans[name], last = span(max(first, bound), last), bound - 1
     names = {"any", *(f"M_{side}_{bound}" for side in sides for bound in bounds)}
-    forms = [f"M_{side}_x" for side in sides]
+    other_bound = f"the host looks only at the bounds {listing(map(str, bounds), 20)}"
 
     def why(key: str) -> tuple[str, str]:
         if key in names:
             return _SHADOWED
         if re.fullmatch(f"M_({'|'.join(sides)})_{_NUMBER}", key):
-            remedy = "use one of those, or set `bounds` if the host passes its own"
-            return f"the host looks only at the bounds {listing(map(str, bounds), 20)}", remedy
-        return "its name is invalid", did_you_mean(key, names, f"name it {', '.join(forms)} or any")
+            return other_bound, "use one of those, or set `bounds` if the host passes its own"
+        number = "".join(filter(str.isdigit, key)) or "x"
+        meant = [*(f"M_{side}_{number}" for side in sides), "any"]
+        return "its name is invalid", did_you_mean(key, names.intersection(meant), f"name it one of: {listing(meant)}")
 
     return _flat(root, {key: {"M": values} for key, values in spans.items()}, why)
 

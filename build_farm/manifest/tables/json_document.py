@@ -8,26 +8,27 @@ from typing import Any
 from build_farm.manifest.fields import (
     MAX_DEPTH,
     MAX_DIGITS,
+    MAX_KEYS,
     MAX_NODES,
     Fields,
     Mapping,
     Node,
     Scalar,
     Sequence,
+    check_limit,
     fatal,
     too_deep,
 )
 from build_farm.model.errors import Position
 
+_MAX_KEY_LENGTH = 1000
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"(\s*:)?')
 
 
 def parse_json(text: str, path: str, fields: Fields) -> Node:
     """Return the file's tree. A value has the line of its key. Raises ManifestError."""
     start = Position(path, 1)
-    if sum(map(text.count, ",[{")) > MAX_NODES:
-        cause = f"has more than the limit of {MAX_NODES:,} values"
-        raise fatal("over-limit", start, cause, "split it", limit=MAX_NODES)
+    check_limit(sum(map(text.count, ",[{")), MAX_NODES, "values", start)
     try:
         # An object becomes a tuple of its pairs, and a number its text's bytes, so that `node` can refuse a long one.
         tree = json.loads(text if text.strip() else "{}", object_pairs_hook=tuple, parse_int=str.encode)
@@ -45,9 +46,11 @@ def parse_json(text: str, path: str, fields: Fields) -> Node:
             raise too_deep(at)
         if isinstance(value, list):
             return Sequence(at, [node(item, at, level + 1) for item in value])
+        check_limit(len(value), MAX_KEYS, "keys in one object", at)
         mapping = Mapping(at)
         for key, item in value:
             key_at = next(positions)
+            check_limit(len(key), _MAX_KEY_LENGTH, "characters in one key", key_at)
             if _scalar(key, key_at) in mapping.keys:
                 cause = f"this `{key}` can never be chosen: line {key_at.line} replaces it"
                 fields.warn("duplicate", mapping.keys[key], cause, "keep one of the two", name=key)

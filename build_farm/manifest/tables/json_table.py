@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from build_farm.manifest.fields import Fields, Mapping, Scalar, fatal
+from build_farm.manifest.fields import Fields, Mapping, Scalar, check_limit, fatal
 from build_farm.manifest.tables.file_names import File
 from build_farm.manifest.tables.json_dialects import JSON_DIALECTS, Bucket, Table, detect_dialect
 from build_farm.manifest.tables.json_document import parse_json
@@ -46,9 +46,7 @@ def _root(text: str, file: File, fields: Fields) -> Mapping:
     root.items = {key: node for key, node in root.items.items() if not key.startswith(("_", "$"))}
     if not any(isinstance(node, Mapping) for node in root.items.values()):
         raise fatal("empty", root.at, "has no buckets", 'write {"M_LEQ_16": {...}, "any": {...}}')
-    if max(len(root.items), _count_objects(root)) > MAX_BUCKETS:
-        cause = f"has more than the limit of {MAX_BUCKETS:,} buckets"
-        raise fatal("over-limit", root.at, cause, "split it", limit=MAX_BUCKETS)
+    check_limit(_count_objects(root), MAX_BUCKETS, "buckets", root.at)
     return root
 
 

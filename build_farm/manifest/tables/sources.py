@@ -16,6 +16,7 @@ from build_farm.model.manifest import Setting, TableRow
 from build_farm.model.values import Value
 
 MAX_BYTES = 64 * 2**20
+_MAX_WANTED = 10_000
 _SUFFIXES = (".json", ".csv", ".tsv")
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _DIALECTS = (*JSON_DIALECTS, *CSV_DIALECTS)
@@ -77,8 +78,13 @@ def _dialect(fields: Fields, node: Node, what: str) -> str:
     return name
 
 
+def _wanted(fields: Fields, node: Node, what: str) -> list[Value]:
+    items = items_of(node) or [node]
+    return list(map(fields.value, items)) if fields.is_within(len(items), _MAX_WANTED, what, "values", node.at) else []
+
+
 _PATHS = list_of(Type(TEXT.schema, _files), allow_empty=False)
-_WANTED = mapping_of(Type({}, lambda fields, node, what: list(map(fields.value, items_of(node) or [node]))))
+_WANTED = mapping_of(Type({}, _wanted))
 _KEYS = {
     "files": Key("Files, folders or globs, relative to the manifest.", _PATHS, required=True),
     "rename": Key("Maps a table's key to a parameter or compiler option.", mapping_of(TEXT)),

@@ -1,6 +1,7 @@
 """Checks a tuned table's rows against their kernel, and records which rows lead to each variant."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import islice
 
 import msgspec
 
@@ -9,6 +10,9 @@ from build_farm.model.manifest import KernelEntry, Row, TableRow, row_names, row
 from build_farm.model.values import show_value
 from build_farm.model.variants import Kernel
 from build_farm.toolchains.base import Bound
+
+# Each costs a search for a hint.
+_MAX_UNKNOWN = 200
 
 
 class TableChecks:
@@ -34,7 +38,7 @@ class TableChecks:
         for row, table in self._rows:
             for name in (name for name in row.settings if name not in known):
                 unknown.setdefault((table.file, name), []).append((row.settings[name].at, table.label))
-        for (_, name), places in unknown.items():
+        for (_, name), places in islice(unknown.items(), _MAX_UNKNOWN):
             rows = listing((label for _, label in places), 3)
             cause = f"unknown key `{name}` in {rows}: not a parameter of {self._kernel.name} or a compiler option"
             guess = did_you_mean(name, known, " ").strip()
