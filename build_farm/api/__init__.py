@@ -13,6 +13,7 @@ __all__ = [
     "diff",
     "environment",
     "export",
+    "export_wheels",
     "fetch",
     "gc",
     "init",
@@ -37,7 +38,7 @@ __all__ = [
 if TYPE_CHECKING:
     from build_farm.api.inspect import diff, export, report, show, show_variant, verify
     from build_farm.api.serve import check, environment, preflight, record
-    from build_farm.api.store import bundle, fetch, gc, keygen, push, rollback, sign, tag, tags, untag
+    from build_farm.api.store import bundle, export_wheels, fetch, gc, keygen, push, rollback, sign, tag, tags, untag
 else:
     __getattr__ = lazy_attributes(
         globals(),

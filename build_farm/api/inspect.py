@@ -12,18 +12,18 @@ from build_farm.elf.disassembly import disassemble
 from build_farm.model.release import Contents
 from build_farm.report.files import export_objects
 from build_farm.report.files import report as report
-from build_farm.store.store import Location, open_store
+from build_farm.store.store import Location, find_release
 from build_farm.store.verification import verify as verify
 
 
 def show(ref: str, *, store: Location = None) -> Contents:
     """Read a release, with the variants of the targets that the store holds."""
-    return open_store(store).release(ref).contents()
+    return find_release(ref, store).contents()
 
 
 def show_variant(ref: str, variant: str, *, store: Location = None, target: str | None = None) -> Inspection:
     """Describe and disassemble one code object, named by its entry, its variant's id, or a prefix of its digest."""
-    release = open_store(store).release(ref)
+    release = find_release(ref, store)
     members = select(release.contents(), variant, target)
     built, name = members[0].built, members[0].target.name
     assert built is not None
@@ -32,7 +32,7 @@ def show_variant(ref: str, variant: str, *, store: Location = None, target: str 
 
 def export(ref: str, to: str | os.PathLike[str], *, store: Location = None) -> Contents:
     """Write each code object as a plain file, and then `launch.json`, which describes them."""
-    release = open_store(store).release(ref)
+    release = find_release(ref, store)
     contents = release.contents()
     export_objects(contents, release.blob, Path(to))
     return contents

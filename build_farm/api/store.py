@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from functools import partial
 
 from build_farm.model.errors import LaunchError, UsageError
-from build_farm.model.results import Signed, Transfer, TransferProgress
+from build_farm.model.results import Signed, Transfer, TransferProgress, Wheels
 from build_farm.model.targets import target_name
 from build_farm.store import transfer
 from build_farm.store.gc.collection import gc
 from build_farm.store.refs.moves import rollback, tag, tags, untag
 from build_farm.store.releases import StoredRelease
-from build_farm.store.store import Location
+from build_farm.store.store import Location, find_release
 from build_farm.store.trust import Keys, Path
 
-__all__ = ["bundle", "fetch", "gc", "keygen", "push", "rollback", "sign", "tag", "tags", "untag"]
+__all__ = ["bundle", "export_wheels", "fetch", "gc", "keygen", "push", "rollback", "sign", "tag", "tags", "untag"]
 
 
 def keygen(name: Path) -> str:
@@ -63,6 +63,16 @@ def bundle(
 ) -> Transfer:
     """Write a release, with its ref and signatures, as one file that `fetch` accepts."""
     return transfer.bundle(ref, to, store, partial(_targets, targets), progress)
+
+
+def export_wheels(
+    ref: str, to: Path, *, store: Location = None, targets: Sequence[str] = (), version: str | None = None
+) -> Wheels:
+    """Write a wheel for each target into the folder `to`. Once one is installed, its release opens by name."""
+    from build_farm.store.wheels import export
+
+    release = find_release(ref, store)
+    return export.export_wheels(release, ref, transfer.check_targets(release, _targets(targets, release)), to, version)
 
 
 def _targets(given: Sequence[str], release: StoredRelease) -> list[str]:

@@ -40,6 +40,7 @@ build-farm completion fish > ~/.config/fish/completions/build-farm.fish
 build-farm verify
 build-farm verify serving:v1 --store /srv/kernels
 build-farm export serving --to objects
+build-farm export serving --wheel --to dist --wheel-version 1.4.0
 build-farm run serving -- python serve.py
 # Compile what the release lacks, and record it for the next build
 build-farm run serving --on-miss compile --miss-log misses.jsonl -- python serve.py

@@ -71,8 +71,25 @@ def verify(ref: str | None, store: str | None, as_json: bool) -> int:
 @store_command
 @click.argument("ref")
 @click.option("--to", required=True, metavar="DIR", help="The folder to write.")
-def export(ref: str, to: str, store: str | None, as_json: bool) -> None:
-    """Write plain .hsaco and .cubin files, and their launch data."""
+@click.option("--wheel", is_flag=True, help="Write a Python wheel for each target instead.")
+@click.option("--target", "targets", metavar="TARGET", multiple=True, help="Only this target's wheel. Repeatable.")
+@click.option("--wheel-version", metavar="VERSION", help="The wheels' version. Default: 0+r and the digest's start.")
+def export(
+    ref: str,
+    to: str,
+    store: str | None,
+    wheel: bool,
+    targets: tuple[str, ...],
+    wheel_version: str | None,
+    as_json: bool,
+) -> None:
+    """Write plain .hsaco and .cubin files and their launch data, or wheels."""
+    if wheel:
+        done = api.export_wheels(ref, to, store=store, targets=targets, version=wheel_version)
+        emit(as_json, lambda: done, lambda: text.wheel_lines(done))
+        return
+    if targets or wheel_version is not None:
+        raise click.UsageError("--target and --wheel-version need --wheel.")
     contents = api.export(ref, to, store=store)
     objects = {variant.built.digest for shard in contents.shards for variant in shard.variants}
     line = f"Wrote {text.counted(len(objects), 'code object')} and launch.json to {to}"

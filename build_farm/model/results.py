@@ -327,6 +327,21 @@ class Transfer(Struct, frozen=True):
     counter: int | None = None
 
 
+class Wheel(Struct, frozen=True):
+    file: str
+    # What `pip install` calls it.
+    project: str
+    version: str
+    target: str
+    bytes: int
+
+
+class Wheels(Struct, frozen=True):
+    release: str
+    name: str
+    wheels: tuple[Wheel, ...]
+
+
 class Signed(Struct, frozen=True):
     release: str
     key: str

@@ -284,6 +284,12 @@ def transfer_lines(done: results.Transfer) -> Iterator[str]:
     yield from move_lines(done.ref, done.release, done.counter) if done.ref else [f"{done.release}; no ref was moved"]
 
 
+def wheel_lines(done: results.Wheels) -> Iterator[str]:
+    for wheel in done.wheels:
+        yield f"Wrote {wheel.file} ({shown_size(wheel.bytes)})"
+    yield f"Once one is installed, `{done.name}` names {done.release}"
+
+
 def move_lines(ref: str, release: str, counter: int | None) -> Iterator[str]:
     if counter:
         yield f"signed move {counter}"

@@ -14,7 +14,7 @@ from build_farm.runtime.devices import Context
 from build_farm.runtime.drivers.libraries import find_driver
 from build_farm.runtime.launcher import Launcher
 from build_farm.runtime.locks import ForkSafeLock
-from build_farm.store.store import Location, open_store
+from build_farm.store.store import Location, find_release
 from build_farm.store.trust import Keys
 
 _Kind = TypeVar("_Kind", bound=Launch)
@@ -31,7 +31,7 @@ def launch_of(variant: Variant, kind: type[_Kind]) -> _Kind:
 
 class Catalog:
     def __init__(self, ref: str, store: Location, trust: Keys = None) -> None:
-        self._stored = open_store(store, trust).release(ref)
+        self._stored = find_release(ref, store, trust)
         self.root = self._stored.root
         self._stored.hold()
         self.location = self._stored.store.address

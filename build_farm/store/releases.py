@@ -144,6 +144,10 @@ def blobs_of_shard(digest: str, data: bytes) -> list[str]:
     return [variant.built.digest for variant in decode(data, _Shard, f"the shard {digest}", RELEASE_FORMAT).variants]
 
 
+def encode_layout(layout: Layout) -> bytes:
+    return encode(_Layout(FORMAT, layout))
+
+
 def parse_layout(digest: str, data: bytes | None) -> Layout:
     what = Part.LAYOUT.path(digest)
     if data is None:
@@ -177,7 +181,7 @@ def write_release(
         # Tested after the layout was read, since another push may have just added a target.
         present = store.has_packs(set(chain(*others.values())))
         held = {target: names for target, names in others.items() if present >= set(names)} | layout
-        return encode(_Layout(FORMAT, held))
+        return encode_layout(held)
 
     changes: dict[Part, Change] = {}
     if messages:
@@ -196,7 +200,7 @@ def replace_layout(store: Remote, digest: str, old: Layout, new: Layout) -> None
         if data is None:
             raise MissingPackError(f"{digest} is gone from {store.location}.")
         current = parse_layout(digest, data)
-        return encode(_Layout(FORMAT, current | {name: new[name] for name in old if current.get(name) == old[name]}))
+        return encode_layout(current | {name: new[name] for name in old if current.get(name) == old[name]})
 
     store.put_release(digest, {Part.LAYOUT: change})
 

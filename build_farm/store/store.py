@@ -1,6 +1,8 @@
 """Opening a store, and looking up a release in it by ref or digest."""
 
-from build_farm.model.errors import ReleaseNotFoundError, UsageError, did_you_mean, listing
+import os
+
+from build_farm.model.errors import ReleaseNotFoundError, StoreError, UsageError, did_you_mean, listing
 from build_farm.model.release import Ref, parse_ref
 from build_farm.store.backends.registry import Location as Location
 from build_farm.store.backends.registry import open_remote
@@ -55,6 +57,41 @@ def open_store(location: Location, trust: Keys = None, require_signed_tags: bool
     if is_required and not trusted:
         raise UsageError(f"signed tags are required, but no key is trusted. Name one with --trust, or in ${VARIABLE}.")
     return Store(open_existing(location), trusted, is_required)
+
+
+def store_of(ref: str, location: Location, trust: Keys = None) -> Store:
+    """Open the store in which to look for `ref`: `location`, else the default store, else the installed wheels."""
+    if location:
+        return open_store(location, trust)
+    from build_farm.store.wheels.installed import installed_wheels
+
+    named, wheels = parse_ref(ref), installed_wheels()
+    if isinstance(named, Ref):
+        address = wheels.get(named.name)
+    else:
+        address = next((item for item in wheels.values() if _holds(open_remote(item), named)), None)
+    if address is None and not os.environ.get("BUILD_FARM_STORE") and not os.path.lexists("artifacts"):
+        remedy = did_you_mean(ref, list(wheels), "name a store, build or fetch the release, or install its wheel.")
+        raise StoreError(f"there is no store at artifacts, and no installed wheel holds `{ref}`; {remedy}")
+    if address is None or _default_store_holds(named):
+        return open_store(None, trust)
+    store = open_store(address, trust)
+    store.require_signed_tags = False  # The installer chose this release, and no remote did.
+    return store
+
+
+def find_release(ref: str, location: Location, trust: Keys = None) -> StoredRelease:
+    return store_of(ref, location, trust).release(ref)
+
+
+def _default_store_holds(ref: Ref | str) -> bool:
+    # `artifacts` is a common name, so it need not be a store. One that the variable names must be.
+    is_expected = os.environ.get("BUILD_FARM_STORE") or os.path.exists("artifacts/store.json")
+    return bool(is_expected) and _holds(open_existing(None), ref)
+
+
+def _holds(store: Remote, ref: Ref | str) -> bool:
+    return (store.get_ref(ref) if isinstance(ref, Ref) else store.get_release(ref, Part.ROOT)) is not None
 
 
 def open_existing(location: Location) -> Remote:

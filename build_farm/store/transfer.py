@@ -87,7 +87,7 @@ def copy(
     `targets` defaults to all that the source holds. `trim` is the `PackCopier`'s. A push never moves an untagged
     ref, which production follows, to a release that lacks a target.
     """
-    chosen = _check_targets(release, targets)
+    chosen = check_targets(release, targets)
     signatures = [*read_signatures(release.store, release.digest), *([signature] if signature else [])]
 
     def attempt() -> tuple[Collection[str], set[str], PackCopier]:
@@ -137,7 +137,8 @@ def _refs(text: str) -> list[Ref]:
     return [ref] if isinstance(ref := parse_ref(text), Ref) else []
 
 
-def _check_targets(release: StoredRelease, targets: Collection[str]) -> list[str]:
+def check_targets(release: StoredRelease, targets: Collection[str]) -> list[str]:
+    """Return `targets`, by default all that the store holds, or raise if it lacks one."""
     built = [target.name for target in release.root.targets]
     for target in targets:
         if target not in built:

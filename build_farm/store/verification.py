@@ -11,13 +11,13 @@ from build_farm.store.backends.remote import Part
 from build_farm.store.documents import damaged
 from build_farm.store.pack_format import Pack
 from build_farm.store.releases import StoredRelease
-from build_farm.store.store import Location, open_store
+from build_farm.store.store import Location, open_store, store_of
 from build_farm.store.trust import is_invalid, read_signatures
 
 
 def verify(ref: str | None = None, *, store: Location = None) -> Verification:
     """Check every byte of one release, or of the whole store, against its digest. The result lists any damage."""
-    opened = open_store(store)
+    opened = open_store(store) if ref is None else store_of(ref, store)
     backend, damage, objects = opened.backend, list[str](), set[str]()
     releases, intact = set[str](), set[str]()
     # A release may be removed after it was listed.

@@ -16,6 +16,7 @@ SCHEMES = {
     "https": "build_farm.store.backends.http:Http",
     "oci": "build_farm.store.backends.oci.repository:Repository",
     "s3": "build_farm.store.backends.s3:S3",
+    "wheels": "build_farm.store.wheels.installed:Wheels",
 }
 _FOLDER = "build_farm.store.backends.directory:Directory"
 _FILE = "build_farm.store.backends.bundle:Bundle"

@@ -1,0 +1,1 @@
+"""Releases as Python wheels, one for each target."""
