@@ -80,10 +80,10 @@ class Project:
         assert old in path.read_text()
         path.write_text(path.read_text().replace(old, new))
 
-    def start(self, *arguments, env=None, program=("-m", "build_farm"), **options):
+    def start(self, *arguments, env=None, program=("-m", "build_farm"), prefix=(), **options):
         inherited = {name: value for name, value in os.environ.items() if name != "BUILD_FARM_STORE"}
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
-        command = [sys.executable, *program, *map(str, arguments)]
+        command = [*prefix, sys.executable, *program, *map(str, arguments)]
         return subprocess.Popen(command, cwd=self.folder, env=inherited | (env or {}), **options)
 
     def run(self, *arguments, expect=0, **options):

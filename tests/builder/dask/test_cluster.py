@@ -16,6 +16,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from distributed import Client
 
+from tests.support import hosts
 from tests.support.cluster import Scheduler, Worker
 from tests.support.project import SCALE, SCALE_ENTRY, statuses, wait_for
 
@@ -219,6 +220,32 @@ def test_jobs_start_longest_first_a_few_at_a_time_and_outlive_their_worker(proje
     assert f"lost the worker {doomed.address}" in said
     assert [mood for mood, _ in moods.started()] == ["z", "hang", *order[1:]]
     assert not compile_.is_running()
+
+
+def test_workers_on_other_hosts_give_the_local_release_though_one_is_cut_off_midway(project, hire, tmp_path):
+    if refusal := hosts.refusal():
+        pytest.skip(f"needs user, network and mount namespaces: {refusal}")
+    moods = Moods(project, "first", "hang", *"abc")
+    with hosts.Network() as network:
+        # By default, a silent connection is given up after 30 s. This is the least that Dask accepts.
+        impatient = {"DASK_DISTRIBUTED__COMM__TIMEOUTS__TCP": "11s"}
+        scheduler = Scheduler(tmp_path / "scheduler", host=network.hub, env=impatient)
+        network.callback(scheduler.stop)
+        near, far = (network.add_host([project.folder, os.environ["XDG_CACHE_HOME"]]) for _ in range(2))
+        assert [bool(host.run("ls", project.folder)) for host in (network.hub, near, far)] == [True, False, False]
+        doomed = hire(scheduler=scheduler, host=far)
+        build = start_build(project, scheduler, prefix=network.hub.prefix)
+        network.callback(build.kill)
+        assert doomed.process in moods.hanging().parents()
+        network.cut_off(far)
+        heir = hire(scheduler=scheduler, host=near)
+        assert heir.process in moods.hanging(2).parents()
+        moods.let_go()
+        report, said = finish(build)
+    assert f"lost the worker tcp://{far.address}:" in said and "to this machine" not in said
+    assert sorted(mood for mood, _ in moods.started()) == [*"abc", "first", "hang", "hang"]
+    local = project.build("-j", 1, "--store", "local", env={"XDG_CACHE_HOME": str(tmp_path / "cache")})
+    assert report["releases"] == local["releases"] != {}
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
