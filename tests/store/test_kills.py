@@ -9,18 +9,22 @@ import struct
 import sys
 import traceback
 import warnings
+from functools import partial
 
 import pytest
 
 import build_farm
-from build_farm import api
+from build_farm import BuildFarmError, api
 from build_farm.store import pack_writer
 from build_farm.store.backends.registry import open_storage
-from tests.support import synthetic
+from build_farm.store.store import open_store
+from tests.support import registries, synthetic
 from tests.support.project import REPOSITORY
 from tests.support.stand_ins import compile_stand_in
 
 FOLDERS = ("refs", "releases", "layouts", "signatures", "packs", "claims")
+# One round is 200 kills.
+ROUNDS = int(os.environ.get("KILL_ROUNDS", 1))
 
 
 def steps_of(command, watched, kill_at=None):
@@ -33,7 +37,7 @@ def steps_of(command, watched, kill_at=None):
 
         def step(event, arguments):
             on_files = event in ("open", "os.rename", "os.remove") and str(arguments[0]).startswith(watched)
-            if on_files or (event == "http.client.send" and not bytes(arguments[1]).startswith(b"GET ")):
+            if on_files or (event == "http.client.send" and not bytes(arguments[1]).startswith((b"GET ", b"HEAD "))):
                 steps.append(event)
                 if len(steps) == kill_at:
                     os.kill(os.getpid(), signal.SIGKILL)
@@ -51,24 +55,38 @@ def steps_of(command, watched, kill_at=None):
         return None if killed else int(answer.read())
 
 
-def kill_often(times, store, reset, command, repeat=lambda number: True):
-    rng, states = random.Random(times), set()
-    reset()
-    storage, refs = open_storage(store), [tag.ref for tag in api.tags(store=store)]
+def count_files(store):
+    storage = open_storage(store)
+    return tuple(len(storage.scan(folder)) for folder in (*FOLDERS, "staged", "tmp"))
+
+
+def kill_often(times, reset, command, repeat=lambda number: True, state_of=count_files):
+    """`reset` returns a store in its first state, and `command` takes that store."""
+    times *= ROUNDS
+    rng, states, invalid, store = random.Random(times), set(), [], reset()
+    refs = [tag.ref for tag in api.tags(store=store)]
     # Threads make the number of steps vary a little, so a point past the end is drawn again.
-    total, kills = steps_of(command, str(store)), 0
+    total, kills = steps_of(partial(command, store), str(store)), 0
     while kills < times:
-        reset()
-        if steps_of(command, str(store), rng.randint(1, total)) is not None:
+        store, point = reset(), rng.randint(1, total)
+        if steps_of(partial(command, store), str(store), point) is not None:
             continue
         kills += 1
-        assert not api.verify(store=store).damage
-        assert refs and all(build_farm.open_release(ref, store).entries for ref in refs)
-        states.add(tuple(len(storage.scan(folder)) for folder in (*FOLDERS, "staged", "tmp")))
-        if repeat(kills):
-            command()
+        try:
             assert not api.verify(store=store).damage
-    assert len(states) > 3
+            assert refs and all(build_farm.open_release(ref, store).entries for ref in refs)
+            states.add(state_of(store))
+            if repeat(kills):
+                command(store)
+                assert not api.verify(store=store).damage
+        except (AssertionError, BuildFarmError) as error:
+            invalid.append(f"step {point} of {total}: {error}")
+    print(f"\n{kills} kills, {len(invalid)} invalid stores, {len(states)} different states")
+    assert not invalid and len(states) > 3
+
+
+def collect(store, **options):
+    return api.gc(store=store, keep=0, older_than="0", **options)
 
 
 @pytest.fixture
@@ -95,42 +113,75 @@ def restorer(original, store):
         wanted = {str(path.relative_to(original)) for path in original.rglob("*") if path.is_file()}
         for name in there - wanted:
             remote.delete(name)
-        for name in (wanted - there) | {name for name in wanted if name.startswith("refs/")}:
+        for name in (wanted - there) | {name for name in wanted if name.startswith(("refs/", "layouts/"))}:
             remote.write(name, (original / name).read_bytes())
 
     remote = open_storage(store)
-    return on_s3 if remote.remote else on_disk
+    return lambda: (on_s3() if remote.remote else on_disk()) or store
 
 
-@pytest.mark.parametrize(("name", "times"), [("push", 55), ("fetch", 55), ("gc", 56)])
+@pytest.mark.parametrize(("name", "times"), [("push", 40), ("fetch", 40), ("gc", 30)])
 def test_a_command_killed_in_a_directory(stores, tmp_path, name, times):
-    (old, new), store = stores, tmp_path / "store"
+    old, new = stores
     commands = {
-        "push": lambda: api.push("demo", store, store=new),
-        "fetch": lambda: api.fetch("demo", new, store=store, trust=tmp_path / "ci.pub"),
-        "gc": lambda: api.gc(store=store, keep=0, older_than="0"),
+        "push": lambda store: api.push("demo", store, store=new),
+        "fetch": lambda store: api.fetch("demo", new, store=store, trust=tmp_path / "ci.pub"),
+        "gc": collect,
     }
-    kill_often(times, store, restorer(old, store), commands[name])
+    kill_often(times, restorer(old, tmp_path / "store"), commands[name])
 
 
 @pytest.mark.parametrize(("name", "times"), [("push", 10), ("gc", 8)])
 def test_a_command_killed_on_s3(stores, bucket, name, times):
     old, new = stores
-    commands = {
-        "push": lambda: api.push("demo", bucket, store=new),
-        "gc": lambda: api.gc(store=bucket, keep=0, older_than="0"),
-    }
-    kill_often(times, bucket, restorer(old, bucket), commands[name], lambda number: number % 5 == 0)
+    commands = {"push": lambda store: api.push("demo", store, store=new), "gc": collect}
+    kill_often(times, restorer(old, bucket), commands[name], lambda number: number % 5 == 0)
+
+
+@pytest.mark.parametrize(("place", "times"), [("directory", 28), ("s3", 8)])
+def test_a_repacking_killed(request, tmp_path, place, times):
+    """Two refs use a third of the first release's packs."""
+    for edits, tag in (([], None), ([0, 1, 2, 3], "lts"), ([0, 1, 2, 3, 0], None)):
+        synthetic.release(tmp_path / "sparse", kernels=6, variants=2, size=2000, edits=edits, tag=tag)
+    reset = restorer(tmp_path / "sparse", request.getfixturevalue("bucket") if place == "s3" else tmp_path / "store")
+    assert len(collect(reset(), dry_run=True).repacked) >= 2
+    kill_often(times, reset, collect, lambda number: place == "directory" or number % 4 == 0)
+
+
+@pytest.mark.parametrize(("name", "times"), [("new release", 10), ("new target and signature", 10)])
+def test_a_push_killed_in_a_registry(registry_server, tmp_path, name, times):
+    def reset():
+        """Copy the registry's own record of the repository, which is quicker than pushing again."""
+        shutil.copytree(repositories / "first", repositories / (copy := os.urandom(6).hex()))
+        return f"oci://{host}/{copy}"
+
+    def count_links(store):
+        return len(list((repositories / store.rpartition("/")[2]).rglob("link")))
+
+    def push(store):
+        api.push("demo:next", store, store=ci, key=tmp_path / "ci.key")
+        for ref in ("demo:next", *(["demo:amd"] if is_known else [])):
+            assert len(open_store(store, tmp_path / "ci.pub").release(ref).layout) == 2
+
+    ci, repositories = tmp_path / "ci", tmp_path / "data/docker/registry/v2/repositories"
+    api.keygen(tmp_path / "ci")
+    synthetic.release(ci, tag="next")
+    with registries.registry(tmp_path) as host:
+        api.push("demo:next", f"oci://{host}/first", store=ci)
+        digest = synthetic.release(ci, edits=[0], tag="next")
+        if is_known := name != "new release":
+            api.push(digest, f"oci://{host}/first", store=ci, targets=["gfx942"])
+            api.tag(digest, "demo:amd", store=f"oci://{host}/first")
+        kill_often(times, reset, push, lambda number: number % 2 == 0, count_links)
 
 
 def test_a_build_killed(built, tmp_path):
-    store = tmp_path / "store"
     built.edit("demo.yaml", "[64, 128]", "[64, 256]")
 
-    def build():
+    def build(store):
         assert not api.build(built.folder / "demo.yaml", store=store, tag="next", jobs=1).failures
 
-    kill_often(16, store, restorer(built.store, store), build, lambda number: number % 8 == 0)
+    kill_often(16, restorer(built.store, tmp_path / "store"), build, lambda number: number % 8 == 0)
 
 
 def test_a_full_disk_never_changes_what_a_build_releases(project, tmp_path):
