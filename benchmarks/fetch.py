@@ -1,4 +1,4 @@
-"""Fetching a release from MinIO and from docker-registry, beside Triton's cache of the same kernels as a gzipped tar."""
+"""Fetching a release from MinIO and docker-registry, beside Triton's cache of the same kernels as a gzipped tar."""
 
 import argparse
 import hashlib
@@ -84,7 +84,17 @@ def prepare(work: Path, suite: Suite, count: int) -> None:
 
 def transfer(server: Server, command: str, store: Path, endpoint: str | None = None) -> None:
     url, variables = server.store(endpoint or server.endpoint)
-    run("build_farm", command, "bench", "--store", store, "--to" if command == "push" else "--from", url, "--json", **variables)
+    run(
+        "build_farm",
+        command,
+        "bench",
+        "--store",
+        store,
+        "--to" if command == "push" else "--from",
+        url,
+        "--json",
+        **variables,
+    )
 
 
 def traffic(server: Server, command: str, store: Path) -> tuple[int, int]:
@@ -116,14 +126,21 @@ def compare_fetches(title: str, server: Server, work: Path, scratch: Path, round
     shards = open_store(scratch / "site").release("bench").contents().shards
     ours = [variant.built.digest for shard in shards for variant in shard.variants]
     extract(downloads["binaries.tar.gz"], scratch)
-    if set(ours) != {f"sha256:{hashlib.sha256(it.read_bytes()).hexdigest()}" for it in scratch.glob("triton/*/*.hsaco")}:
+    if set(ours) != {
+        f"sha256:{hashlib.sha256(it.read_bytes()).hexdigest()}" for it in scratch.glob("triton/*/*.hsaco")
+    }:
         sys.exit(f"{title}: our code objects differ from the baseline's")
     baselines = {archive: partial(extract, download) for archive, download in downloads.items()}
     times, _ = timed({"ours": partial(fetch_and_open, server), **baselines}, rounds)
     print(f"{title}, {len(ours):,} variants: {spread(times['ours'])}, {size:,} bytes, {requests} requests")
     for archive in ARCHIVES:
-        speed, theirs = statistics.median(times[archive]) / statistics.median(times["ours"]), (work / archive).stat().st_size
-        print(f"  {archive}: {spread(times[archive])}: {speed:.1f}x; {theirs:,} bytes: {theirs / size:.1f}x", flush=True)
+        speed, theirs = (
+            statistics.median(times[archive]) / statistics.median(times["ours"]),
+            (work / archive).stat().st_size,
+        )
+        print(
+            f"  {archive}: {spread(times[archive])}: {speed:.1f}x; {theirs:,} bytes: {theirs / size:.1f}x", flush=True
+        )
 
 
 def count_edit(server: Server, runner: Path, work: Path, scratch: Path) -> None:

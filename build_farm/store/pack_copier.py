@@ -1,6 +1,7 @@
 """Copying blobs from the packs of one store into another, frame by frame, checking each blob."""
 
 from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 
 from build_farm.model.errors import DamagedStoreError
 from build_farm.model.results import TransferProgress
@@ -77,7 +78,7 @@ class PackCopier:
             if self._trim and sum(map(len, blobs.values())) < whole * 3 / 4:
                 frames.append(compress(list(blobs.values())))
             else:
-                places = {digest: pack.places()[digest] for digest in blobs}
+                places = pack.find(blobs.keys())
                 frames.append(Frame({digest: (at.start, at.length) for digest, at in places.items()}, data))
         return frames
 
@@ -93,7 +94,8 @@ class PackCopier:
             while searched < len(self._packs) and capacity < max(len(missing), searched):
                 batch.append(self._packs[searched])
                 capacity, searched = capacity + batch[-1].count, searched + 1
-            for pack, places in zip(batch, for_each(self._source, Pack.places, batch), strict=True):
+            found = for_each(self._source, partial(Pack.find, digests=missing), batch)
+            for pack, places in zip(batch, found, strict=True):
                 if here := missing.intersection(places):
                     matches.append((pack, here))
                     missing -= here
@@ -140,7 +142,7 @@ def merge_small_packs(writer: PackWriter, placed: dict[str, str]) -> set[str]:
 
 
 def _by_frame(pack: Pack, digests: set[str]) -> dict[Span, list[str]]:
-    places, frames = pack.places(), dict[Span, list[str]]()
+    places, frames = pack.find(digests), dict[Span, list[str]]()
     for digest in sorted(digests, key=lambda digest: places[digest].start):
         frames.setdefault((places[digest].offset, places[digest].size), []).append(digest)
     return frames
@@ -153,7 +155,8 @@ def _size(pack: Pack, digests: set[str]) -> int:
 def _blobs(pack: Pack, data: bytes, digests: Sequence[str]) -> tuple[dict[str, bytes], int]:
     """Extract and check the blobs of one frame. Also return the frame's decompressed size."""
     frame = decompress(data, f"{digests[0]} in packs/{pack.name}")
-    return {digest: pack.extract(frame, digest, pack.places()[digest]) for digest in digests}, len(frame)
+    places = pack.find(digests)
+    return {digest: pack.extract(frame, digest, places[digest]) for digest in digests}, len(frame)
 
 
 def _runs(pack: Pack, spans: Sequence[Span]) -> list[list[Span]]:

@@ -3,9 +3,9 @@
 import bisect
 import hashlib
 import struct
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import accumulate
 
 import zstandard
@@ -16,11 +16,15 @@ from build_farm.model.errors import DamagedStoreError, UsageError
 from build_farm.model.release import FORMAT
 from build_farm.store.backends.remote import Remote
 from build_farm.store.documents import MAX_FRAME_BYTES, check_format, damaged, decompress
+from build_farm.store.pack_summary import decode_summary, encode_summary, key_of
 
 _MAGIC = b"BFARMPAK"
 _HEADER = struct.Struct("<8sI")  # magic, format version
 _RECORD = struct.Struct("<32sIIII")  # SHA-256; the frame's offset and size; the blob's, inside the frame
 _TRAILER = struct.Struct("<I")  # the number of records
+# A pack with many blobs starts with its summary, in a skippable zstd frame: this magic, and the size.
+_SKIPPABLE, _SKIPPABLE_MAGIC = struct.Struct("<II"), 0x184D2A50
+_MIN_SUMMARIZED = 340  # A shorter index comes with the request that opens the pack.
 _LEVEL = 19
 # Every edit rewrites its kernel's shard, and on JSON the highest level takes long to gain little.
 _QUICK_LEVEL, _LARGE_SHARD_BYTES = 9, 128 * 2**10
@@ -60,13 +64,17 @@ def compress(blobs: Sequence[bytes]) -> Frame:
 
 
 def encode_pack(frames: Sequence[Frame]) -> bytes:
-    records, offset = [], _HEADER.size
+    head = _HEADER.pack(_MAGIC, FORMAT)
+    if sum(len(frame.blobs) for frame in frames) >= _MIN_SUMMARIZED:
+        summary = encode_summary((len(frame), frame.blobs) for frame in frames)
+        head += _SKIPPABLE.pack(_SKIPPABLE_MAGIC, len(summary)) + summary
+    records, offset = [], len(head)
     for frame in frames:
         for digest, span in frame.blobs.items():
             records.append(_RECORD.pack(bytes.fromhex(hex_of(digest)), offset, len(frame.data), *span))
         offset += len(frame.data)
     body = (frame.data for frame in frames)
-    return b"".join([_HEADER.pack(_MAGIC, FORMAT), *body, *sorted(records), _TRAILER.pack(len(records))])
+    return b"".join([head, *body, *sorted(records), _TRAILER.pack(len(records))])
 
 
 class Pack:
@@ -82,7 +90,8 @@ class Pack:
         self._places: dict[str, Place] | None = None
         if file.size < _HEADER.size + _TRAILER.size:
             raise damaged(self._what, "it is truncated")
-        magic, version = _HEADER.unpack(file.read(0, _HEADER.size))
+        self._head = file.read(0, _HEADER.size + _SKIPPABLE.size)
+        magic, version = _HEADER.unpack_from(self._head)
         if magic != _MAGIC:
             raise damaged(self._what, "its header is invalid")
         if version > FORMAT and not self.is_intact():
@@ -108,6 +117,13 @@ class Pack:
             self._places = {f"sha256:{key.hex()}": Place(*rest) for key, *rest in _RECORD.iter_unpack(index)}
         return self._places
 
+    def find(self, digests: Collection[str]) -> dict[str, Place]:
+        """Return the places of those of `digests` that this pack holds. A remote one is searched by its summary."""
+        if self._places is None and self.file.remote and (summary := self._summary):
+            return {digest: Place(*place) for digest in digests if (place := summary.get(key_of(digest)))}
+        places = self.places()
+        return {digest: places[digest] for digest in places.keys() & digests}
+
     def share_index(self, twin: "Pack") -> None:
         """Take the index of another copy of this pack."""
         self._places = twin.places()
@@ -115,7 +131,7 @@ class Pack:
     def read(self, digest: str) -> bytes | None:
         """Read a blob and check its digest. None if this pack does not list it."""
         whole = self.file.remote or self._places or self.count <= _SMALL_INDEX
-        place = self.places().get(digest) if whole else self._search(digest)
+        place = self.find([digest]).get(digest) if whole else self._search(digest)
         if place is None:
             return None
         try:
@@ -136,6 +152,15 @@ class Pack:
         if digest_of(blob) != digest:
             raise damaged(f"{digest} in {self._what}", "its bytes do not match its digest")
         return blob
+
+    @cached_property
+    def _summary(self) -> dict[str, tuple[int, int, int, int]]:
+        if self.count < _MIN_SUMMARIZED:
+            return {}
+        magic, size = _SKIPPABLE.unpack_from(self._head, _HEADER.size)
+        if magic != _SKIPPABLE_MAGIC:
+            return {}
+        return decode_summary(self.file.read(len(self._head), size), len(self._head) + size, self._what)
 
     def _search(self, digest: str) -> Place | None:
         wanted = bytes.fromhex(hex_of(digest))

@@ -84,7 +84,7 @@ class PackWriter:
 
         def keep_if_relevant(name: str) -> None:
             with suppress(NewerFormatError, DamagedStoreError):
-                if not (pack := Pack(name, self.store)).places().keys().isdisjoint(digests):
+                if (pack := Pack(name, self.store)).find(digests):
                     self._packs[name] = pack
 
         for_each(self.store, keep_if_relevant, set(names) - self._packs.keys())
@@ -92,7 +92,7 @@ class PackWriter:
         missing = set(digests)
         # The largest first, so that a release needs few.
         for name in sorted(self._packs.keys() & present, key=lambda name: (-self._packs[name].file.size, name)):
-            if (here := missing.intersection(self._packs[name].places())) and self._is_intact(self._packs[name]):
+            if (here := set(self._packs[name].find(missing))) and self._is_intact(self._packs[name]):
                 placed.update(dict.fromkeys(here, name))
                 missing -= here
         return placed

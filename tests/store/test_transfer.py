@@ -7,7 +7,7 @@ import pytest
 
 import build_farm
 from build_farm import DamagedStoreError, StoreError, UsageError, api
-from build_farm.store import pack_writer
+from build_farm.store import pack_format, pack_writer
 from build_farm.store.backends.registry import open_storage
 from tests.support import servers, synthetic
 from tests.support.servers import on_both_servers, s3_error
@@ -58,6 +58,23 @@ def test_ten_thousand_objects_take_few_requests_and_an_edit_moves_little(tmp_pat
     fetched = api.fetch("demo", bucket, store=site)
     assert (pushed.moved, fetched.moved) == (200, 200)
     assert proxy.traffic()[1] < 1.3 * 200 * 1000 and is_intact(site, 10_000)
+
+
+@pytest.mark.parametrize("has_summary", [True, False])
+def test_a_large_pack_is_fetched_by_its_summary_or_else_by_its_index(tmp_path, bucket, proxy, monkeypatch, has_summary):
+    with monkeypatch.context() as patch:
+        if not has_summary:
+            patch.setattr(pack_format, "_MIN_SUMMARIZED", 10**6)
+        shape = {"targets": ["gfx942"], "kernels": 4, "variants": 500, "size": 20}
+        synthetic.release(tmp_path / "ci", **shape)
+        synthetic.release(tmp_path / "ci", edits=[1], **shape)
+        # This leaves the edited kernel's old code in the frame, as a gap between the blobs that are indexed.
+        api.fetch("demo", tmp_path / "ci", store=tmp_path / "relay")
+        api.push("demo", bucket, store=tmp_path / "relay")
+    proxy.traffic()
+    api.fetch("demo", bucket, store=tmp_path / "site")
+    stored = sum(stat.size for stat in open_storage(bucket).scan("packs").values())
+    assert (proxy.traffic()[1] < 0.9 * stored) == has_summary and is_intact(tmp_path / "site", 2000)
 
 
 def test_a_push_does_not_search_every_pack_of_a_large_remote(ci, bucket, proxy):

@@ -134,8 +134,8 @@ def test_after_an_edit_little_more_than_that_kernel_moves(front, tmp_path, runne
     synthetic.release(tmp_path / runner, tag="decade", edits=[7], **shape)
     front.traffic()
     assert api.push("demo:decade", front.repository, store=tmp_path / runner).moved == 50
-    # A runner that packed all of the release anew must download the old pack's index.
-    assert front.traffic()[1] < 2 * kernel + (runner == "fresh") * 48 * 2000
+    # A runner that packed all of the release anew must download the old pack's summary.
+    assert front.traffic()[1] < 2 * kernel + (runner == "fresh") * 10 * 2000
     assert api.fetch("demo:decade", front.repository, store=tmp_path / "site").moved == 50
     assert front.traffic()[1] < 2 * kernel
 
