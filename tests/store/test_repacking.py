@@ -185,6 +185,16 @@ def test_the_build_cache_loses_the_results_and_the_folders_of_removed_code(built
     assert built.build()["compiled"] == 0
 
 
+def test_edits_that_change_no_code_do_not_pile_up_in_the_build_cache(built):
+    cache, groups = Cache(open_storage(built.store)), set((built.store / "cache").iterdir())
+    results = cache.read(f"sha256:{min(groups).name}")
+    earlier = [built.store / cache.add(digest_of(bytes(edit)), results) for edit in range(5)]
+    for edit, path in enumerate(earlier):
+        os.utime(path, (0, edit))
+    collect(built.store)
+    assert set((built.store / "cache").iterdir()) == groups | {earlier[-1].parent}
+
+
 @pytest.mark.parametrize("linked", ["refs", "refs/demo", "refs/demo/_", "layouts", "packs"])
 def test_what_a_ref_reaches_through_a_link_stays(sparse, tmp_path, linked):
     store, _ = sparse

@@ -1,5 +1,6 @@
 """Which blobs a store's packs hold, and which its releases need. Neither ever changes, so each is read once."""
 
+from collections.abc import Collection
 from contextlib import suppress
 from functools import cache
 
@@ -29,7 +30,7 @@ class Inventory:
                     self._shards[digest, targets] = self._read_shards(release, targets)
         return self._shards[digest, targets]
 
-    def blobs(self, shards: list[str]) -> set[str]:
+    def blobs(self, shards: Collection[str]) -> set[str]:
         """Return these shards, and all that they name."""
         return set(shards).union(*(self.code[shard] for shard in shards))
 

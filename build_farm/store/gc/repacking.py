@@ -62,7 +62,7 @@ def repack(inventory: Inventory, survey: Survey, plan: Repacking, threads: int) 
 
 
 def _plan(inventory: Inventory, survey: Survey, layouts: dict[str, Layout], protected: set[str]) -> Repacking:
-    used = inventory.blobs(list({shard for digest in layouts for shard in chain(*survey.shards[digest].values())}))
+    used = inventory.blobs({shard for digest in layouts for shard in chain(*survey.shards[digest].values())})
     names = {name for layout in layouts.values() for name in chain(*layout.values())}
     held = {name: used.intersection(inventory.places(name)) for name in names}
     # A blob that several packs hold counts in one: a pack that stays anyway, or else the fullest.

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable
 from glob import escape, glob
 from itertools import chain
@@ -74,11 +75,13 @@ def survey(store: FileRemote, inventory: Inventory, keep: int, age: float, now: 
             layouts[digest], shards[digest] = layout, by_target
         else:
             protected |= pack_files(layout) & files.keys()
-    used = inventory.blobs(list({shard for by_target in shards.values() for shard in chain(*by_target.values())}))
+    kept_shards = {shard for by_target in shards.values() for shard in chain(*by_target.values())}
+    used = inventory.blobs(kept_shards)
     needed = protected.union(*map(pack_files, layouts.values())) | {part.path(d) for d in releases for part in Part}
     protected |= _last_copies(inventory, used, _packs(files.keys() - needed), _packs(files.keys() & needed))
     needed |= protected
-    segments, sparse = _useful_segments(storage, inventory, under(files.keys() - needed, "cache"), used, protected)
+    newest_first = sorted(under(files.keys() - needed, "cache"), key=lambda name: (-files[name].modified, name))
+    segments, sparse = _useful_segments(storage, inventory, newest_first, kept_shards, protected)
     sizes = {name: stat.size for name, stat in files.items()}
     garbage = {name: size for name, size in sizes.items() if name not in needed and name not in segments}
     kept = len(under(files.keys() & needed, Part.ROOT))
@@ -145,20 +148,26 @@ def _last_copies(inventory: Inventory, used: set[str], unlisted: list[str], kept
 
 
 def _useful_segments(
-    storage: Storage, inventory: Inventory, segments: list[str], used: set[str], protected: set[str]
+    storage: Storage, inventory: Inventory, segments: list[str], shards: set[str], protected: set[str]
 ) -> tuple[set[str], dict[str, dict[str, Built | Failed]]]:
-    """Select the segments of the build cache that name a kept code object, and say what to keep of the sparse ones."""
+    """Select the segments of the build cache that name a kept code object, and say what to keep of the sparse ones.
+
+    An edit that changes no code leaves one more segment with the same objects. So an object keeps only the first of
+    `segments` that name it: one for each kept shard that does, and a spare for another builder.
+    """
     if not segments:
         return set(), {}
-    code = used.union(
-        map(digest_in, under(protected, "staged")), *for_each(storage, inventory.places, _packs(protected))
-    )
+    quota = Counter(chain(*(set(inventory.code[shard]) for shard in shards)))
+    pending = for_each(storage, inventory.places, _packs(protected))
+    quota.update(set(quota).union(map(digest_in, under(protected, "staged")), *pending))
     useful, sparse = set(), {}
     read = for_each(storage, lambda name: segment_results(name, storage.read(name)), segments)
     for name, results in zip(segments, read, strict=True):
-        kept = {job: item for job, item in (results or {}).items() if isinstance(item, Failed) or item.digest in code}
-        if results is None or any(isinstance(item, Built) for item in kept.values()):
+        kept = {job: item for job, item in (results or {}).items() if isinstance(item, Failed) or item.digest in quota}
+        code = {item.digest for item in kept.values() if isinstance(item, Built)}
+        if results is None or any(quota[digest] > 0 for digest in code):
             useful.add(name)
+            quota.subtract(code)
             if results and len(kept) < len(results) * LEAST_USED:
                 sparse[name] = kept
     return useful, sparse
