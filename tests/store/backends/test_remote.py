@@ -1,6 +1,7 @@
 """The release-level contract that every back end implements. Read-only ones pass the reading half."""
 
 import hashlib
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -12,10 +13,12 @@ from build_farm.model.release import Ref, Tag
 from build_farm.store.backends.registry import open_remote
 from build_farm.store.backends.remote import Part
 from build_farm.store.store import Store
+from build_farm.store.wheels.installed import installed_wheels
 from tests.support import servers, synthetic
 
 ABSENT = "0" * 64
 WRITABLE = ["directory", "minio", "registry"]
+READ_ONLY = ["http", "bundle", "wheels"]
 
 
 @pytest.fixture
@@ -24,7 +27,7 @@ def source(tmp_path):
     return SimpleNamespace(path=tmp_path / "source", digest=digest)
 
 
-@pytest.fixture(params=[*WRITABLE, "http", "bundle"])
+@pytest.fixture(params=[*WRITABLE, *READ_ONLY])
 def remote(request, source, tmp_path, monkeypatch):
     """A back end that holds the source's release as `demo`."""
     if request.param == "http":
@@ -32,6 +35,12 @@ def remote(request, source, tmp_path, monkeypatch):
             yield open_remote(url)
     elif request.param == "bundle":
         yield open_remote(api.bundle("demo", tmp_path / "demo.tar", store=source.path).destination)
+    elif request.param == "wheels":
+        api.export_wheels("demo", tmp_path / "dist", store=source.path)
+        for wheel in tmp_path.glob("dist/*.whl"):
+            shutil.unpack_archive(wheel, tmp_path / "packages", "zip")
+        monkeypatch.syspath_prepend(tmp_path / "packages")
+        yield open_remote(installed_wheels()["demo"])
     else:
         location = tmp_path / "remote"
         if request.param == "registry":
@@ -75,7 +84,7 @@ def test_a_release_is_opened_verified_and_fetched(remote, source, tmp_path):
         assert (result.objects, result.damage) == (12, ())
 
 
-@pytest.mark.parametrize("remote", ["http", "bundle"], indirect=True)
+@pytest.mark.parametrize("remote", READ_ONLY, indirect=True)
 def test_a_read_only_back_end_refuses_to_write(remote):
     assert not remote.writable
     for write in (remote.create, lambda: remote.put_pack(ABSENT, b""), lambda: remote.delete_ref(Ref("demo", None))):

@@ -10,16 +10,16 @@ import pytest
 from build_farm import DamagedStoreError, StoreError, UntrustedError, api
 from build_farm.store.backends import watchdog
 from build_farm.store.backends.registry import open_storage
-from tests.support import servers, synthetic
+from tests.support import registries, servers, synthetic
 from tests.support.servers import s3_error
 
 SIGN_IN = b"\n<!DOCTYPE html><html><body>Sign in<br></body></html>"
 
 
-@pytest.fixture(params=["http", "s3"])
+@pytest.fixture(params=["http", "s3", "oci"])
 def remote(request, tmp_path):
     """A signed release behind a proxy. `fetch` takes it into a new store."""
-    synthetic.release(tmp_path / "ci", size=20_000)
+    synthetic.release(tmp_path / "ci", targets=["gfx942"], size=20_000)
     api.keygen(tmp_path / "key")
     api.sign("demo", key=tmp_path / "key.key", store=tmp_path / "ci")
     with contextlib.ExitStack() as stack:
@@ -27,7 +27,11 @@ def remote(request, tmp_path):
             proxy = stack.enter_context(servers.Proxy(stack.enter_context(servers.static_files(tmp_path / "ci"))))
             url = proxy.url
         else:
-            proxy, url = request.getfixturevalue("proxy"), request.getfixturevalue("bucket")
+            if request.param == "s3":
+                proxy, url = request.getfixturevalue("proxy"), request.getfixturevalue("bucket")
+            else:
+                proxy = stack.enter_context(servers.Proxy(f"http://{request.getfixturevalue('registry_server')}"))
+                url = registries.new_repository(proxy.url.removeprefix("http://"))
             api.push("demo", url, store=tmp_path / "ci")
 
         def fetch():
@@ -49,20 +53,21 @@ def test_a_session_that_ends_at_any_request_is_not_reported_as_damage(remote, an
         assert not isinstance(error.value, DamagedStoreError | UntrustedError)
 
 
+@pytest.mark.parametrize("remote", ["http", "s3"], indirect=True)
 def test_a_forbidden_pack_is_reported_with_its_status(remote):
     remote.proxy.before = lambda request: s3_error(403, "AccessDenied") if "/packs/" in request.path else None
     with pytest.raises(StoreError, match=r"cannot read .*/packs/.*403"):
         remote.fetch()
 
 
-@pytest.mark.parametrize("remote", ["http"], indirect=True)
+@pytest.mark.parametrize("remote", ["http", "oci"], indirect=True)
 def test_the_user_agent_is_not_one_of_pythons(remote):
     remote.fetch()
     assert {request.headers["User-Agent"] for request in remote.proxy.requests} == {"build-farm"}
 
 
 @pytest.mark.parametrize("start", [b"HTTP/1.1 200 OK\r\nContent-Length: 9999\r\n\r\n", b"HTTP/1.1 200 OK\r\nName: "])
-@pytest.mark.parametrize("scheme", ["http", "s3"])
+@pytest.mark.parametrize("scheme", ["http", "s3", "oci"])
 def test_a_server_that_drips_its_body_or_its_headers_is_given_up_on(scheme, start, tmp_path, monkeypatch):
     class Dripping(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
@@ -77,7 +82,9 @@ def test_a_server_that_drips_its_body_or_its_headers_is_given_up_on(scheme, star
         monkeypatch.setenv("AWS_ENDPOINT_URL", url)
         try:
             with pytest.raises(StoreError, match="the server is too slow"):
-                api.fetch("demo", url.replace("http", scheme) if scheme != "s3" else "s3://bucket", store=tmp_path)
+                api.fetch(
+                    "demo", "s3://bucket" if scheme == "s3" else f"{url.replace('http', scheme)}/farm", store=tmp_path
+                )
         finally:
             given_up = True
 
