@@ -134,3 +134,13 @@ def test_a_kernel_whose_identity_has_a_gap_is_reported_and_served_only_with_the_
     assert traced.served(program, env={"GAIN": "3"}).stdout.startswith(
         "StaleKernelError ops:amplify on gfx942 is stale"
     )
+
+
+def test_watching_the_compiler_does_not_keep_it_alive_at_exit(library):
+    # torch keeps each custom op, and so the kernels that it launches, until after Python has ended.
+    script = """
+        import ctypes, ops, fake
+        ops.reads[(1,)](fake.Tensor())
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(ops.reads))
+    """
+    assert "leaked" not in library.served(script).stderr

@@ -3,6 +3,7 @@
 The list comes from Triton itself, so a knob that we have never heard of counts. Only the exceptions are listed here.
 """
 
+import atexit
 import functools
 import itertools
 import os
@@ -99,6 +100,13 @@ class _Watch:
 
 
 _WATCH = _Watch()
+
+
+@atexit.register
+def _release_compiler() -> None:
+    """Drop our references to the compiler's bindings, which print a long report if they outlive Python."""
+    _WATCH.members = []
+    _patchable.cache_clear()
 
 
 def current(*, rescan: bool = False) -> Snapshot:
