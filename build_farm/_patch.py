@@ -29,8 +29,12 @@ def release_of(version: str) -> tuple[int, ...]:
 
 
 def is_supported(library: ModuleType) -> bool:
-    oldest, newest = map(release_of, SUPPORTED[library.__name__])
-    return oldest <= release_of(library.__version__) <= newest
+    return is_supported_version(library.__name__, library.__version__)
+
+
+def is_supported_version(library: str, version: str) -> bool:
+    oldest, newest = map(release_of, SUPPORTED[library])
+    return oldest <= release_of(version) <= newest
 
 
 def private(owner: Any, path: str) -> Any:

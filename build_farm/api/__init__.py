@@ -11,6 +11,7 @@ __all__ = [
     "bundle",
     "check",
     "diff",
+    "doctor",
     "environment",
     "export",
     "export_wheels",
@@ -37,14 +38,14 @@ __all__ = [
 
 if TYPE_CHECKING:
     from build_farm.api.inspect import diff, export, report, show, show_variant, verify
-    from build_farm.api.serve import check, environment, preflight, record
+    from build_farm.api.serve import check, doctor, environment, preflight, record
     from build_farm.api.store import bundle, export_wheels, fetch, gc, keygen, push, rollback, sign, tag, tags, untag
 else:
     __getattr__ = lazy_attributes(
         globals(),
         {
             "build_farm.api.inspect": ("diff", "export", "report", "show", "show_variant", "verify"),
-            "build_farm.api.serve": ("check", "environment", "preflight", "record"),
+            "build_farm.api.serve": ("check", "doctor", "environment", "preflight", "record"),
             "build_farm.api.store": tuple(__all__),  # All the rest.
         },
     )

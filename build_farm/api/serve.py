@@ -15,7 +15,7 @@ from build_farm.store.trust import Keys
 from build_farm.toolchains.registry import TOOLCHAINS
 
 if TYPE_CHECKING:
-    from build_farm.model.results import Checked, Finding, Recorded
+    from build_farm.model.results import Checked, Diagnosis, Finding, Recorded
     from build_farm.runtime.ops.op import Op
     from build_farm.serving.server import Servers
 
@@ -139,6 +139,13 @@ def preflight(
     from build_farm.builder.preflight import run_preflight
 
     return run_preflight(ref, store, _several(python_path), sources)
+
+
+def doctor(*, store: Location = None) -> "list[Diagnosis]":
+    """Report this machine's driver, GPUs, compilers and store, and what would keep it from serving."""
+    from build_farm.builder.doctor import diagnose
+
+    return diagnose(store)
 
 
 def register_op(op: "Op", namespace: str = "build_farm") -> tuple[Any, Any]:

@@ -8,6 +8,7 @@ from itertools import chain
 from build_farm.builder.advice import with_advice
 from build_farm.builder.fallbacks import compile_all, lost_generality
 from build_farm.builder.jobs import Jobs
+from build_farm.builder.library_versions import library_versions
 from build_farm.builder.options import BuildOptions
 from build_farm.builder.runner import open_runner
 from build_farm.builder.shards import PlanResults, conflicts, shards_of
@@ -76,6 +77,7 @@ def _publish(workdir: WorkDir, built: Sequence[PlanResults], threads: int) -> di
             workdir.objects,
             name=name,
             toolchains=(plan.installation.toolchain for plan, _ in pairs),
+            libraries=library_versions(plan for plan, _ in pairs),
             targets=(plan.site.target for plan, _ in pairs),
             shards=shards_of(pairs),
             messages={r.variant.id: r.failure.message for _, results in pairs for r in results if r.failure},

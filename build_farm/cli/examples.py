@@ -48,6 +48,7 @@ build-farm record --to seen.jsonl -- python serve.py
 # With no GPU
 build-farm record --target gfx950 --to seen.jsonl -- pytest tests/
 build-farm check serving --target gfx950 -- python serve.py
+build-farm doctor --store /srv/kernels
 build-farm preflight serving --store /srv/kernels --python-path kernels
 build-farm preflight serving --fail-on-unchecked
 build-farm push serving --to s3://kernels/prod --key ci.key

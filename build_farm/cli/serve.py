@@ -162,4 +162,14 @@ def preflight(ref: str, no_sources: bool, fail_on_unchecked: bool, as_json: bool
     return int(not is_ready)
 
 
-COMMANDS = (run, record, check, preflight)
+@click.command()
+@store_option
+@json_option
+def doctor(store: str | None, as_json: bool) -> int:
+    """Report the driver, GPUs, compilers and store that this machine has. Exits 1 if one has a problem."""
+    diagnoses = api.doctor(store=store)
+    emit(as_json, lambda: json_output.doctor_document(diagnoses), lambda: text.doctor_lines(diagnoses))
+    return int(any(item.problem for item in diagnoses))
+
+
+COMMANDS = (run, record, check, preflight, doctor)

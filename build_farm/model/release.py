@@ -86,6 +86,8 @@ class Root(Struct, frozen=True):
     targets: tuple[Target, ...]
     shards: tuple[ShardRef, ...]
     identity: int = 1
+    # The version of each installed distribution that a kernel or a host function came from.
+    libraries: dict[str, str] = {}
 
 
 class Ref(Struct, frozen=True):

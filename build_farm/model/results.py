@@ -199,6 +199,15 @@ class Finding(Struct, frozen=True):
     detail: str
 
 
+class Diagnosis(Struct, frozen=True):
+    """One thing that `doctor` looked for."""
+
+    subject: str
+    found: str
+    # What is wrong with it, and what to do. Empty if nothing is.
+    problem: str = ""
+
+
 class Recompiled(Struct, frozen=True):
     """A variant of a release, and what its sources give now."""
 

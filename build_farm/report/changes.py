@@ -121,6 +121,11 @@ def _summary(diff: Diff) -> str:
 def _notes(diff: Diff) -> Iterator[tuple[str, str]]:
     if diff.old.root.toolchains != diff.new.root.toolchains:
         yield "toolchain", toolchain_change(diff.old.root.toolchains, diff.new.root.toolchains)
+    was_built, is_built = diff.old.root.libraries, diff.new.root.libraries
+    # Format 1 did not record them.
+    for name in sorted({*was_built, *is_built}) if min(diff.old.root.format, diff.new.root.format) > 1 else ():
+        if was_built.get(name) != is_built.get(name):
+            yield "library", f"{name} {was_built.get(name, 'none')} -> {is_built.get(name, 'none')}"
     if diff.redefined:
         yield "also changed", listing(f"the {item.what} of {item.name} on {item.target}" for item in diff.redefined)
     old, new = stored_coverage(diff.old), stored_coverage(diff.new)

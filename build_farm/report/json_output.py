@@ -43,7 +43,8 @@ def build_document(result: results.BuildResult) -> Document:
 
 def release_document(contents: Contents) -> Document:
     root = contents.root
-    return {"name": root.name, "digest": contents.digest, "toolchains": msgspec.to_builtins(root.toolchains)}
+    toolchains = msgspec.to_builtins(root.toolchains)
+    return {"name": root.name, "digest": contents.digest, "toolchains": toolchains, "libraries": root.libraries}
 
 
 def built_document(built: Built) -> Document:
@@ -97,6 +98,10 @@ def check_document(checked: results.Checked) -> Document:
 
 def preflight_document(findings: Sequence[results.Finding], is_ready: bool) -> Document:
     return {"ok": is_ready, "findings": msgspec.to_builtins(findings)}
+
+
+def doctor_document(diagnoses: Sequence[results.Diagnosis]) -> Document:
+    return {"ok": not any(item.problem for item in diagnoses), "findings": diagnoses}
 
 
 def reproduction_document(reproduction: results.Reproduction) -> Document:

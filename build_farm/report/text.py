@@ -202,6 +202,8 @@ def contents_lines(contents: Contents) -> Iterator[str]:
     root, held = contents.root, {shard.target for shard in contents.shards}
     yield f"release    {root.name}  {contents.digest}"
     yield f"toolchain  {', '.join(f'{toolchain.name} {toolchain.version}' for toolchain in root.toolchains)}"
+    if root.libraries:
+        yield f"libraries  {', '.join(map(' '.join, root.libraries.items()))}"
     yield f"targets    {', '.join(t.name if t.name in held else f'{t.name} (not in this store)' for t in root.targets)}"
     yield ""
     rows, dropped = [], []
@@ -232,6 +234,16 @@ def preflight_lines(findings: Sequence[results.Finding], is_ready: bool) -> Iter
         yield f"Not ready: {counts['mismatch']:,} of these do not match."
     else:
         yield "Ready." if is_ready else f"Not ready: {counts['unchecked']:,} of these could not be checked."
+
+
+def doctor_lines(diagnoses: Sequence[results.Diagnosis]) -> Iterator[str]:
+    width = max(len(item.subject) for item in diagnoses)
+    for item in diagnoses:
+        yield f"{item.subject:{width}}  {item.found}"
+        if item.problem:
+            yield f"{'':{width}}  problem: {item.problem}"
+    problems = sum(bool(item.problem) for item in diagnoses)
+    yield f"{counted(problems, 'problem')} found." if problems else "No problem found."
 
 
 def reproduction_lines(reproduction: results.Reproduction) -> Iterator[str]:

@@ -67,6 +67,7 @@ def publish(
     shards: Sequence[Shard],
     messages: Mapping[str, str],
     threads: int,
+    libraries: Mapping[str, str] = {},
 ) -> str:
     """Store a release whose code objects are all staged or packed, and return its digest. No ref is moved."""
     ordered = tuple(sorted({target.stored() for target in targets}, key=lambda target: target.name))
@@ -82,7 +83,8 @@ def publish(
         groups.append(objects.read(digest) for digest in code if digest not in packed)
         packs[target.name] = merge_small_packs(objects, packed | objects.pack(groups, threads))
         objects.unstage(code)
-    root = encode(Root(RELEASE_FORMAT, name, tuple(sorted(set(toolchains))), ordered, tuple(refs), IDENTITY))
+    compilers = tuple(sorted(set(toolchains)))
+    root = encode(Root(RELEASE_FORMAT, name, compilers, ordered, tuple(refs), IDENTITY, dict(libraries)))
     write_release(objects.store, objects.claim, root, packs, messages)
     return digest_of(root)
 

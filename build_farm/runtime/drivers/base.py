@@ -37,6 +37,11 @@ class Driver(ABC):
         if not self.device_count():
             raise DriverError("the driver reports no GPU")
 
+    @property
+    def path(self) -> str:
+        """The library's name, as it was loaded."""
+        return self._library._name
+
     def device_count(self) -> int:
         return self._get(c_int, self._names["count"])
 

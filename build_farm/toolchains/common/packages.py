@@ -5,7 +5,7 @@ import importlib.util
 import mmap
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
@@ -60,14 +60,23 @@ def shared_folder(package: str) -> tuple[str, str] | None:
 
     pip lets `triton` overwrite `triton-rocm`, and leaves the files that only the first had.
     """
-    root, line = folder_of(package), f"\n{package}/__init__.py,".encode()
-    records = sorted(path for path in root.parent.glob("*.dist-info/RECORD") if line in b"\n" + path.read_bytes())
-    owners = [path.parent.stem.replace("_", "-").rpartition("-") for path in records]
+    root = folder_of(package)
+    owners = list(distributions_with(root.parent, [f"{package}/__init__.py"]))
     if len(owners) < 2:
         return None
-    cause = f"{listing(f'{name} {version}' for name, _, version in owners)} each installed {root}, so it may be a mix"
-    names = " ".join(name for name, *_ in owners)
+    cause = f"{listing(map(' '.join, owners))} each installed {root}, so it may be a mix"
+    names = " ".join(name for name, _ in owners)
     return cause, f"run `pip uninstall {names}`, then install only the one that you serve with"
+
+
+def distributions_with(folder: Path, files: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Yield the name and version of each distribution that has installed one of these files in `folder`."""
+    lines = [f"\n{file},".encode() for file in files]
+    for record in sorted(folder.glob("*.dist-info/RECORD")):
+        text = b"\n" + record.read_bytes()
+        if any(line in text for line in lines):
+            name, _, version = record.parent.stem.rpartition("-")
+            yield name.replace("_", "-").lower(), version
 
 
 def files_digest(files: Iterable[Path]) -> str:

@@ -11,6 +11,8 @@ _HANDLE = 2**46
 
 
 class VirtualRuntime(Driver):
+    path = "the virtual GPU"
+
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         type(self).backend = gpu.target.backend
