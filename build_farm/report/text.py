@@ -324,6 +324,6 @@ def collected_lines(done: results.Collected) -> Iterator[str]:
         since = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(done.claimed_since))
         yield f"Files newer than {since} are kept for a running writer. If it was killed, delete its claims/keep-*."
     if done.repacked:
-        yield f"{'Would repack' if done.dry_run else 'Repacked'} {counted(len(done.repacked), 'sparse pack')}"
+        yield f"{'Would repack' if done.dry_run else 'Repacked'} {counted(len(done.repacked), 'pack')}"
     what = f"{counted(len(done.releases), 'release')}, {counted(len(done.files), 'file')}, {shown_size(done.bytes)}"
     yield f"{verb} {what}; {counted(done.kept, 'release')} kept"

@@ -72,6 +72,14 @@ def test_a_pack_that_is_mostly_used_stays(tmp_path):
     assert collect(tmp_path).releases and packs(tmp_path) == before
 
 
+def test_many_small_frames_are_compressed_together_though_all_are_used(tmp_path):
+    for kernels in range(1, 6):
+        assert kernels == 1 or not collect(tmp_path).repacked
+        synthetic.release(tmp_path, **SHAPE | {"kernels": kernels})
+    assert len(collect(tmp_path).repacked) == 5 and len(packs(tmp_path)) == 1
+    assert collect(tmp_path).files == () and not api.verify(store=tmp_path).damage
+
+
 def test_frames_that_a_fetch_copied_whole_for_a_few_blobs_are_repacked(sparse, tmp_path):
     api.fetch("demo", sparse[0], store=tmp_path / "site")
     before = size(tmp_path / "site")

@@ -1,4 +1,4 @@
-"""Moving what is still used out of sparse packs.
+"""Moving what is still used out of sparse and fragmented packs.
 
 Repacking is a writer like any other: under a claim it adds packs, and then changes layouts. It deletes nothing. The
 old packs are garbage once no layout lists them.
@@ -12,6 +12,7 @@ from itertools import chain
 from msgspec import Struct
 
 from build_farm.model.errors import DamagedStoreError
+from build_farm.store import pack_writer
 from build_farm.store.backends.parallel import for_each
 from build_farm.store.documents import damaged
 from build_farm.store.gc.inventory import Inventory
@@ -19,6 +20,8 @@ from build_farm.store.gc.survey import LEAST_USED, Survey, pack_files
 from build_farm.store.pack_format import Pack
 from build_farm.store.pack_writer import PackWriter
 from build_farm.store.releases import Layout, MissingPackError, claim_release, replace_layout
+
+_MOST_SMALL_FRAMES = 4
 
 
 class Repacking(Struct, frozen=True):
@@ -75,10 +78,28 @@ def _plan(inventory: Inventory, survey: Survey, layouts: dict[str, Layout], prot
         return 1
 
     candidates = [name for name in order if held[name] and f"packs/{name}" in survey.sizes.keys() - protected]
-    parts = zip(candidates, for_each(inventory.store, used_part, candidates), strict=True)
-    sparse = {name: int(survey.sizes[f"packs/{name}"] * part) for name, part in parts if part < LEAST_USED}
+    parts = dict(zip(candidates, for_each(inventory.store, used_part, candidates), strict=True))
+    chosen = {name for name in candidates if parts[name] < LEAST_USED}
+    for target in {target for layout in layouts.values() for target in layout}:
+        packs = parts.keys() & chain(*(layout.get(target, ()) for layout in layouts.values()))
+        chosen |= _fragmented(inventory, {name: held[name] - inventory.code.keys() for name in packs})
+    sparse = {name: int(survey.sizes[f"packs/{name}"] * parts[name]) for name in chosen}
     releases = [digest for digest, layout in layouts.items() if not sparse.keys().isdisjoint(chain(*layout.values()))]
     return Repacking(sparse, releases, homes)
+
+
+def _fragmented(inventory: Inventory, code: dict[str, set[str]]) -> set[str]:
+    """Select the packs whose code objects lie in small frames, if those are many.
+
+    Each edit adds such a frame, and small kernels take several times less room when they are compressed together.
+    """
+    small = {}
+    for name, blobs in code.items():
+        places = [inventory.places(name)[blob] for blob in blobs]
+        frames = len({place.offset for place in places})
+        if sum(place.length for place in places) < frames * pack_writer.FRAME_BYTES / 4:
+            small[name] = frames
+    return set(small) if sum(small.values()) > _MOST_SMALL_FRAMES else set()
 
 
 def _used_part(pack: Pack, used: set[str]) -> float:
