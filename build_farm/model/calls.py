@@ -45,5 +45,7 @@ class Call(Struct, frozen=True):
 
 
 # A native module, an op by its name, or an op with its schema.
-NATIVE_OP = r"\w+(\.\w+)*|\w+::\w+(\(.*\) *-> *.+)?"
-NATIVE_OP_FORMS = "write `package.module`, `namespace::op`, or `namespace::op(Tensor x) -> Tensor`"
+NATIVE_OP = r"\w+(\.\w+)*|\w+::\w+(\(.*\) *-> *.+| *= *(true|false|null|empty_like|-?(0|[1-9][0-9]{0,18})))?"
+NATIVE_OP_FORMS = (
+    "write `package.module`, `namespace::op`, `namespace::op = true`, or `namespace::op(Tensor x) -> Tensor`"
+)

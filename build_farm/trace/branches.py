@@ -9,8 +9,12 @@ from typing import Any, NoReturn
 
 from build_farm.model.results import Limit
 from build_farm.trace.loops import LoopWatch
+from build_farm.trace.stalls import StallWatch
 
-_LIBRARIES = ("torch", "triton", "flydsl", "build_farm", "contextlib", "functools", "ctypes", "subprocess")
+_LIBRARIES = (
+    *("torch", "triton", "flydsl", "build_farm"),
+    *("contextlib", "functools", "ctypes", "subprocess", "importlib", "_frozen_importlib", "os"),
+)
 
 
 class TraceError(Exception):
@@ -51,6 +55,10 @@ def _place(frame: FrameType, line: int) -> str:
     return f"{file if relative.startswith('..') else relative}:{line}"
 
 
+def _stopped_loop(frame: FrameType, line: int) -> Limit:
+    return Limit(_place(frame, line), "is a loop that does not end on guessed values, and was stopped")
+
+
 class Branches:
     """Gives each run of a call another combination of answers. Within a run, a place keeps its answer."""
 
@@ -62,6 +70,8 @@ class Branches:
         self.is_program = False
         self.report: Callable[[Limit], None] = lambda limit: None
         self.loops = LoopWatch()
+        self.stalls = StallWatch(lambda frame, line: self.report(_stopped_loop(frame, line)))
+        self._is_calling = False
         self._path: list[list[int]] = []
         self._answers: dict[object, Any] = {}
 
@@ -81,6 +91,8 @@ class Branches:
         if self.is_program:
             self.warn(f"{what}, and gets an error")
             raise TraceError(f"{call_site()} {what}: {remedy}", remedy)
+        if not self._is_calling:  # A module that is being imported may catch the error.
+            self.warn(f"{what}, and gets an error")
         self.refusal = TraceError(f"{call_site()} {what}", remedy)
         raise self.refusal
 
@@ -93,8 +105,10 @@ class Branches:
     def guess(self) -> None:
         """Note that host code reads a guess at a tensor's values, and stop a loop that such reads keep going."""
         self.warn("reads values that only a real GPU would give, and gets a guess")
+        if self.is_program:  # A `call` entry has a timeout.
+            self.stalls.note_guess(user_frame())
         if loop := self.loops.endless(user_frame()):
-            limit = Limit(_place(*loop), "is a loop that does not end on guessed values, and was stopped")
+            limit = _stopped_loop(*loop)
             if not self.is_program:
                 self.refusal = TraceError(str(limit), "list the values that end it under `data`")
                 raise self.refusal
@@ -102,7 +116,8 @@ class Branches:
             raise SystemExit(f"build-farm: {limit}")  # So that `except Exception` lets it pass.
 
     def reset(self) -> None:
-        self._path, self._answers, self.refusal = [], {}, None
+        """Start the calls of an entry whose module has been imported."""
+        self._path, self._answers, self.refusal, self._is_calling = [], {}, None, True
 
     def advance(self) -> bool:
         """End a call. True if another path is left to take."""

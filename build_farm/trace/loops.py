@@ -25,7 +25,7 @@ class LoopWatch:
         for _ in range(_DEPTH):
             if frame is None:
                 break
-            if line := _open_loop(frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lineno):
+            if line := open_loop(frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lineno):
                 latest, reads = self._reads.get(frame.f_code, (frame, 0))
                 self._reads[frame.f_code] = frame, (reads + 1 if latest is frame else 1)
                 if latest is frame and reads >= MOST_READS:
@@ -35,7 +35,7 @@ class LoopWatch:
 
 
 @functools.cache
-def _open_loop(file: str, function: int, line: int) -> int:
+def open_loop(file: str, function: int, line: int) -> int:
     """The first line of the innermost loop around `line` that has no fixed length, or 0."""
     return max((first for first, last in _open_loops(file) if function <= first <= line <= last), default=0)
 

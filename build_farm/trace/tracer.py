@@ -117,6 +117,7 @@ class Tracer:
 
     def note(self, launched: Launched) -> None:
         self.launches += 1
+        BRANCHES.stalls.activity += 1
         self.last = launched
         if launched not in self._noted:
             self._noted.add(launched)

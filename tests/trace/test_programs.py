@@ -144,7 +144,7 @@ def test_a_check_that_proves_too_little_fails(built):
 
 def test_a_test_suite_is_recorded_past_failed_assertions_and_endless_loops(project):
     tests = """
-        import torch
+        import torch, build_farm.trace.stalls
         @triton.jit
         def own(x, B: tl.constexpr):
             tl.store(x + tl.arange(0, B), 1)
@@ -155,6 +155,11 @@ def test_a_test_suite_is_recorded_past_failed_assertions_and_endless_loops(proje
             flag = torch.empty(1, device="cuda")
             while not flag.item():
                 pass
+        def test_spins():
+            build_farm.trace.stalls.STALL_SECONDS = 0.2
+            sampled = None
+            while not sampled:
+                sampled = torch.empty(1, device="cuda").item() if sampled is None else (lambda: 0)()
         def test_long_but_bounded():
             flag = torch.empty(1, device="cuda")
             for _ in range(10_500):
@@ -165,9 +170,9 @@ def test_a_test_suite_is_recorded_past_failed_assertions_and_endless_loops(proje
     done = record(
         project, "-m", "pytest", "-q", "--tb=no", "suite", expect=1, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     )
-    assert "2 failed, 1 passed" in done.stdout
+    assert "3 failed, 1 passed" in done.stdout
     assert "It exited with 1. No kernel ran" in done.stderr and "What it launched is still recorded." in done.stderr
-    assert "suite/test_own.py:13 is a loop that does not end" in done.stderr
+    assert all(f"suite/test_own.py:{line} is a loop that does not end" in done.stderr for line in (13, 18))
     project.manifest("- {name: seen, recording: seen.jsonl, generalize: false}")
     assert sorted(v["config"]["B"] for v in project.json("plan", "demo.yaml")["variants"]) == [16, 32]
 

@@ -334,3 +334,57 @@ def test_a_failed_trace_has_a_log_and_a_fitting_hint_and_other_entries_are_still
     done = project.run("plan", "demo.yaml", expect=2)
     assert "works on gfx942" in done.stdout and "[3/3] done" in done.stderr and "3 manifest errors" in done.stderr
     assert len(project.json("plan", "demo.yaml", "--only", "works")["variants"]) == 1
+
+
+def test_a_librarys_own_tuner_and_its_own_cache_of_kernels_are_traced_at_every_point(project):
+    code = """
+        import os
+        class Tuner(triton.runtime.Autotuner):
+            winner = None
+            def run(self, *args, **kwargs):
+                self.winner = self.winner or min(self.configs, key=lambda c: self._bench(*args, config=c, **kwargs))
+                return self.fn.run(*args, **kwargs, **self.winner.all_kwargs())
+        tuner = Tuner(mark, mark.arg_names, [triton.Config({"WHAT": what}) for what in "ab"], [], None, None)
+        def tuned(M): tuner[(1,)](torch.empty(1, device="cuda"), M)
+        kept = []
+        def cached(M):
+            x, what = torch.empty(1, device="cuda"), os.environ.get("CUDA_VISIBLE_DEVICES", "all")
+            if kept:
+                kept[0][1, 1, 1](x, M, what)
+            else:
+                kept.append(mark[(1,)](x, M, what))
+    """
+    entries = """
+        - {name: tuned, call: "ops:tuned", shapes: {M: [2, 16]}}
+        - {name: cached, call: "ops:cached", shapes: {M: 2..9}}
+    """
+    host(project, code, entries)
+    plan = project.json("plan", "demo.yaml", "-j", 1)
+    found = sorted((variant["config"]["WHAT"], variant["signature"]["n"]) for variant in plan["variants"])
+    assert found == [("a", "i32"), ("a", "i32:16"), ("all", "i32"), ("b", "i32"), ("b", "i32:16")]
+    assert not plan["warnings"]
+
+
+def test_a_stand_in_gives_no_answer_that_was_not_declared(project):
+    code = """
+        import fast_kernels
+        try:
+            IS_HOT = torch.cuda.temperature() > 80
+        except Exception:
+            IS_HOT = False
+        def branches(): say(1 if torch.ops.fast.supported() else 2)
+        def passes(): say(1, fast_kernels.permute())
+        def computes(): say(1, torch.ones(2, device="cuda") + fast_kernels.permute())
+        def declared(): say(torch.ops.fast.tile_size())
+    """
+    entries = "".join(
+        f'- {{name: {name}, call: "ops:{name}"}}\n' for name in ("branches", "passes", "computes", "declared")
+    )
+    host(project, code, entries, top='native_ops: [fast_kernels, "fast::supported", "fast::tile_size = 64"]\n')
+    plan = project.json("plan", "demo.yaml", expect=2)
+    problems = [
+        problem["cause"].partition("uses the result of ")[2].split(",")[0] for problem in plan["error"]["problems"]
+    ]
+    assert problems == ["`fast::supported`", "`fast_kernels.permute`", "`fast_kernels.permute`"]
+    assert [variant["config"]["WHAT"] for variant in plan["variants"]] == [64]
+    assert all("torch.cuda.temperature" in warning["cause"] for warning in plan["warnings"]) and plan["warnings"]

@@ -33,7 +33,27 @@ def properties():
     sizes = found.total_memory >> 30, found.L2_cache_size >> 20, found.warp_size
     return found.name, *sizes, torch.cuda.get_device_capability()
 @ask
-def versions(): return torch.version.hip, torch.version.cuda
+def versions(): return torch.version.hip, torch.version.cuda, torch.__version__.partition("+")[2]
+@ask
+def back_ends():
+    drivers = [name for name, backend in triton.backends.backends.items() if backend.driver.is_active()]
+    return drivers, torch.get_device_module().__name__, torch.backends.cudnn.is_available()
+@ask
+def addresses():
+    first, second = gpu(1, 2), gpu(1, 2)
+    starts = [tensor.untyped_storage().data_ptr() for tensor in (first, first[1:], second)]
+    return starts[0] == starts[1] == first.data_ptr(), starts[0] == starts[2]
+@ask
+def collectives():
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist, total, gathered = torch.distributed, gpu(3), [None]
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    dist.all_reduce(total)
+    dist.barrier()
+    dist.all_gather_object(gathered, "mine")
+    found = dist.is_nccl_available(), dist.get_backend(), gathered, total.item()  # reduced
+    dist.destroy_process_group()
+    return found
 @ask
 def has_triton(): return __import__("torch.utils._triton").utils._triton.has_triton()
 @ask
@@ -54,7 +74,8 @@ def amdsmi():
 def pynvml():
     from vendored import pynvml
     pynvml.nvmlInit()
-    return pynvml.nvmlDeviceGetCount(), pynvml.nvmlDeviceGetCudaComputeCapability(pynvml.nvmlDeviceGetHandleByIndex(1))
+    capability = pynvml.nvmlDeviceGetCudaComputeCapability(pynvml.nvmlDeviceGetHandleByIndex(1))
+    return pynvml.nvmlDeviceGetCount(), capability, pynvml.NVML_UUID_LEN
 @ask
 def tools():
     amd = shell("rocminfo | grep -m1 'Compute Unit'; hipconfig --version").split()
@@ -136,19 +157,32 @@ def tied_weights():
     return model[1].weight is weight, weight.is_cuda
 @ask
 def declared():
-    import vendored.native
+    from vendored.native.jit import load
     out = gpu(1)
     torch.ops.fast.scale(out, 2)
     torch.ops.fast.typed(gpu(1))
     out.item()  # native
-    return hasattr(torch.ops.fast, "other")
+    load("module.cu").scale(built := gpu(1))
+    built.item()  # built on demand
+    fast = torch.ops.fast
+    return hasattr(fast, "other"), fast.supported(90), str(fast.view(torch.ones(2)).device)
+@ask
+def no_result(): return bool(torch.ops.fast.scale())
+@ask
+def unloadable(): import vendored.broken
 @ask
 def undeclared(): torch.ops.fast.other()
 @ask
 def compiles(): return torch.compile(lambda x: x + 1)(gpu(1)).item()
 print(json.dumps(answers))
 """
-NATIVE = ["vendored.native", "fast::scale", "fast::typed(Tensor(a!) x) -> ()"]
+NATIVE = [
+    "vendored.native",
+    "fast::scale",
+    "fast::typed(Tensor(a!) x) -> ()",
+    "fast::supported = true",
+    "fast::view=empty_like",
+]
 OPTIONS = {
     "gfx950": ["--runtime-version", "7.2.1", "--compute-units", "128"],
     "sm_90": ["--memory-gib", "94", "--device-name", "NVIDIA H100 NVL"],
@@ -158,7 +192,8 @@ OPTIONS = {
 class Run:
     def __init__(self, folder, target):
         project = Project(folder)
-        project.write("vendored/pynvml.py", "raise SystemExit('the real one')")
+        project.write("vendored/pynvml.py", "NVML_UUID_LEN = 16\ndef nvmlInit(): raise SystemExit('the real one')")
+        project.write("vendored/broken.so", "It needs libcuda.")
         options = [*OPTIONS[target], "--device-count", 2, *(word for name in NATIVE for word in ("--native-op", name))]
         script = project.write("questions.py", QUESTIONS)
         done = project.run("record", "--to", "seen.jsonl", "--target", target, *options, "--", sys.executable, script)
@@ -182,8 +217,9 @@ def test_each_vendor_answers_for_its_own_gpus(runs):
     amd, nvidia = (run.answers for run in runs)
     assert amd["properties"] == ["AMD Instinct MI355X", 288, 4, 64, [9, 5]]
     assert nvidia["properties"] == ["NVIDIA H100 NVL", 94, 50, 32, [9, 0]]
-    assert (amd["versions"], nvidia["versions"]) == (["7.2.1", None], [None, "12.8"])
-    assert (amd["amdsmi"], nvidia["pynvml"]) == ([2, "gfx950"], [2, [9, 0]])
+    assert (amd["versions"], nvidia["versions"]) == (["7.2.1", None, "rocm7.2"], [None, "12.8", "cu128"])
+    assert (amd["back_ends"], nvidia["back_ends"]) == ([["amd"], "torch.cuda", True], [["nvidia"], "torch.cuda", True])
+    assert (amd["amdsmi"], nvidia["pynvml"]) == ([2, "gfx950"], [2, [9, 0], 16])
     assert amd["pynvml"].startswith("NVMLError") and nvidia["amdsmi"].startswith("ModuleNotFoundError")
     assert (amd["tools"], nvidia["tools"]) == (
         [["Compute", "Unit:", "128", "7.2.1"], []],
@@ -205,17 +241,23 @@ def test_torch_behaves_as_on_a_gpu_and_known_values_stay_known(runs):
         "after_a_launch": [[1, 2], [8, 8]],
         "unknown": [True, 0.0],
         "tied_weights": [True, True],
-        "declared": False,
+        "addresses": [True, False],
+        "collectives": [True, "nccl", ["mine"], 3],
+        "declared": [False, True, "cuda:0"],
         "compiles": 2,
     }
     for run in runs:
         assert {name: run.answers[name] for name in expected} == expected
         assert "`--native-op fast::other`" in run.answers["undeclared"]
+        assert "as in `fast::scale = true`" in run.answers["no_result"]
+        assert "`--native-op vendored.broken`" in run.answers["unloadable"]
 
 
 def test_exactly_the_guesses_and_unanswered_questions_are_listed(runs):
-    guesses = dict.fromkeys(("# drawn", "# replayed", "# written", "# unknown", "# native"), "reads values")
+    marks = ("# drawn", "# replayed", "# written", "# unknown", "# native", "# built on demand", "# reduced")
+    guesses = dict.fromkeys(marks, "reads values")
     others = {"def driver": "loads lib", "def needs_hardware": "calls `torc", "def compiles": "calls code u"}
+    others |= {"def no_result": "uses the result of `fast::scale`", "def unloadable": "imports `vendored.broken`"}
     for run in runs:
         listed = dict(run.limits)
         assert listed.keys() == set(map(line_of, guesses | others))

@@ -15,6 +15,7 @@ from typing import Any
 
 from build_farm.model.errors import NotImportableError, did_you_mean
 from build_farm.toolchains.registry import TOOLCHAINS
+from build_farm.trace.branches import TraceError
 from build_farm.trace.gpu import native_ops
 
 
@@ -121,10 +122,13 @@ def _explain(place: str, error: BaseException) -> NotImportableError:
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if frame.filename not in (__file__, importlib.__file__) and not frame.filename.startswith("<")
+        if frame.filename not in (__file__, importlib.__file__, native_ops.__file__)
+        and not frame.filename.startswith("<")
     ]
     if frames:
         cause += f" (at {frames[-1].filename}:{frames[-1].lineno})"
+    if isinstance(error, TraceError):
+        return NotImportableError(f"importing `{place}` failed: {error}", error.remedy)
     if remedy := native_ops.remedy_in(error):
         return NotImportableError(cause.replace(f". {remedy}", ""), remedy)
     if not (isinstance(error, ModuleNotFoundError) and error.name):

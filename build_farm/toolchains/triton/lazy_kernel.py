@@ -57,10 +57,15 @@ class LazyKernel(CompiledKernel):  # type: ignore[misc]
         return None
 
     def run(self, *args: Any) -> None:
-        self.note_arguments(args[-len(self._source.specialization.arguments) :])
+        self._relaunch(args[-len(self._source.specialization.arguments) :])
 
     def __getitem__(self, grid: Any) -> Any:
-        return lambda *args, stream=None: self.note_arguments(args)
+        return lambda *args, stream=None: self._relaunch(args)
+
+    def _relaunch(self, values: Sequence[Any]) -> None:
+        """Count a launch by host code that keeps the kernel, and so bypasses the JIT."""
+        self._tracer.launches += 1
+        self.note_arguments(values)
 
     def note_arguments(self, values: Sequence[Any]) -> None:
         """Say which tensors a launch may write to."""

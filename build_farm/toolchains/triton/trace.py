@@ -3,7 +3,7 @@
 import copy
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,6 +70,8 @@ class Interceptor:
         Autotuner.warmup = lambda tuner, /, *args, **kwargs: self._tune(
             tuner, list(map(MockTensor.wrap_dtype, args)), kwargs | {"warmup": True}
         )
+        patch(Autotuner, "_bench", lambda tuner, /, *args, config, **kwargs: self._bench(tuner, config, args, kwargs))
+        Autotuner.__init_subclass__ = classmethod(lambda cls, **options: self._watch_subclass(cls))
         # Host code that reads the winner may launch something else for each.
         Autotuner.best_config = property(
             lambda tuner: BRANCHES.choose(id(tuner), tuner.traced_configs),
@@ -136,16 +138,36 @@ class Interceptor:
     def _tune(self, tuner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         """Launch every config, for every call: Triton would time them once, and then launch only the winner."""
         tuner.traced_configs = configs = self._configs(tuner, args, kwargs)
-        kernels = []
+        tuner._build_farm_tunings = getattr(tuner, "_build_farm_tunings", 0) + 1
         with self._tracer.alternatives():
-            for config in configs:
-                tuned = config.all_kwargs()
-                if config.pre_hook:
-                    config.pre_hook({**dict(zip(tuner.arg_names, args, strict=False)), **kwargs, **tuned})
-                kernels.append(tuner.fn.run(*args, **kwargs, **tuned))
-                if config.pre_hook and self._tracer.last:
-                    self._tracer.last.pre_hook = True
-        return kernels
+            return [self._launch_config(tuner, config, args, kwargs) for config in configs]
+
+    def _launch_config(self, tuner: Any, config: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        tuned = config.all_kwargs()
+        if config.pre_hook:
+            config.pre_hook({**dict(zip(tuner.arg_names, args, strict=False)), **kwargs, **tuned})
+        kernel = tuner.fn.run(*args, **kwargs, **tuned)
+        if config.pre_hook and self._tracer.last:
+            self._tracer.last.pre_hook = True
+        return kernel
+
+    def _bench(self, tuner: Any, config: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[float]:
+        """Launch the config once, for a library's own tuner. Every config ties."""
+        self._launch_config(tuner, config, args, kwargs)
+        return [1.0, 1.0, 1.0]
+
+    def _watch_subclass(self, cls: Any) -> None:
+        if run := vars(cls).get("run"):
+            cls.run = functools.wraps(run)(lambda tuner, /, *args, **kwargs: self._tune_own(run, tuner, args, kwargs))
+
+    def _tune_own(self, run: Callable[..., Any], tuner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Run a library's own tuner. If it bypasses Triton's, launch every config too: a GPU may pick any."""
+        before = getattr(tuner, "_build_farm_tunings", 0)
+        with self._tracer.alternatives():
+            kernel = run(tuner, *args, **kwargs)
+            if getattr(tuner, "_build_farm_tunings", 0) == before:
+                self._tune(tuner, args, kwargs)
+        return kernel
 
     def _configs(self, tuner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         private_copy = copy.copy(tuner)

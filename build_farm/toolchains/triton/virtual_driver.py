@@ -1,5 +1,6 @@
 """A Triton driver that answers for a target with no GPU behind it. Libraries ask it questions at import."""
 
+import functools
 import importlib
 from typing import Any
 
@@ -73,3 +74,5 @@ def emulate(gpu: Gpu) -> None:
     # A program may reset the active driver to the default one.
     patch(importlib.import_module("triton.runtime.driver"), "_create_driver", lambda: driver)
     triton.runtime.driver.set_active(driver)
+    for name, backend in triton.backends.backends.items():
+        backend.driver.is_active = staticmethod(functools.partial(bool, name == ("amd" if gpu.is_amd else "nvidia")))

@@ -50,9 +50,9 @@ class _TracingMode(_DispatchMode):  # type: ignore[misc]
             return NotImplemented  # The subclass goes first, and what it calls comes back here.
         kind, kwargs = _kind(operator), kwargs or {}
         device = getattr(kwargs.get("device"), "type", None)
-        if device == "cuda":
+        if device == "cuda" and kind != "custom":
             kwargs["device"] = placement.META
-        if kwargs.get("pin_memory"):
+        if kwargs.get("pin_memory") and kind != "custom":
             kwargs["pin_memory"] = False
         if kind == "no data":
             bypass_if_safe(operator)
@@ -67,6 +67,9 @@ class _TracingMode(_DispatchMode):  # type: ignore[misc]
             with self:
                 return operator.redispatch(_CUDA if on_gpu or not inputs else _CPU, *args, **kwargs)
         if not on_gpu:
+            return operator(*args, **kwargs)
+        if operator.namespace == "c10d":  # Their schemas do not say what they write.
+            known_values.overwrite(inputs)
             return operator(*args, **kwargs)
         if kind == "scalar":
             return reads.scalar(operator, args, kwargs)

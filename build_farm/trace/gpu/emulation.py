@@ -21,6 +21,10 @@ def path_with_tools(gpu: Gpu, folder: Path) -> str:
 
 def emulate_machine(gpu: Gpu, tools: Path, declared: Collection[str]) -> None:
     """`tools` is the folder that `path_with_tools` filled. `declared` are the native modules and ops."""
+    for name in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"):
+        if os.environ.get(name) == "":  # That hides this machine's GPUs, so only native code should see it.
+            del os.environ[name]
+            os.putenv(name, "")
     vendor_tools.watch(gpu, tools)
     smi.install(gpu)
     native_ops.replace_modules(declared)
@@ -28,7 +32,7 @@ def emulate_machine(gpu: Gpu, tools: Path, declared: Collection[str]) -> None:
 
 def emulate_torch(gpu: Gpu, declared: Collection[str]) -> None:
     torch = importlib.import_module("torch")
-    from build_farm.trace.gpu import autocast, dispatch_mode, known_values, tensors, torch_cuda
+    from build_farm.trace.gpu import autocast, collectives, dispatch_mode, known_values, tensors, torch_cuda
 
     if BRANCHES.is_program:
         known_values.STATE.generator = torch.Generator().manual_seed(0)
@@ -36,6 +40,7 @@ def emulate_torch(gpu: Gpu, declared: Collection[str]) -> None:
     torch_cuda.install(gpu)
     tensors.install(gpu)
     autocast.install()
+    collectives.install()
     native_ops.define_ops(declared, torch, known_values.overwrite)
     dispatch_mode.install()
 

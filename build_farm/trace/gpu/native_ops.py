@@ -1,12 +1,15 @@
 """Stand-ins for native modules and ops that cannot load with no GPU, and errors that say how to declare them."""
 
+import functools
 import importlib.machinery
+import json
 import sys
 from collections.abc import Callable, Collection
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 from build_farm._patch import patch, private
+from build_farm.trace.branches import BRANCHES
 
 
 def remedy_in(error: BaseException) -> str | None:
@@ -21,18 +24,61 @@ def _add_remedy(error: Any, name: str) -> None:
     error.args = (error.msg,)
 
 
-class _EmptyModules:
+class _Torch:
+    """Modules are imported before torch is, and it is only then that there are tensors to write to."""
+
+    overwrite: Callable[[Any], None] = staticmethod(lambda arguments: None)
+
+
+class _Member:
+    """A name in a declared module, or an op that is declared by name alone. A call may write into any argument."""
+
+    def __init__(self, name: str) -> None:
+        self.__qualname__, self.__name__ = name, name.rpartition(".")[2]
+
+    def __getattr__(self, name: str) -> "_Member":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return _Member(f"{self.__qualname__}.{name}")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> "_Result":
+        _Torch.overwrite([*args, *kwargs.values()])
+        return _Result(self.__qualname__)
+
+
+class _Result(_Member):
+    """What a member returns. It may be a module that was built on demand, but it is no tensor or number."""
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        name, remedy = self.__qualname__, "replace that function in a `setup` module"
+        if "::" in name:
+            remedy = f"declare what it returns, as in `{name} = true`, or its schema"
+        BRANCHES.refuse(f"uses the result of `{name}`, which is a stand-in for native code", remedy)
+
+    __bool__ = __eq__ = __lt__ = __le__ = __gt__ = __ge__ = __index__ = __float__ = __getitem__ = __len__ = _refuse
+    __hash__ = object.__hash__
+    data_ptr = dtype = shape = property(_refuse)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        values = [*args, *(kwargs or {}).values()]
+        next((value for value in values if isinstance(value, cls)), cls("a native function"))._refuse()
+
+
+class _StandInModules:
     def __init__(self, names: Collection[str]) -> None:
-        self._names = names
+        self._prefixes = tuple(f"{name}." for name in names)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        return importlib.machinery.ModuleSpec(name, self) if name in self._names else None  # type: ignore[arg-type]
+        if not f"{name}.".startswith(self._prefixes):
+            return None
+        return importlib.machinery.ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
 
     def create_module(self, spec: Any) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        """Leave it empty: its ops are declared one by one."""
+        vars(module)["__getattr__"] = _Member(module.__name__).__getattr__
 
 
 def replace_modules(declared: Collection[str]) -> None:
@@ -40,22 +86,13 @@ def replace_modules(declared: Collection[str]) -> None:
         try:
             return original(loader, spec)
         except ImportError as error:
+            # Libraries catch this, and choose other kernels.
+            BRANCHES.warn(f"imports `{spec.name}`, which does not load here and is not declared as a native op")
             _add_remedy(error, spec.name)
             raise
 
-    sys.meta_path.insert(0, _EmptyModules({name for name in declared if "::" not in name}))
+    sys.meta_path.insert(0, _StandInModules({name for name in declared if "::" not in name}))
     original = patch(importlib.machinery.ExtensionFileLoader, "create_module", create_module)
-
-
-class _NativeOp:
-    """An op that is declared by its name alone: it may write into any argument, and returns nothing."""
-
-    def __init__(self, name: str, overwrite: Callable[[Any], None]) -> None:
-        self.__name__, self._overwrite = name, overwrite
-        self.default = self
-
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        self._overwrite([*args, *kwargs.values()])
 
 
 def define_ops(declared: Collection[str], torch: Any, overwrite: Callable[[Any], None]) -> None:
@@ -65,12 +102,20 @@ def define_ops(declared: Collection[str], torch: Any, overwrite: Callable[[Any],
         try:
             return original(namespace, name)
         except AttributeError as error:
-            qualified = f"{namespace.name}::{name}"
-            if qualified not in declared:
-                _add_remedy(error, qualified)
-                raise
-        return _NativeOp(name, overwrite)
+            if (qualified := f"{namespace.name}::{name}") in answers:
+                return functools.partial(answer, answers[qualified])
+            if qualified in declared:
+                return _Member(qualified)
+            _add_remedy(error, qualified)
+            raise
 
+    def answer(text: str, /, *args: Any, **kwargs: Any) -> Any:
+        overwrite(values := [*args, *kwargs.values()])
+        return torch.empty_like(values[0], device="cuda") if text == "empty_like" else json.loads(text)
+
+    _Torch.overwrite = overwrite
+    constant = (text.partition("=") for text in declared if "(" not in text)
+    answers = {name.strip(): value.strip() for name, _, value in constant if value}
     original = patch(private(torch, "_ops._OpNamespace"), "__getattr__", find)
     for name, bracket, schema in (text.partition("(") for text in declared):
         if bracket:

@@ -1,13 +1,16 @@
 """The vendors' management libraries, `amdsmi` and `pynvml`. vLLM learns its platform from them."""
 
 import importlib.machinery
+import re
 import sys
 from collections.abc import Callable
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from build_farm.trace.branches import BRANCHES
 from build_farm.trace.gpu.products import Facts, Gpu
+
+_NVML_CALLS = re.compile(r"NVMLError|nvml[A-Z](?!\w*_t$)")
 
 
 class Finder:
@@ -19,16 +22,23 @@ class Finder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         is_ours = name == "amdsmi" if self._gpu.is_amd else name == "pynvml"
         # The other vendor's library, and a package's copy, exist only if they are installed.
-        if not is_ours and not (_library(name) and importlib.machinery.PathFinder.find_spec(name, path)):
+        installed = importlib.machinery.PathFinder.find_spec(name, path) if _library(name) else None
+        if not is_ours and not installed:
             return None
-        return importlib.machinery.ModuleSpec(name, self)  # type: ignore[arg-type]
+        return importlib.machinery.ModuleSpec(name, self, loader_state=installed)  # type: ignore[arg-type]
 
     def create_module(self, spec: Any) -> None:
         return None
 
-    def exec_module(self, module: ModuleType) -> None:
-        members = _amdsmi(self._gpu) if _library(module.__name__) == "amdsmi" else _pynvml(self._gpu)
-        vars(module).update(members, __getattr__=_unanswered(members))
+    def exec_module(self, module: Any) -> None:
+        is_amdsmi, installed = module.__name__ == "amdsmi", module.__spec__.loader_state
+        members = _amdsmi(self._gpu) if is_amdsmi else _pynvml(self._gpu)
+        unanswered = _unanswered(members)
+        # pynvml imports with no driver, and callers need its constants and structures.
+        if installed and not is_amdsmi and installed.loader and not installed.submodule_search_locations:
+            exec(installed.loader.get_code(module.__name__), vars(module))
+            vars(module).update({name: unanswered(name) for name in vars(module) if _NVML_CALLS.match(name)})
+        vars(module).update(members, __getattr__=unanswered)
 
 
 def install(gpu: Gpu) -> None:

@@ -123,7 +123,11 @@ def _patch_properties() -> None:
         offset: int = _BASE.data_ptr(tensor)
         if not is_virtual(tensor) or not tensor.numel() or _called_by_torch():
             return offset
-        return offset + 2**46 + (int(_storage_address(tensor.untyped_storage())) % 2**32 << 12)
+        return offset + _made_up_address(tensor.untyped_storage())
+
+    def storage_ptr(storage: Any) -> int:
+        is_made_up = storage.device == META and storage.nbytes() and not _called_by_torch()
+        return _made_up_address(storage) if is_made_up else int(true_storage_ptr(storage))
 
     def type_(tensor: Any, *args: Any, **kwargs: Any) -> Any:
         result = _BASE.type(tensor, *args, **kwargs)
@@ -131,6 +135,13 @@ def _patch_properties() -> None:
 
     torch.Tensor.device, torch.Tensor.is_cuda, torch.Tensor.is_meta = map(property, (device, is_cuda, is_meta))
     torch.Tensor.get_device, torch.Tensor.data_ptr, torch.Tensor.type = get_device, data_ptr, type_
+    torch.Tensor.const_data_ptr = data_ptr
+    true_storage_ptr = patch(torch.UntypedStorage, "data_ptr", storage_ptr)
+
+
+def _made_up_address(storage: Any) -> int:
+    address: int = 2**46 + (_storage_address(storage) % 2**32 << 12)
+    return address
 
 
 def _patch_moves(devices: _Devices) -> None:

@@ -51,8 +51,7 @@ class _Properties:
 
 
 def install(gpu: Gpu) -> None:
-    torch.version.hip, torch.version.cuda = (gpu.runtime_version, None) if gpu.is_amd else (None, gpu.runtime_version)
-    torch.version.rocm = torch.version.hip
+    _describe_build(gpu)
     answers = _devices(gpu) | _memory(gpu) | _streams() | dict.fromkeys(_NO_OPS, lambda *args, **kwargs: None)
     for module in (torch.cuda, torch.accelerator):
         for name, value in list(vars(module).items()):
@@ -65,14 +64,32 @@ def install(gpu: Gpu) -> None:
     for name in ("current_device", "device_count", "is_initialized", "_lazy_call", "_lazy_init"):
         setattr(torch.cuda.random, name, answers[name])
     generators.install(gpu.count)
-    patch(torch.backends.cuda, "is_built", lambda: True)
     torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = torch.cuda.nvtx.mark = lambda *args: 0
     # Libraries call these themselves, for speed.
     native = private(torch, "_C")
     native._cuda_getDevice, native._cuda_getDeviceCount = answers["current_device"], answers["device_count"]
     native._cuda_getCurrentRawStream = lambda index: streams.current_stream(index).cuda_stream
-    patch(native, "_accelerator_getAccelerator", lambda: torch.device("cuda"))
+    for name in ("_accelerator_getAccelerator", "_get_accelerator"):
+        patch(native, name, lambda *args: torch.device("cuda"))
+    private(torch, "get_device_module.cache_clear")()
     patch(native, "_accelerator_setAllocatorSettings", lambda settings: None)
+
+
+def _describe_build(gpu: Gpu) -> None:
+    """Answer as a build of torch for this GPU does."""
+    major, minor = [*gpu.runtime_version.split("."), "0"][:2]
+    build = f"rocm{major}.{minor}" if gpu.is_amd else f"cu{major}{minor}"
+    torch.version.__version__ = f"{torch.__version__.partition('+')[0]}+{build}"
+    torch.__version__ = type(torch.__version__)(torch.version.__version__)
+    torch.version.hip, torch.version.cuda = (gpu.runtime_version, None) if gpu.is_amd else (None, gpu.runtime_version)
+    torch.version.rocm = torch.version.hip
+    backends = torch.backends
+    patch(backends.cuda, "is_built", lambda: True)
+    patch(backends.cuda, "is_flash_attention_available", lambda: True)
+    patch(backends.cudnn, "is_available", lambda: True)
+    patch(backends.cudnn, "version", lambda: BRANCHES.warn("asks for cuDNN's version, and is told None"))
+    for name in ("can_use_flash_attention", "can_use_efficient_attention", "can_use_cudnn_attention"):
+        patch(backends.cuda, name, _refusal(f"torch.backends.cuda.{name}"))
 
 
 def _replace(module: Any, name: str, answer: Any) -> None:

@@ -59,6 +59,11 @@ class _ProgramInterceptor(Interceptor):
     def _keep(self, path: str, text: str) -> None:
         self._tracer.report(Event(source=(path, text)))
 
+    def _watch_subclass(self, cls: Any) -> None:
+        """When it is served, a library's own tuner needs each config that it launches."""
+        if not self._tracer.machine.checks:
+            super()._watch_subclass(cls)
+
     def _configs(self, tuner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         """A served autotuner chooses among the configs that are built, and misses only if none is."""
         if not self._tracer.machine.checks:
