@@ -322,17 +322,23 @@ def test_a_failed_trace_has_a_log_and_a_fitting_hint_and_other_entries_are_still
         def native(): torch.ops.fast.scale()
         def takes(x): say(1)
         def works(): say(2)
+        def wraps():
+            try: import extension
+            except ImportError: raise ImportError("no back end") from None
     """
-    entries = "".join(f'- {{name: {name}, call: "ops:{name}"}}\n' for name in ("raises", "native", "takes", "works"))
+    names = ("raises", "native", "takes", "works", "wraps")
+    entries = "".join(f'- {{name: {name}, call: "ops:{name}"}}\n' for name in names)
+    project.write("extension.so", "It needs libcuda.")
     host(project, code, entries)
     plan = project.json("plan", "demo.yaml", "-j", 1, "--timeout", 100, expect=2)
-    raises, native, takes = plan["error"]["problems"]
+    raises, native, takes, wraps = plan["error"]["problems"]
+    assert "`native_ops: [extension]`" in wraps["remedy"]
     assert [variant["name"] for variant in plan["variants"]] == ["works"]
     log = Path(raises["fields"]["log"]).read_text()
     assert "in raises" in log and "in inner" in log and log.endswith("KeyError: 'deep'\n")
     assert "`native_ops: [fast::scale]`" in native["remedy"] and "fit the function's parameters" in takes["remedy"]
     done = project.run("plan", "demo.yaml", expect=2)
-    assert "works on gfx942" in done.stdout and "[3/3] done" in done.stderr and "3 manifest errors" in done.stderr
+    assert "works on gfx942" in done.stdout and "[4/4] done" in done.stderr and "4 manifest errors" in done.stderr
     assert len(project.json("plan", "demo.yaml", "--only", "works")["variants"]) == 1
 
 
@@ -367,7 +373,7 @@ def test_a_librarys_own_tuner_and_its_own_cache_of_kernels_are_traced_at_every_p
 
 def test_a_stand_in_gives_no_answer_that_was_not_declared(project):
     code = """
-        import fast_kernels
+        import fast_kernels, subprocess, sys
         try:
             IS_HOT = torch.cuda.temperature() > 80
         except Exception:
@@ -375,7 +381,9 @@ def test_a_stand_in_gives_no_answer_that_was_not_declared(project):
         def branches(): say(1 if torch.ops.fast.supported() else 2)
         def passes(): say(1, fast_kernels.permute())
         def computes(): say(1, torch.ones(2, device="cuda") + fast_kernels.permute())
-        def declared(): say(torch.ops.fast.tile_size())
+        def declared():
+            subprocess.run([sys.executable, "-S", "-c", "pass"])
+            say(torch.ops.fast.tile_size())
     """
     entries = "".join(
         f'- {{name: {name}, call: "ops:{name}"}}\n' for name in ("branches", "passes", "computes", "declared")
@@ -387,4 +395,5 @@ def test_a_stand_in_gives_no_answer_that_was_not_declared(project):
     ]
     assert problems == ["`fast::supported`", "`fast_kernels.permute`", "`fast_kernels.permute`"]
     assert [variant["config"]["WHAT"] for variant in plan["variants"]] == [64]
-    assert all("torch.cuda.temperature" in warning["cause"] for warning in plan["warnings"]) and plan["warnings"]
+    warnings = " ".join(warning["cause"] for warning in plan["warnings"])
+    assert "calls `torch.cuda.temperature`" in warnings and "starts another Python" in warnings

@@ -11,10 +11,15 @@ from typing import Any, NoReturn
 from build_farm._patch import patch, private
 from build_farm.trace.branches import BRANCHES
 
+# The extension modules that have failed to load, in order.
+_unloaded: dict[str, None] = {}
+
 
 def remedy_in(error: BaseException) -> str | None:
     """How to declare the native module or op whose absence raised this error, if one did."""
     remedy: str | None = getattr(error, "native_op_remedy", None)
+    if not remedy and type(error) is ImportError and _unloaded:  # The library caught the first error.
+        return f"these did not load, and may need declaring: `native_ops: [{', '.join(_unloaded)}]`"
     return remedy
 
 
@@ -88,6 +93,7 @@ def replace_modules(declared: Collection[str]) -> None:
         except ImportError as error:
             # Libraries catch this, and choose other kernels.
             BRANCHES.warn(f"imports `{spec.name}`, which does not load here and is not declared as a native op")
+            _unloaded[spec.name] = None
             _add_remedy(error, spec.name)
             raise
 

@@ -13,6 +13,7 @@ from build_farm.trace.gpu.products import Gpu
 
 _TOOLS = "rocminfo|rocm_agent_enumerator|amdgpu-arch|offload-arch|hipconfig|rocm-smi|amd-smi|nvidia-smi"
 _DRIVERS = r"lib(cuda|nvidia-ml|amdhip64|hsa-runtime64|amd_smi|rocm_smi64)\.so"
+_PYTHON = r"(?:\S*sh -c )?(\S*/)?python[\d.]*\s"
 _NVIDIA_SMI = """
 for word; do case $word in
   -L | --list-gpus) printf %s {listing}; exit ;;
@@ -104,6 +105,8 @@ def watch(gpu: Gpu, folder: Path) -> None:
         if event in ("subprocess.Popen", "os.system"):
             words = arguments[1] if event == "subprocess.Popen" else arguments
             command = " ".join(map(os.fsdecode, words))
+            if not BRANCHES.is_program and re.match(_PYTHON, command):
+                BRANCHES.warn("starts another Python, which is not on the virtual GPU and is not traced")
             if tool := re.match(rf"(?:\S*sh -c )?(\S*/)?({_TOOLS})(\s|$)", command):
                 is_ours = not tool[1] or Path(tool[1]) == folder
                 is_answered = (
