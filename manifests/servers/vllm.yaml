@@ -2,7 +2,10 @@
 version: 1
 name: vllm
 targets: [gfx942, gfx950, sm_90]
-env: {HF_HUB_OFFLINE: "1", VLLM_NO_USAGE_STATS: "1"}
+env:
+  HF_HUB_OFFLINE: "1"
+  VLLM_NO_USAGE_STATS: "1"
+  TVM_FFI_DISABLE_TORCH_C_DLPACK: "1"  # Otherwise each import compiles a C++ add-on.
 native_ops:
   - vllm._C_stable_libtorch
   - vllm._moe_C_stable_libtorch
