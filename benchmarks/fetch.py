@@ -17,6 +17,11 @@ from pathlib import Path
 from benchmarks.contenders import Builders
 from benchmarks.measuring import environment, run, spread, timed
 from benchmarks.suites import SUITES, Suite
+from build_farm.model.release import Ref
+from build_farm.store.backends.directory import Directory
+from build_farm.store.backends.files import FileRemote
+from build_farm.store.publish import Objects, publish
+from build_farm.store.refs.moves import move_ref
 from build_farm.store.store import open_store
 from tests.support import registries, servers
 
@@ -62,24 +67,34 @@ def registry(folder: Path) -> Iterator[Server]:
 
 
 def prepare(work: Path, suite: Suite, count: int) -> None:
-    """Compile the kernels both ways. Then edit one, and build again on the same runner and on a fresh one."""
+    """Compile the kernels both ways. Then edit one, and get that release on the same runner and on a fresh one."""
     (source := work / "source").mkdir(parents=True, exist_ok=True)
     for stale in work.glob("prepared-*"):
         stale.unlink()
     for name in ("first", "same", "fresh"):
         shutil.rmtree(work / name, ignore_errors=True)
-    builders, shared = Builders(suite.write_manifest(source, count)), ("--cache", work / "cache")
-    if builders.ours(work / "first", *shared) != builders.pool(work):
+    builders = Builders(suite.write_manifest(source, count))
+    if builders.ours(work / "first") != builders.pool(work):
         sys.exit("our code objects differ from the baseline's")
     for archive, patterns in ARCHIVES.items():
         files = sorted(path for pattern in patterns.split() for path in work.glob(f"triton/*/{pattern}"))
         names = "\n".join(str(path.relative_to(work)) for path in files)
         subprocess.run(["tar", "-czf", archive, "-T", "-"], cwd=work, input=names, text=True, check=True)
     shutil.copytree(work / "first", work / "same")
-    edited = Builders(suite.write_manifest(source, count, edited=True))
-    for name in ("same", "fresh"):
-        edited.ours(work / name, *shared)
+    Builders(suite.write_manifest(source, count, edited=True)).ours(work / "same")
+    republish(work / "same/store", work / "fresh/store")
     (work / f"prepared-{count}").touch()
+
+
+def republish(source: Path, destination: Path) -> None:
+    """Pack a release as a cold build in `destination` would, without compiling it again."""
+    release, store = open_store(source).release("bench"), FileRemote(Directory(str(destination))).create()
+    root, shards = release.root, release.contents().shards
+    with store.claim() as claim:
+        objects = Objects(store.storage, claim)
+        objects.read = partial(release.blob, target=root.targets[0].name)
+        names = {"name": root.name, "toolchains": root.toolchains, "targets": root.targets}
+        move_ref(store, Ref(root.name), publish(objects, **names, shards=shards, messages={}, threads=2))
 
 
 def transfer(server: Server, command: str, store: Path, endpoint: str | None = None) -> None:
@@ -130,8 +145,10 @@ def compare_fetches(title: str, server: Server, work: Path, scratch: Path, round
         f"sha256:{hashlib.sha256(it.read_bytes()).hexdigest()}" for it in scratch.glob("triton/*/*.hsaco")
     }:
         sys.exit(f"{title}: our code objects differ from the baseline's")
-    baselines = {archive: partial(extract, download) for archive, download in downloads.items()}
-    times, _ = timed({"ours": partial(fetch_and_open, server), **baselines}, rounds)
+    contenders = {"ours": partial(fetch_and_open, server)} | {it: partial(extract, downloads[it]) for it in ARCHIVES}
+    # Nothing is deleted between rounds, since that would slow down the next extraction.
+    kept = {name: lambda _, it=it: it(Path(tempfile.mkdtemp(dir=scratch))) for name, it in contenders.items()}
+    times, _ = timed(kept, rounds)
     print(f"{title}, {len(ours):,} variants: {spread(times['ours'])}, {size:,} bytes, {requests} requests")
     for archive in ARCHIVES:
         speed, theirs = (
