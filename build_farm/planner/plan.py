@@ -79,6 +79,7 @@ def make_plan(
     """
     manifests, problems = read_manifests(paths, why_reserved)
     manifests = expand_ops(manifests, problems)
+    tolerated = {"trace-failed", "import-failed", "not-found"} if keep_going and not problems else set()
     wanted = set() if problems else _wanted(targets, manifests)
     # An entry with no target that we know is still looked at, for the sake of its other problems.
     work = [
@@ -120,7 +121,7 @@ def make_plan(
     warnings.update(_installation_warnings(kernel_plans))
     if warnings_as_errors:
         problems += warnings
-    can_go_on = keep_going and kernel_plans and {item.code for item in problems} <= {"trace-failed", "import-failed"}
+    can_go_on = kernel_plans and {item.code for item in problems} <= tolerated
     if problems and not can_go_on:
         raise ManifestError(problems)
     if not kernel_plans:

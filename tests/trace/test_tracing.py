@@ -397,3 +397,11 @@ def test_a_stand_in_gives_no_answer_that_was_not_declared(project):
     assert [variant["config"]["WHAT"] for variant in plan["variants"]] == [64]
     warnings = " ".join(warning["cause"] for warning in plan["warnings"])
     assert "calls `torch.cuda.temperature`" in warnings and "starts another Python" in warnings
+
+
+def test_a_missing_package_leaves_the_other_entries_planned(project):
+    project.write("needy.py", "import not_installed")
+    host(project, "def works(): say(2)", '- {name: needy, call: "needy:f"}\n- {name: works, call: "ops:works"}')
+    plan = project.json("plan", "demo.yaml", expect=2)
+    assert [problem["code"] for problem in plan["error"]["problems"]] == ["not-found"]
+    assert [variant["name"] for variant in plan["variants"]] == ["works"]
