@@ -1,4 +1,5 @@
 # `make test VENV=.venv-3.6 TRITON=3.6.0 FLYDSL=0.3.1` tests other releases of the compilers.
+# `make test PYTEST_ARGS='-m slow'` runs the tests that a plain `make test` leaves out.
 PYTHON ?= python3
 VENV ?= .venv
 TRITON ?=
@@ -12,7 +13,7 @@ build: $(VENV)/.build
 	$(VENV)/bin/build-farm build manifests
 
 test: $(VENV)/.test
-	$(VENV)/bin/pytest -n auto --dist loadfile $(PYTEST_ARGS)
+	$(VENV)/bin/pytest -n auto --dist loadfile -m 'not slow' $(PYTEST_ARGS)
 
 lint: $(VENV)/.lint
 	$(VENV)/bin/ruff check .

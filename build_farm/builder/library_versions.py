@@ -1,7 +1,7 @@
 """The installed distributions that a release's kernels and host functions come from."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from build_farm.planner.plan import KernelPlan
@@ -9,8 +9,13 @@ from build_farm.toolchains.common.packages import distributions_with
 from build_farm.workers.processes import module_path
 
 
-def library_versions(plans: Iterable[KernelPlan]) -> dict[str, str]:
-    """The version of each, by its name. A module that no distribution has installed adds nothing."""
+def library_versions(plans: Sequence[KernelPlan]) -> dict[str, dict[str, str]]:
+    """For each release, the version of each distribution. A module that none has installed adds nothing."""
+    releases = {plan.manifest.name for plan in plans}
+    return {name: _versions(plan for plan in plans if plan.manifest.name == name) for name in releases}
+
+
+def _versions(plans: Iterable[KernelPlan]) -> dict[str, str]:
     installed = module_path()
     modules = {
         (module, (*plan.site.python_path, *installed, plan.site.folder))

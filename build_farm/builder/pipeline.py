@@ -1,7 +1,7 @@
 """A whole build: plan, compile, and, if all is well, publish."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from itertools import chain
 
@@ -31,6 +31,7 @@ def run_build(options: BuildOptions, progress: Progress | None) -> BuildResult:
         with Pool(threads, options.timeout) as pool, open_runner(pool, options.limits, options.scheduler) as runner:
             planned = make_plan(options.manifests, pool, options.targets, options.only, options.warnings_as_errors)
             plans = _share_of(planned.kernel_plans, *options.part) if options.part else planned.kernel_plans
+            libraries = library_versions(plans)
             workdir = stack.enter_context(
                 open_workdir(store, cache, read_only=options.cache_read_only, threads=threads)
             )
@@ -43,7 +44,7 @@ def run_build(options: BuildOptions, progress: Progress | None) -> BuildResult:
             built = list(zip(plans, by_plan, strict=True))
             if problems := list(conflicts(built)):
                 raise ManifestError(problems)
-            releases = _publish(workdir, built, threads)
+            releases = _publish(workdir, built, libraries, threads)
         # A narrowed build holds only a part, so what production follows must not move to it.
         tags = ([] if options.targets or options.only else [None]) + ([options.tag] if options.tag else [])
         try:
@@ -68,7 +69,9 @@ def _share_of(plans: Sequence[KernelPlan], part: int, parts: int) -> list[Kernel
     return [plan for plan in (plan.narrowed(ours) for plan in plans) if plan.variants]
 
 
-def _publish(workdir: WorkDir, built: Sequence[PlanResults], threads: int) -> dict[str, str]:
+def _publish(
+    workdir: WorkDir, built: Sequence[PlanResults], libraries: Mapping[str, Mapping[str, str]], threads: int
+) -> dict[str, str]:
     by_release: dict[str, list[PlanResults]] = {}
     for plan, results in built:
         by_release.setdefault(plan.manifest.name, []).append((plan, results))
@@ -77,7 +80,7 @@ def _publish(workdir: WorkDir, built: Sequence[PlanResults], threads: int) -> di
             workdir.objects,
             name=name,
             toolchains=(plan.installation.toolchain for plan, _ in pairs),
-            libraries=library_versions(plan for plan, _ in pairs),
+            libraries=libraries[name],
             targets=(plan.site.target for plan, _ in pairs),
             shards=shards_of(pairs),
             messages={r.variant.id: r.failure.message for _, results in pairs for r in results if r.failure},

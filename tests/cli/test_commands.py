@@ -75,6 +75,7 @@ def test_the_failing_example_shows_an_abort_and_an_overflow(project):
 
 
 @pytest.mark.triton
+@pytest.mark.slow
 def test_the_examples_build_and_a_program_launches_them(project, hip):
     report = project.json("build", REPOSITORY / "manifests")
     assert set(statuses(report)) >= {"rms_norm", "gemm", "scaled_gemm", "swiglu"}

@@ -22,6 +22,8 @@ from tests.support import registries, synthetic
 from tests.support.project import REPOSITORY
 from tests.support.stand_ins import compile_stand_in
 
+pytestmark = pytest.mark.slow
+
 FOLDERS = ("refs", "releases", "layouts", "signatures", "packs", "claims")
 # One round is 200 kills.
 ROUNDS = int(os.environ.get("KILL_ROUNDS", 1))

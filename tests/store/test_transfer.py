@@ -44,6 +44,7 @@ def test_a_pushed_release_is_fetched_for_the_local_gpu_and_launches(built, bucke
     assert is_intact(built.folder / "site", 4) and is_intact(bucket, 4)
 
 
+@pytest.mark.slow
 def test_ten_thousand_objects_take_few_requests_and_an_edit_moves_little(tmp_path, bucket, proxy, site):
     shape = {"kernels": 50, "variants": 100, "size": 1000}
     synthetic.release(tmp_path / "first", **shape)

@@ -30,6 +30,7 @@ print(build_farm.counts().hits)
 
 
 @pytest.mark.parametrize("target", ["gfx950", "gfx1250"])
+@pytest.mark.slow
 def test_any_batch_in_range_is_served_exactly(project, hip, target):
     project.run("build", REPOSITORY / "manifests/models/deepseek_r1.yaml", "--target", target, "--tag", "t")
     path = os.pathsep.join([str(REPOSITORY / "manifests/kernels"), os.environ.get("PYTHONPATH", "")])

@@ -20,6 +20,8 @@ from tests.support import hosts
 from tests.support.cluster import Scheduler, Worker
 from tests.support.project import SCALE, SCALE_ENTRY, statuses, wait_for
 
+pytestmark = pytest.mark.slow
+
 # A constexpr_function runs inside the compile, so it can stand for a compiler that misbehaves.
 MOODY = """
 @triton.constexpr_function

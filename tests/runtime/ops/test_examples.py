@@ -7,6 +7,7 @@ from tests.support.project import REPOSITORY
 @pytest.mark.xfail(
     not hasattr(InterpreterBuilder, "create_dot_scaled"), reason="this interpreter has no scaled dot", strict=True
 )
+@pytest.mark.slow
 def test_each_example_computes_what_torch_does_when_its_launch_is_interpreted(project, hip, monkeypatch):
     monkeypatch.setenv("STAND_IN_ARCH", "gfx950")
     project.run("build", REPOSITORY / "manifests/ops.yaml", "--target", "gfx950", "--tag", "t")
