@@ -10,6 +10,7 @@ import json
 import multiprocessing
 import os
 import sys
+from types import SimpleNamespace
 from typing import Any
 
 import triton
@@ -39,6 +40,9 @@ def compile_one(job: dict[str, Any]) -> str:
 
 if __name__ == "__main__":
     sys.path[:0], jobs = json.load(sys.stdin)
+    # Libraries such as aiter ask for the target when they are imported.
+    target = GPUTarget("hip", jobs[0]["target"], 64)
+    triton.runtime.driver.set_active(SimpleNamespace(get_current_target=lambda: target))
     for place in {job["kernel"] for job in jobs}:
         kernel_at(place)
     triton_key()
