@@ -9,7 +9,7 @@ from typing import Any
 
 from triton.backends import backends
 
-from build_farm.model.targets import target_name, wave_size_of
+from build_farm.model.targets import target_name, version_of, wave_size_of
 from build_farm.serving.session import SESSION
 from build_farm.toolchains.triton.kernels import gpu_target
 from build_farm.toolchains.triton.serve import guards
@@ -72,7 +72,7 @@ class _DriverOverrides:
 
     def get_device_capability(self, device: int | None = None) -> tuple[int, int]:
         arch = _target(self._context.device() if device is None else device).arch
-        return divmod(arch, 10) if isinstance(arch, int) else (int(arch[3:-2]), int(arch[-2], 16))
+        return divmod(arch, 10) if isinstance(arch, int) else version_of(arch)
 
     def get_benchmarker(self) -> Any:
         return importlib.import_module("triton.testing").do_bench if torch_cuda() else self._wall_clock_benchmark
