@@ -37,6 +37,10 @@ def is_supported_version(library: str, version: str) -> bool:
     return oldest <= release_of(version) <= newest
 
 
+def is_importing_torch() -> bool:
+    return bool(getattr(getattr(sys.modules.get("torch"), "__spec__", None), "_initializing", False))
+
+
 def private(owner: Any, path: str) -> Any:
     """Return the attribute or submodule at the dotted `path`. Raises UnsupportedVersionError if it is gone."""
     value = owner

@@ -44,7 +44,7 @@ def plan(
         store,
         timeout,
         DEFAULT_MEMORY_GIB,
-        _names(targets),
+        as_list(targets),
         only,
         jobs=jobs,
         warnings_as_errors=warnings_as_errors,
@@ -79,7 +79,7 @@ def build(
         store=store,
         timeout=timeout,
         memory_gib=memory_gib,
-        targets=_names(targets),
+        targets=as_list(targets),
         only=only,
         tag=tag,
         jobs=jobs,
@@ -114,7 +114,7 @@ def reproduce(
         from build_farm.builder.options import BuildOptions
         from build_farm.builder.reproduction import run_reproduction
 
-    options = BuildOptions(_paths(manifests), store, timeout, memory_gib, _names(targets), jobs=jobs)
+    options = BuildOptions(_paths(manifests), store, timeout, memory_gib, as_list(targets), jobs=jobs)
     return run_reproduction(options, against, sample, seed, progress)
 
 
@@ -125,8 +125,9 @@ def _paths(manifests: Manifests) -> list[str | os.PathLike[str]]:
     return paths
 
 
-def _names(targets: Sequence[str]) -> list[str]:
-    return [targets] if isinstance(targets, str) else list(targets)
+def as_list(names: Sequence[str]) -> list[str]:
+    """Accept one name where several may be given."""
+    return [names] if isinstance(names, str) else list(names)
 
 
 @contextmanager

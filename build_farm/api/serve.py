@@ -6,6 +6,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from build_farm.api.build import as_list
 from build_farm.model.errors import UsageError
 from build_farm.serving import activation
 from build_farm.serving.policy import VIRTUAL_GPU, OnMiss, amend, from_environment
@@ -60,7 +61,7 @@ def environment(
     """Return this process's environment, changed so that a Python program started in it is served from `refs`."""
     policy = amend(
         from_environment(os.environ),
-        _several(refs),
+        as_list(refs),
         store,
         on_miss,
         exact,
@@ -102,7 +103,7 @@ def record(
     from build_farm.serving.subprocesses import record_command
     from build_farm.serving.virtual_targets import GpuOptions
 
-    return record_command(command, to, GpuOptions(_several(targets), _several(native_ops), gpu or {}))
+    return record_command(command, to, GpuOptions(as_list(targets), as_list(native_ops), gpu or {}))
 
 
 def check(
@@ -125,8 +126,8 @@ def check(
     if not (refs and targets):
         raise UsageError("name at least one release and one target.")
     policy = replace(from_environment(os.environ), releases=())
-    policy = amend(policy, _several(refs), store, None, exact, allow, None, None, trust, None)
-    return check_command(command, policy, GpuOptions(_several(targets), _several(native_ops), gpu or {}), stdout)
+    policy = amend(policy, as_list(refs), store, None, exact, allow, None, None, trust, None)
+    return check_command(command, policy, GpuOptions(as_list(targets), as_list(native_ops), gpu or {}), stdout)
 
 
 def preflight(
@@ -138,7 +139,7 @@ def preflight(
     """
     from build_farm.builder.preflight import run_preflight
 
-    return run_preflight(ref, store, _several(python_path), sources)
+    return run_preflight(ref, store, as_list(python_path), sources)
 
 
 def doctor(*, store: Location = None) -> "list[Diagnosis]":
@@ -174,7 +175,3 @@ def emulate_from_environment() -> None:
 def servers() -> "Servers":
     """On the virtual GPU there are none, since nothing may be loaded or launched."""
     return {} if os.environ.get(VIRTUAL_GPU) else {name: spec.server() for name, spec in TOOLCHAINS.items()}
-
-
-def _several(names: str | Sequence[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)

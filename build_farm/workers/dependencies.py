@@ -11,6 +11,8 @@ from importlib.machinery import FileFinder
 from types import FrameType
 from typing import Any
 
+from build_farm._patch import is_importing_torch
+
 _UNSEEN = frozenset({"subprocess.Popen", "os.system", "os.posix_spawn", "os.exec", "socket.connect", "sqlite3.connect"})
 _HASHED_BYTES = 16 * 2**20
 _STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "")
@@ -71,7 +73,7 @@ class Inputs:
                 self._note("scan" if event == "os.scandir" and _may_read_times() else "list", arguments[0] or ".")
         elif event in ("subprocess.Popen", "os.posix_spawn") and _asks_for_version(arguments[1]):
             self._note("read", arguments[1][0])
-        elif event in _UNSEEN and not _in_library_import():
+        elif event in _UNSEEN and not is_importing_torch():  # torch asks `ldconfig` and `uname` at import.
             self._complete = False
 
     def _watched(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -140,11 +142,6 @@ def _module_files() -> list[str]:
 def _asks_for_version(command: Any) -> bool:
     """Triton asks its ptxas. The answer depends on that file alone."""
     return isinstance(command, list | tuple) and list(command[1:]) == ["--version"] and os.path.isabs(command[0])
-
-
-def _in_library_import() -> bool:
-    """torch asks `ldconfig` and `uname` about the machine while it is imported."""
-    return bool(getattr(getattr(sys.modules.get("torch"), "__spec__", None), "_initializing", False))
 
 
 def _is_installed(path: str) -> bool:

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from build_farm._patch import is_importing_torch
 from build_farm.trace.branches import BRANCHES
 from build_farm.trace.gpu.products import Gpu
 
@@ -98,7 +99,12 @@ def watch(gpu: Gpu, folder: Path) -> None:
     answered = _scripts(gpu)
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "ctypes.dlopen" and (library := re.search(_DRIVERS, str(arguments[0]))) and not _importing_torch():
+        # A GPU build of torch loads its runtime in order to be imported.
+        if (
+            event == "ctypes.dlopen"
+            and (library := re.search(_DRIVERS, str(arguments[0])))
+            and not is_importing_torch()
+        ):
             if gpu.is_amd != (library[1] in ("cuda", "nvidia-ml")):
                 BRANCHES.warn(f"loads {library[0]} itself, and is told that there is none")
             raise OSError(f"{arguments[0]}: cannot open shared object file: the virtual GPU has no driver library")
@@ -120,8 +126,3 @@ def watch(gpu: Gpu, folder: Path) -> None:
                     raise FileNotFoundError(errno.ENOENT, "not found on the virtual GPU", tool[1] + tool[2])
 
     sys.addaudithook(audit)
-
-
-def _importing_torch() -> bool:
-    """A GPU build of torch loads its runtime in order to be imported."""
-    return bool(getattr(getattr(sys.modules.get("torch"), "__spec__", None), "_initializing", False))
