@@ -17,7 +17,9 @@ def why_changed(pair: Pair) -> Iterator[Cause]:
     old, new = pair.old, pair.new
     assert old is not None and new is not None
     before, after = old.specialization, new.specialization
-    if source_changed(old, new):
+    if source_changed(old, new) and new.origin.kind == "files":
+        yield Cause("source", f"the files of `{new.origin.entry}`")
+    elif source_changed(old, new):
         reads = "" if _is_object(new) else ", or a helper or constant that it reads"
         yield Cause("source", f"{new.kernel}{reads}")
     elif pair.same and before.knobs == after.knobs:

@@ -27,6 +27,8 @@ def show_variant(ref: str, variant: str, *, store: Location = None, target: str 
     members = select(release.contents(), variant, target)
     built, name = members[0].built, members[0].target.name
     assert built is not None
+    if built.host_code == "files":
+        return Inspection(release.digest, tuple(members), "", "these files are host code")
     return Inspection(release.digest, tuple(members), *disassemble(release.blob(built.digest, name), name))
 
 

@@ -32,6 +32,8 @@ def activate(
     miss_log: str | os.PathLike[str] | None = None,
     trust: Keys = None,
     log_inexact: bool | None = None,
+    allow_host_code: bool | None = None,
+    no_cpp_compiles: bool | None = None,
 ) -> None:
     """Serve every JIT launch of this process and its children from a release.
 
@@ -39,7 +41,18 @@ def activate(
     keeps its value, and `allow` adds to the list.
     """
     policy = amend(
-        activation.current_policy(), [ref], store, on_miss, exact, allow, preload, miss_log, trust, log_inexact
+        activation.current_policy(),
+        [ref],
+        store,
+        on_miss,
+        exact,
+        allow,
+        preload,
+        miss_log,
+        trust,
+        log_inexact,
+        allow_host_code,
+        no_cpp_compiles,
     )
     activation.activate(policy, servers())
     if preload:
@@ -57,6 +70,8 @@ def environment(
     miss_log: str | os.PathLike[str] | None = None,
     trust: Keys = None,
     log_inexact: bool | None = None,
+    allow_host_code: bool | None = None,
+    no_cpp_compiles: bool | None = None,
 ) -> dict[str, str]:
     """Return this process's environment, changed so that a Python program started in it is served from `refs`."""
     policy = amend(
@@ -70,6 +85,8 @@ def environment(
         miss_log,
         trust,
         log_inexact,
+        allow_host_code,
+        no_cpp_compiles,
     )
     return dict(os.environ) | activation.variables(activation.open_releases(policy)[0], os.environ)
 
@@ -118,6 +135,8 @@ def check(
     native_ops: Sequence[str] = (),
     gpu: Mapping[str, Any] | None = None,
     stdout: IO[Any] | None = None,
+    allow_host_code: bool | None = None,
+    no_cpp_compiles: bool | None = None,
 ) -> "Checked":
     """Run `command` on a virtual GPU of each target, and list the launches that the releases would not serve."""
     from build_farm.serving.subprocesses import check_command
@@ -126,12 +145,19 @@ def check(
     if not (refs and targets):
         raise UsageError("name at least one release and one target.")
     policy = replace(from_environment(os.environ), releases=())
-    policy = amend(policy, as_list(refs), store, None, exact, allow, None, None, trust, None)
+    policy = amend(
+        policy, as_list(refs), store, None, exact, allow, None, None, trust, None, allow_host_code, no_cpp_compiles
+    )
     return check_command(command, policy, GpuOptions(as_list(targets), as_list(native_ops), gpu or {}), stdout)
 
 
 def preflight(
-    ref: str, *, store: Location = None, python_path: Sequence[str] = (), sources: bool = True
+    ref: str,
+    *,
+    store: Location = None,
+    python_path: Sequence[str] = (),
+    sources: bool = True,
+    allow_host_code: bool = False,
 ) -> "list[Finding]":
     """Check every GPU, load every code object, and, if `sources`, compare the compilers, settings and kernels.
 
@@ -139,7 +165,7 @@ def preflight(
     """
     from build_farm.builder.preflight import run_preflight
 
-    return run_preflight(ref, store, as_list(python_path), sources)
+    return run_preflight(ref, store, as_list(python_path), sources, allow_host_code)
 
 
 def doctor(*, store: Location = None) -> "list[Diagnosis]":
@@ -162,12 +188,14 @@ def activate_from_environment() -> None:
 
 def emulate_from_environment() -> None:
     """Put this process on the virtual GPU that `record` or `check` has described."""
+    from build_farm.serving import cpp_compiles
     from build_farm.serving.virtual_program import ProgramTracer, machine_in
     from build_farm.toolchains.common.import_hooks import when_imported
     from build_farm.toolchains.common.imports import import_object
 
     tracer = ProgramTracer(machine_in(os.environ), import_object)
     when_imported("torch", tracer.emulate_torch)
+    cpp_compiles.install(tracer)
     for server in filter(None, (spec.server() for spec in TOOLCHAINS.values())):
         server.emulate(tracer)
 

@@ -78,10 +78,10 @@ def _forecast(kernel_plans: Sequence[KernelPlan], storage: Storage, releases: di
             member = Member(*inputs, variant.specialization, variant.origin)
             planned[variant.release][member] = variant.id
             cached[member] = results.get(cache_keys.job_key(variant.specialization))
-    intact = {hit.digest for hit in cached.values() if isinstance(hit, Built)}
+    intact = {blob for hit in cached.values() if isinstance(hit, Built) for blob in hit.blobs}
     if intact and not storage.remote:  # Checking a remote's code objects would download them.
         intact = Objects(storage, Claim(None)).intact(intact)
-    missing = {m for m, hit in cached.items() if hit is None or (isinstance(hit, Built) and hit.digest not in intact)}
+    missing = {m for m, hit in cached.items() if hit is None or (isinstance(hit, Built) and set(hit.blobs) - intact)}
     causes = {
         ids[member]: reasons
         for name, ids in planned.items()

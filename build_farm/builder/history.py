@@ -25,14 +25,16 @@ class CompileHistory:
         self._lineages = {at: cache_keys.lineage_key(plan) for at, plan in plans.items()}
         stored = {lineage: self._local_cache.history(lineage) for lineage in set(self._lineages.values())}
         self._last = {key: result for key in jobs if (result := stored[self._lineage(key)].get(key[1]))}
-        self._intact = objects.intact({r.outcome.digest for r in self._last.values() if isinstance(r.outcome, Built)})
+        self._intact = objects.intact(
+            {d for r in self._last.values() if isinstance(r.outcome, Built) for d in r.outcome.blobs}
+        )
         self._new: dict[str, dict[str, JobResult]] = {}
         self._times: dict[str, list[float]] = {}
 
     def previous(self, key: JobKey) -> Built | None:
         """What the job built before its kernel was edited, if the store still holds that code object."""
         outcome = self._last[key].outcome if key in self._last else None
-        return outcome if isinstance(outcome, Built) and outcome.digest in self._intact else None
+        return outcome if isinstance(outcome, Built) and self._intact.issuperset(outcome.blobs) else None
 
     def longest_first(self) -> list[JobKey]:
         """Order the jobs. Those of one scope stay together, since a worker serves only one."""

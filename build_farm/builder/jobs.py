@@ -104,8 +104,8 @@ class Jobs:
     def _cached(self, keys: Collection[Key]) -> Results:
         segments = {group: self._cache.read(group) for group in {group for group, _ in keys}}
         hits = {(group, job): segments[group][job] for group, job in sorted(keys) if job in segments[group]}
-        intact = self._workdir.objects.intact({hit.digest for hit in hits.values() if isinstance(hit, Built)})
-        hits = {key: hit for key, hit in hits.items() if isinstance(hit, Failed) or hit.digest in intact}
+        intact = self._workdir.objects.intact({d for hit in hits.values() if isinstance(hit, Built) for d in hit.blobs})
+        hits = {key: hit for key, hit in hits.items() if isinstance(hit, Failed) or intact.issuperset(hit.blobs)}
         for shared in self._workdir.caches:
             hits |= shared.pull({key for key in keys if key not in hits})
         return hits
@@ -114,6 +114,7 @@ class Jobs:
         with suppress(InvalidObjectError):
             return (
                 isinstance(hit, Failed)
+                or hit.host_code == "files"
                 or target_in(self._workdir.objects.read(hit.digest)) == request.variant.target.name
             )
         return False
@@ -131,8 +132,8 @@ class Jobs:
         def store(index: int, result: JobResult) -> JobResult:
             key, outcome = order[index], result.outcome
             request, hit = pending[key]
-            if result.code:
-                self._workdir.objects.stage(result.code)
+            for blob in (result.code, *result.files) if result.code else ():
+                self._workdir.objects.stage(blob)
             if isinstance(outcome, Failed) and outcome != hit:
                 outcome = with_missing_instructions(outcome, result.log, request.variant.target.name)
             if isinstance(outcome, Built) or (request.may_fail and outcome.cacheable):
@@ -141,7 +142,7 @@ class Jobs:
                 self._workdir.results[key[:2]] = outcome
             if isinstance(outcome, Failed) and outcome != hit:
                 outcome = self._logged(request.variant, outcome, result.log)
-            return replace(result, outcome=outcome, code=b"", log="")
+            return replace(result, outcome=outcome, code=b"", files=(), log="")
 
         jobs = {key: (request.plan, request.variant) for key, (request, _) in pending.items()}
         history = CompileHistory(self._pool, self._workdir.objects, jobs)

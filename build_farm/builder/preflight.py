@@ -9,9 +9,11 @@ from build_farm.serving.preflight import check_machine, kernel_findings
 from build_farm.store.store import Location
 
 
-def run_preflight(ref: str, store: Location, python_path: Sequence[str], sources: bool) -> list[Finding]:
+def run_preflight(
+    ref: str, store: Location, python_path: Sequence[str], sources: bool, allow_host_code: bool
+) -> list[Finding]:
     catalog = Catalog(ref, store)
-    findings, checks = check_machine(catalog, python_path, sources)
+    findings, checks = check_machine(catalog, python_path, sources, allow_host_code)
     if pending := [check for check in checks if check.replay]:
         try:
             from build_farm.builder.replay import replayed

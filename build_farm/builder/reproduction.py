@@ -50,7 +50,8 @@ def run_reproduction(
     chosen = [stored[at] for at in draw(len(stored), sample, seed)]
     for name, member in chosen:
         assert member.built is not None
-        releases[name].blob(member.built.digest, member.target.name)  # This checks the bytes against their digest.
+        for digest in member.built.blobs:
+            releases[name].blob(digest, member.target.name)  # This checks the bytes against their digest.
     with Pool(options.jobs or usable_cores(), options.timeout, cached=False) as pool:
         _check_compilers(pool, chosen)
         plans = make_plan(options.manifests, pool, options.targets).kernel_plans
@@ -127,7 +128,9 @@ def _compile(
     if progress:
         progress.planned(len(requests), len(unique))
     outcomes = {}
-    for at, result in run_locally(pool, options.limits, tasks, lambda _, result: replace(result, code=b"", log="")):
+    for at, result in run_locally(
+        pool, options.limits, tasks, lambda _, result: replace(result, code=b"", files=(), log="")
+    ):
         outcomes[_job_key(unique[at])] = result.outcome
         if progress:
             progress.finished(unique[at].variant, result.outcome, result.seconds)

@@ -37,6 +37,10 @@ class _WithProgram(click.Command):
 _refs = click.argument("refs", metavar="REF...", nargs=-1, required=True)
 _exact = click.option("--exact", is_flag=True, help="Never serve a less specialized variant.")
 _allow = click.option("--allow", metavar="MODULE", multiple=True, help="Its kernels may compile. Repeatable.")
+_allow_host_code = click.option(
+    "--allow-host-code", is_flag=True, help="Use a release's host code even if no trusted key has signed it."
+)
+_no_cpp = click.option("--no-cpp-compiles", is_flag=True, help="Treat each C, C++, CUDA or HIP compile as a miss.")
 
 
 def _virtual_gpu(command: Callable[..., int]) -> Callable[..., int]:
@@ -75,6 +79,8 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
 @click.option("--miss-log", metavar="FILE", help="Add each miss to this recording.")
 @click.option("--log-inexact", is_flag=True, help="Add each inexact hit to the miss log too.")
 @trust_option
+@_allow_host_code
+@_no_cpp
 @click.pass_obj
 def run(program: list[str], /, refs: tuple[str, ...], store: str | None, **settings: Any) -> None:
     """Run an unmodified program on releases, with no compiler."""
@@ -117,6 +123,8 @@ def record(program: list[str], /, to: str, targets: tuple[str, ...], native_ops:
 @_exact
 @_allow
 @trust_option
+@_allow_host_code
+@_no_cpp
 @_virtual_gpu
 @json_option
 @click.pass_obj
@@ -145,6 +153,7 @@ def check(program: list[str], /, refs: tuple[str, ...], as_json: bool, **options
 @click.option("--python-path", metavar="DIR", multiple=True, help="Also look here for kernels' modules. Repeatable.")
 @click.option("--no-sources", is_flag=True, help="Skip compilers and sources, which the loader does not need.")
 @click.option("--fail-on-unchecked", is_flag=True, help="Exit with 1 also if a kernel could not be checked.")
+@_allow_host_code
 @json_option
 def preflight(ref: str, no_sources: bool, fail_on_unchecked: bool, as_json: bool, **options: Any) -> int:
     """Check that this machine's GPUs, compilers, settings and kernels match a release. Exits 1 if not.

@@ -13,6 +13,7 @@ _CODES = {"u1": "?", "fp16": "e", "bf16": BF16, "fp32": "f", "fp64": "d"}
 _CODES |= {f"i{bits}": code for bits, code in zip((8, 16, 32, 64), "bhiq", strict=True)}
 _CODES |= {f"u{bits}": code for bits, code in zip((8, 16, 32, 64), "BHIQ", strict=True)}
 TENSOR_MAP_BYTES = 128
+MAX_HOST_FILE_BYTES = 500 * 2**20
 
 
 class Descriptor(Struct, frozen=True, omit_defaults=True):
@@ -76,7 +77,29 @@ class HostLaunch(_Launch, frozen=True, tag="host"):
     entry: str
 
 
-Launch: TypeAlias = TypedLaunch | RawLaunch | HostLaunch
+class HostFile(Struct, frozen=True):
+    # Inside the folder in which it is restored.
+    path: str
+    digest: str
+    size: int
+
+
+class HostFiles(_Launch, frozen=True, kw_only=True, tag="files"):
+    """Files of host code, each a blob of its own. Serving restores them, and the library that made them loads them."""
+
+    symbol: str = ""
+    threads: int = 0
+    dynamic_lds_bytes: int = 0
+    # Says who reads them.
+    folder: str
+    files: tuple[HostFile, ...]
+    # What a process must have in order to use them, such as a version of torch.
+    requires: dict[str, str] = {}
+
+
+Launch: TypeAlias = TypedLaunch | RawLaunch | HostLaunch | HostFiles
+# What the CPU runs or unpickles, if anything.
+HostCodeKind: TypeAlias = Literal["", "launcher", "files"]
 
 # Callers of the API may read any kind's field on any launch. Where it does not apply, it has this value.
 _ABSENT = {

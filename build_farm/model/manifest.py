@@ -196,7 +196,19 @@ class PrebuiltEntry(_Entry, frozen=True, kw_only=True, tag="objects"):
     dynamic_lds_bytes: int = 0
 
 
-Entry: TypeAlias = KernelEntry | RecordedEntry | OpEntry | CallEntry | PrebuiltEntry
+class FilesEntry(_Entry, frozen=True, kw_only=True, tag="files"):
+    """Host code that exists already. No key of a manifest gives one: a recording names its files."""
+
+    kind: ClassVar[EntryKind] = "files"
+
+    # As in `HostFiles`.
+    folder: str
+    requires: dict[str, str] = {}
+    # For each path inside the folder, the file that holds its bytes.
+    files: dict[str, str]
+
+
+Entry: TypeAlias = KernelEntry | FilesEntry | RecordedEntry | OpEntry | CallEntry | PrebuiltEntry
 
 
 class OpRow(Row, frozen=True, eq=False, dict=True):

@@ -34,6 +34,8 @@ class Line(Struct, frozen=True, omit_defaults=True):
     settings: dict[str, str] = {}
     # Shared by the configs that one autotuned launch chooses from, none of which was compiled or timed.
     tuning: str = ""
+    # Set for a C or C++ compile that `kernel` started, which `unservable` describes. A build ignores such a line.
+    compiler: str = ""
 
     @classmethod
     def of_variant(

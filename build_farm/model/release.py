@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from build_farm.model.abi import HostCodeKind
 from build_farm.model.calls import Call
 from build_farm.model.encoding import is_digest
 from build_farm.model.errors import UsageError
@@ -67,7 +68,7 @@ class Shard(Struct, frozen=True, omit_defaults=True):
     calls: dict[str, HostCall] = {}
 
 
-class ShardRef(Struct, frozen=True, order=True):
+class ShardRef(Struct, frozen=True, order=True, omit_defaults=True):
     """Enough about a shard to tell, without reading it, whether a launch needs it."""
 
     target: str
@@ -77,6 +78,7 @@ class ShardRef(Struct, frozen=True, order=True):
     digest: str
     entries: tuple[str, ...]
     variants: int
+    host_code: HostCodeKind = ""
 
 
 class Root(Struct, frozen=True):

@@ -302,6 +302,8 @@ class Recorded(Struct, frozen=True):
     unservable: dict[str, str]
     # Empty for a command that ran on a real GPU.
     runs: tuple[VirtualRun, ...] = ()
+    # Each C, C++, CUDA or HIP compile: the function that started it, and what it built.
+    cpp_compiles: tuple[tuple[str, str], ...] = ()
 
 
 # What `gc` keeps: earlier releases of each ref, and all that is younger than this.

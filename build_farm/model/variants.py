@@ -4,7 +4,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from build_farm.model.abi import Launch
+from build_farm.model.abi import HostCodeKind, HostFile, HostFiles, HostLaunch, Launch
 from build_farm.model.arguments import Argument, Constant, parse_type, show_argument
 from build_farm.model.shapes import Shape, shown_shapes
 from build_farm.model.values import Config, value_key
@@ -76,7 +76,7 @@ class Specialization(Struct, frozen=True, omit_defaults=True):
         return kernel.options | self.chosen(kernel)
 
 
-EntryKind: TypeAlias = Literal["kernel", "call", "recording", "objects", "op"]
+EntryKind: TypeAlias = Literal["kernel", "call", "recording", "objects", "files", "op"]
 
 # `common`: what all of its config's variants assume. `layout`: pointers, strides and widths. `none`: nothing.
 Generality: TypeAlias = Literal["common", "layout", "none"]
@@ -139,6 +139,21 @@ class Built(Struct, frozen=True, omit_defaults=True, tag_field="is", tag="built"
     resources: Resources
     # The digest of the IR that it was compiled from. Format 1 has none.
     ir_digest: str = ""
+
+    @property
+    def host_code(self) -> HostCodeKind:
+        return (
+            "files" if isinstance(self.launch, HostFiles) else "launcher" if isinstance(self.launch, HostLaunch) else ""
+        )
+
+    @property
+    def files(self) -> tuple[HostFile, ...]:
+        return self.launch.files if isinstance(self.launch, HostFiles) else ()
+
+    @property
+    def blobs(self) -> tuple[str, ...]:
+        """The digest of all that a store must hold for it."""
+        return self.digest, *(file.digest for file in self.files)
 
 
 FailureKind: TypeAlias = Literal["source", "compile", "crash", "timeout", "memory", "machine", "resources"]

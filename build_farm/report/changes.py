@@ -178,7 +178,15 @@ def _figures(change: Change, arrow: str) -> list[str]:
 def _remarks(change: Change) -> list[str]:
     remarks = [_REGRESSIONS[name] for name in change.regressions]
     same = change.old and change.new and change.new.built and change.old.code == change.new.code
-    return remarks or (["same code"] if same else [])
+    is_host_code = any(side and side.built and side.built.host_code for side in (change.old, change.new))
+    return (remarks or (["same code"] if same else [])) + (["host code"] if is_host_code else [])
+
+
+def _changed_files(change: Change) -> str:
+    old, new = ({f.path: f.digest for f in m.built.files} if m and m.built else {} for m in (change.old, change.new))
+    paths = sorted(path for path in old | new if old.get(path) != new.get(path))
+    words = ("added" if path not in old else "removed" if path not in new else "changed" for path in paths)
+    return listing(map(" ".join, zip(words, paths, strict=True)), 12, "\n") if paths else ""
 
 
 def _change_lines(change: Change) -> Iterator[str]:
@@ -191,6 +199,7 @@ def _change_lines(change: Change) -> Iterator[str]:
             "config": config_line(member, rows=False),
             "shapes": _shapes(change),
             "dropped": drop_reason(member),
+            "files": _changed_files(change),
             "usage": usage if any(side and side.built for side in (change.old, change.new)) else "",
         }
     )
@@ -198,7 +207,7 @@ def _change_lines(change: Change) -> Iterator[str]:
 
 def _change_row(change: Change) -> Sequence[str]:
     member = change.member
-    remarks = [f"**{remark}**" if change.regressions else remark for remark in _remarks(change)]
+    remarks = [f"**{remark}**" if remark != "same code" else remark for remark in _remarks(change)]
     where = f"{code(member.origin.entry)} on {code(member.target.name)}"
     causes = [f"{cause.kind}: {code(cause.detail)}" for cause in change.causes]
     if member.dropped:

@@ -52,7 +52,12 @@ def export_objects(contents: Contents, read: Callable[[str, str], bytes], folder
         folder.mkdir(parents=True, exist_ok=True)
         for variant in document["variants"]:
             digest, target = variant["digest"], variant["target"]
-            variant["file"] = f"{hex_of(digest)}.{'hsaco' if backend_of(target) == 'hip' else 'cubin'}"
+            suffix = "json" if "files" in variant else "hsaco" if backend_of(target) == "hip" else "cubin"
+            variant["file"] = f"{hex_of(digest)}.{suffix}"
+            for file in variant.get("files", ()):
+                data = read(file["digest"], target)
+                file["file"] = f"{hex_of(file['digest'])}.host"
+                write_atomically(folder / file["file"], data)
             write_atomically(folder / variant["file"], read(digest, target))
         write_atomically(folder / "launch.json", msgspec.json.format(msgspec.json.encode(document)) + b"\n")
     except OSError as error:

@@ -123,6 +123,7 @@ def _row(variant: PlannedVariant | Member, status: str, built: Built | None) -> 
         "shapes": origin.covers,
     }
     if built:
+        row["config"] += [("host code", built.host_code)] if built.host_code else []
         usage = built.resources
         row |= {"lds": usage.lds_bytes, "registers": usage.registers, "spills": usage.spills, "size": built.size}
         row |= {"occupancy": occupancy(usage, variant.target), "object": hex_of(built.digest)[:12]}

@@ -48,7 +48,12 @@ def release_document(contents: Contents) -> Document:
 
 
 def built_document(built: Built) -> Document:
-    return {"digest": built.digest, "size": built.size, "resources": msgspec.to_builtins(built.resources)}
+    document = {"digest": built.digest, "size": built.size, "resources": msgspec.to_builtins(built.resources)}
+    return (
+        document
+        | {"host_code": bool(built.host_code)}
+        | ({"files": msgspec.to_builtins(built.files)} if built.files else {})
+    )
 
 
 def variant_document(member: Member) -> Document:

@@ -14,6 +14,9 @@ def recorded_lines(recorded: Recorded, file: str) -> Iterator[str]:
     if recorded.unservable:
         yield "No release can serve these. To let them compile in production, name their modules with --allow:"
         yield from (f"  {kernel}: {why}" for kernel, why in recorded.unservable.items())
+    if recorded.cpp_compiles:
+        yield "These start a C++ compile. A `capture` entry covers one, and `run --no-cpp-compiles` refuses it:"
+        yield from (f"  {function}: {what}" for function, what in recorded.cpp_compiles)
 
 
 def checked_lines(checked: Checked) -> Iterator[str]:

@@ -198,6 +198,16 @@ def drop_reason(member: Member, subject: str = "") -> str:
     return f"by `{member.dropped.rule}` ({member.dropped.kind}){subject}{instead}"
 
 
+def host_code_line(member: Member) -> str:
+    """Say what the CPU runs or unpickles for a variant. Empty if nothing."""
+    built = member.built
+    if not (built and built.host_code):
+        return ""
+    names = listing((file.path for file in built.files), 4)
+    what = f"{counted(len(built.files), 'file')}, {shown_size(built.size)}: {names}" if built.files else "launchers"
+    return f"{member.origin.entry} on {member.target.name}: {what}"
+
+
 def contents_lines(contents: Contents) -> Iterator[str]:
     root, held = contents.root, {shard.target for shard in contents.shards}
     yield f"release    {root.name}  {contents.digest}"
@@ -217,6 +227,8 @@ def contents_lines(contents: Contents) -> Iterator[str]:
             dropped.append("dropped " + drop_reason(member, f": {entry} on {target}  {config}"))
     yield from table(("entry", "target", "object", "LDS", "registers", "spills", "config"), rows)
     yield from dropped
+    if marked := list(dict.fromkeys(filter(None, map(host_code_line, members_of(contents))))):
+        yield from ("", *(f"host code  {line}" for line in sorted(marked)))
     if by_kernel := stored_coverage(contents):
         yield from ("", *coverage_lines(by_kernel))
 

@@ -36,6 +36,8 @@ class Catalog:
         self._stored.hold()
         self.location = self._stored.store.address
         self.digest = self._stored.digest
+        # The trusted key that signed it, if any.
+        self.signed_by = self._stored.signed_by
         self._shards: dict[str, Shard] = {}
         self._functions: dict[tuple[int, str, str], int] = {}
         self._loading = ForkSafeLock()
@@ -89,9 +91,9 @@ class Catalog:
         loaded = set()
         for shard in map(self.shard, self.shards_for(device)):
             for variant in shard.variants:
-                if not isinstance(launch := variant.built.launch, HostLaunch):
+                if isinstance(launch := variant.built.launch, DirectLaunch):
                     self.function(variant.built, launch, shard.target, device)
-                elif not (load_host and load_host(self, shard, variant, device)):
+                elif not (isinstance(launch, HostLaunch) and load_host and load_host(self, shard, variant, device)):
                     continue
                 loaded.add(variant.built.digest)
         return len(loaded)
@@ -105,7 +107,10 @@ class Catalog:
         return KnownFailureError(f"{what} failed when {self} was built ({dropped.kind}): {message}")
 
     def code(self, built: Built, target: str) -> bytes:
-        return self._stored.blob(built.digest, target)
+        return self.blob(built.digest, target)
+
+    def blob(self, digest: str, target: str) -> bytes:
+        return self._stored.blob(digest, target)
 
     def function(self, built: Built, launch: DirectLaunch, target: str, device: int) -> int:
         key = (device, built.digest, launch.symbol)

@@ -48,6 +48,9 @@ class Release:
         """Choose the class of kernel by how the entry's variants are launched."""
         catalog, (entry, _, function) = self._catalog, name.partition(":")
         refs = [ref for ref in catalog.shards_for(catalog.context.device()) if entry in ref.entries]
+        if refs and all(ref.host_code == "files" for ref in refs):
+            raise LaunchError(f"`{name}` is host code, which only its library can load. Use `run` or `activate`.")
+        refs = [ref for ref in refs if ref.host_code != "files"]
         kinds = (launch_kind(catalog.shard(ref)) for ref in [ref for ref in refs if ref.name == function] or refs)
         direct = next((kind for kind in kinds if kind is not HostLaunch), None)
         if direct is RawLaunch:

@@ -29,6 +29,10 @@ def activate(policy: Policy, servers: "Servers") -> None:
         SESSION.policy = policy
     SESSION.servers = servers
     os.environ.update(variables(policy, os.environ))
+    if policy.record or policy.no_cpp_compiles:
+        from build_farm.serving import cpp_compiles
+
+        cpp_compiles.install()
     for server in filter(None, servers.values()):
         server.install()
 
@@ -49,4 +53,5 @@ def open_releases(policy: Policy) -> tuple[Policy, tuple[Catalog, ...]]:
         pinned = Source(catalog.digest, catalog.location)
         catalogs.pop(pinned, None)
         catalogs[pinned] = active.get(pinned, catalog)
+        catalogs[pinned].signed_by = catalog.signed_by
     return replace(policy, releases=tuple(catalogs)), tuple(catalogs.values())

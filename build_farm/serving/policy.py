@@ -34,6 +34,8 @@ class Policy(Struct, frozen=True):
     record: str = ""
     trust: tuple[str, ...] = ()
     log_inexact: bool = False
+    allow_host_code: bool = False
+    no_cpp_compiles: bool = False
 
     def allows(self, module: str) -> bool:
         return any(fnmatchcase(module, name) or module.startswith(f"{name}.") for name in self.allow)
@@ -54,6 +56,8 @@ def amend(
     miss_log: str | os.PathLike[str] | None,
     trust: Keys,
     log_inexact: bool | None,
+    allow_host_code: bool | None = None,
+    no_cpp_compiles: bool | None = None,
 ) -> Policy:
     """Add releases to a policy, and override each setting that is not None."""
     changes: dict[str, Any] = {
@@ -64,6 +68,8 @@ def amend(
         "preload": preload,
         "miss_log": miss_log and os.path.abspath(miss_log),
         "log_inexact": log_inexact,
+        "allow_host_code": allow_host_code,
+        "no_cpp_compiles": no_cpp_compiles,
         "trust": None if trust is None else key_sources(trust),
     }
     return replace(policy, **{name: value for name, value in changes.items() if value is not None})
@@ -81,6 +87,8 @@ def to_environment(policy: Policy) -> dict[str, str]:
         "BUILD_FARM_PRELOAD": str(int(policy.preload)),
         "BUILD_FARM_MISS_LOG": policy.miss_log,
         "BUILD_FARM_LOG_INEXACT": str(int(policy.log_inexact)),
+        "BUILD_FARM_ALLOW_HOST_CODE": str(int(policy.allow_host_code)),
+        "BUILD_FARM_NO_CPP_COMPILES": str(int(policy.no_cpp_compiles)),
         "BUILD_FARM_RECORD": policy.record,
     } | ({VARIABLE: os.pathsep.join(policy.trust)} if policy.trust else {})
 
@@ -109,6 +117,8 @@ def from_environment(env: Mapping[str, str]) -> Policy:
         path("BUILD_FARM_RECORD"),
         key_sources(None, env),
         flag("BUILD_FARM_LOG_INEXACT"),
+        flag("BUILD_FARM_ALLOW_HOST_CODE"),
+        flag("BUILD_FARM_NO_CPP_COMPILES"),
     )
 
 

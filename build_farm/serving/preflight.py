@@ -17,6 +17,7 @@ from build_farm.model.errors import LaunchError, listing
 from build_farm.model.release import HostCall, Shard, Variant
 from build_farm.model.results import Finding, FindingStatus
 from build_farm.runtime.catalog import Catalog
+from build_farm.serving import host_code
 from build_farm.serving.activation import variables
 from build_farm.serving.host_functions import Resolver, replayable
 from build_farm.serving.policy import Policy, Source, from_environment
@@ -73,7 +74,9 @@ def variant_key(shard: Shard, variant: Variant) -> str:
     return fingerprint(str(shard.kernel), shard.kernel.source, shard.environment, variant.specialization.key)
 
 
-def check_machine(catalog: Catalog, python_path: Sequence[str], sources: bool) -> tuple[list[Finding], list[Check]]:
+def check_machine(
+    catalog: Catalog, python_path: Sequence[str], sources: bool, allow_host_code: bool
+) -> tuple[list[Finding], list[Check]]:
     """Return the findings about the GPUs, code objects and compilers, and the check of each variant."""
     try:
         devices = range(catalog.context.driver.device_count())
@@ -86,13 +89,15 @@ def check_machine(catalog: Catalog, python_path: Sequence[str], sources: bool) -
             findings.append(Finding(f"GPU {device}", "ok", target))
         except LaunchError as error:
             findings.append(Finding(f"GPU {device}", "mismatch", str(error)))
+    policy = Policy(allow_host_code=allow_host_code or from_environment(os.environ).allow_host_code)
     for device in first_of_target.values():
         shards = map(catalog.shard, catalog.shards_for(device))
         variants = {variant_key(shard, variant): (shard, variant) for shard in shards for variant in shard.variants}
         for shard, variant in variants.values():  # Verify here, so that damage raises an error instead of a finding.
-            catalog.code(variant.built, shard.target)
+            for digest in variant.built.blobs:
+                catalog.blob(digest, shard.target)
         calls: dict[str, HostCall] = {}
-        for line in _ask_child(catalog, device, python_path, sources):
+        for line in _ask_child(catalog, device, python_path, sources, policy):
             calls |= line.calls or {}
             if (finding := line.finding) and finding.variant:
                 shard, variant = variants[finding.variant]
@@ -136,9 +141,9 @@ def worst(findings: Sequence[VariantFinding]) -> VariantFinding:
     return replace(findings[0], status=status, detail=listing(details, 3, "; ") if details else "")
 
 
-def _ask_child(catalog: Catalog, device: int, python_path: Sequence[str], sources: bool) -> list[_Line]:
+def _ask_child(catalog: Catalog, device: int, python_path: Sequence[str], sources: bool, policy: Policy) -> list[_Line]:
     env = dict(os.environ, PYTHONPATH=os.pathsep.join([*python_path, os.environ.get("PYTHONPATH", "")]))
-    env |= variables(Policy((Source(catalog.digest, catalog.location),)), env)
+    env |= variables(replace(policy, releases=(Source(catalog.digest, catalog.location),)), env)
     # In memory, since a deploy job may have no folder that it can write.
     with open(os.memfd_create("findings"), "rb") as answer, open(os.memfd_create("errors"), "rb") as errors:
         arguments = [device, int(sources), answer.fileno()]
@@ -178,7 +183,8 @@ def run_child(servers: Servers, resolve: Resolver) -> None:
 
 def _answer(servers: Servers, resolve: Resolver, device: int, sources: bool) -> Iterator[_Line]:
     # From the environment, since a store's URL may hold a password, and anyone can read a command line.
-    (source,) = from_environment(os.environ).releases
+    (source,) = (policy := from_environment(os.environ)).releases
+    SESSION.policy = replace(SESSION.policy, allow_host_code=policy.allow_host_code)
     catalog = Catalog(source.ref, source.store)
     shards = list(map(catalog.shard, catalog.shards_for(device)))
     subject, SESSION.servers = f"code objects for {shards[0].target}", servers
@@ -190,6 +196,9 @@ def _answer(servers: Servers, resolve: Resolver, device: int, sources: bool) -> 
         yield _Line(VariantFinding(subject, "mismatch", str(error)))
     if not sources:
         return
+    for code in host_code.find(None, shards[0].target, [catalog]):
+        detail = code.refusal or f"{len(code.files):,} verified"
+        yield _Line(VariantFinding(f"host code of {code.entry}", "mismatch" if code.refusal else "ok", detail))
     # A host function's module may make kernels, or change a setting, so these come first.
     calls = {fingerprint(call): call for shard in shards for call in shard.calls.values()}
     yield _Line(calls={key: here for key, call in calls.items() if (here := replayable(call, resolve))})

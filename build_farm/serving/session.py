@@ -79,6 +79,10 @@ class Session:
         if explanation and self._is_new("log", line):
             _warn(f"compiling, because {explanation}\nOr add this line to a recording:\n{line}")
 
+    def warn_once(self, message: str) -> None:
+        if self._is_new(message, None):
+            _warn(message)
+
     def record_source(self, path: str, text: str) -> None:
         from build_farm.serving.recorder import add_source
 

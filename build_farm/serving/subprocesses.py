@@ -50,8 +50,9 @@ def record_command(command: Sequence[str], to: str | os.PathLike[str], options: 
         code,
         _count_variants(line for line in lines if line.config is not None),
         sum(line.winner is not None for line in lines),
-        {line.kernel: line.unservable for line in lines if line.unservable},
+        {line.kernel: line.unservable for line in lines if line.unservable and not line.compiler},
         tuple(runs),
+        tuple((line.kernel, line.unservable) for line in lines if line.compiler),
     )
 
 
@@ -89,7 +90,7 @@ def _run_virtually(
         code = _run(command, variables(policy, os.environ) | EAGER_TORCH | ours, stdout)
         # What follows the last line end is from a process that is still running, or was killed.
         events = [msgspec.json.decode(text, type=Event) for text in machine.events.read_bytes().split(b"\n")[:-1]]
-    variants = _count_variants(event.line for event in events if event.line)
+    variants = _count_variants(event.line for event in events if event.line and not event.line.compiler)
     limits = tuple(sorted({event.limit for event in events if event.limit}))
     misses = tuple(sorted({event.missed for event in events if event.missed}))
     return VirtualRun(machine.target.name, code, variants, limits, misses), events

@@ -78,6 +78,10 @@ class ProgramTracer(Tracer):
         if all(miss for _, miss in verdicts):
             self.add_miss(*verdicts[0])
 
+    def add_compile(self, line: Line, miss: Miss | None) -> None:
+        self.report(Event(line))
+        self.add_miss(line, miss)
+
     def add_miss(self, line: Line, miss: Miss | None) -> None:
         if miss and miss.refused and (key := (miss, site := call_site())) not in self._reported:
             self._reported.add(key)

@@ -23,3 +23,18 @@ if os.environ.get("BUILD_FARM_VIRTUAL_GPU"):
 for _spec in TOOLCHAINS.values():
     if _spec.packages:
         when_imported(_spec.packages[0], _activate)
+# The first compile activates too, for the program may never import a compiler.
+if any(
+    os.environ.get(f"BUILD_FARM_{name}", "") not in ("", "0") for name in ("RECORD", "VIRTUAL_GPU", "NO_CPP_COMPILES")
+):
+    from build_farm.trace import commands
+
+    def _on_command(command: commands.Command) -> str | None:
+        if not any(part.is_compiler or part.is_build for part in command.parts()):
+            return None
+        from build_farm.serving import cpp_compiles
+
+        _activate()
+        return cpp_compiles.handle(command)
+
+    commands.watch(_on_command)

@@ -115,7 +115,7 @@ class SharedCache:
             self.error = error
             return {}
         self._lost |= missing
-        hits = {key: item for key, item in hits.items() if isinstance(item, Failed) or item.digest not in missing}
+        hits = {key: item for key, item in hits.items() if isinstance(item, Failed) or missing.isdisjoint(item.blobs)}
         for group, entries in by_group(hits).items():
             Cache(self._local.storage).add(group, entries)
         return hits
@@ -124,7 +124,9 @@ class SharedCache:
         """Upload those of `results` that it lacks. Their code objects are in the local store."""
 
         def is_new(group: str, job: str, item: Built | Failed) -> bool:
-            return self._seen[group].get(job) != item or (isinstance(item, Built) and item.digest in self._lost)
+            return self._seen[group].get(job) != item or (
+                isinstance(item, Built) and not self._lost.isdisjoint(item.blobs)
+            )
 
         def add(group: tuple[str, dict[str, Built | Failed]]) -> None:
             self._cache.add(*group)
@@ -168,4 +170,4 @@ class SharedCache:
 def _code(results: Results) -> list[str]:
     """List the code objects of these results. Those of one group are adjacent, since they compress well together."""
     items = (item for group in by_group(results).values() for item in group.values())
-    return list(dict.fromkeys(item.digest for item in items if isinstance(item, Built)))
+    return list(dict.fromkeys(blob for item in items if isinstance(item, Built) for blob in item.blobs))

@@ -37,16 +37,16 @@ class Objects(PackWriter):
         """Return those of `digests` that are present and intact."""
         # Staged ones first: a concurrent build packs them before it deletes them.
         names = self.storage.scan("staged")
-        staged = {digest for digest in digests if hex_of(digest) in names and self._staged(digest)}
+        staged = {digest for digest in digests if hex_of(digest) in names and self._staged(digest) is not None}
         return staged | self.locate(set(digests) - staged).keys()
 
     def read(self, digest: str) -> bytes:
-        if code := self._staged(digest):
+        if (code := self._staged(digest)) is not None:
             return code
         # A concurrent build has packed it, most likely with its neighbours, so try the open packs first.
         known = [name for name, pack in self._packs.items() if self._verified.get(name) and digest in pack.places()]
         for name in known or self.locate([digest]).values():
-            if code := self.opened(name).read(digest):
+            if (code := self.opened(name).read(digest)) is not None:
                 return code
         raise damaged(digest, "it went missing during the build")
 
@@ -76,7 +76,7 @@ def publish(
     for target in ordered:
         indexed = sorted((_index(shard) for shard in shards if shard.target == target.name), key=lambda item: item[0])
         refs += [ref for ref, _, _ in indexed]
-        code = list(dict.fromkeys(v.built.digest for _, shard, _ in indexed for v in shard.variants))
+        code = list(dict.fromkeys(d for _, shard, _ in indexed for v in shard.variants for d in v.built.blobs))
         packed = objects.locate({*code, *(ref.digest for ref, _, _ in indexed)})
         # A shard has a frame to itself, so that reading it decompresses no code.
         groups: list[Iterable[bytes]] = [[data] for ref, _, data in indexed if ref.digest not in packed]
@@ -94,5 +94,6 @@ def _index(shard: Shard) -> tuple[ShardRef, Shard, bytes]:
     kernel, data = shard.kernel, encode(shard)
     origins = [*(o for variant in shard.variants for o in variant.origins), *(item.origin for item in shard.dropped)]
     entries, count = tuple(sorted({origin.entry for origin in origins})), len(shard.variants)
-    ref = ShardRef(shard.target, kernel.name, kernel.module, kernel.source, digest_of(data), entries, count)
+    host_code = shard.variants[0].built.host_code if count else ""
+    ref = ShardRef(shard.target, kernel.name, kernel.module, kernel.source, digest_of(data), entries, count, host_code)
     return ref, shard, data

@@ -40,8 +40,17 @@ class _Notes(Versioned, frozen=True):
     messages: dict[str, str]
 
 
+class _File(Struct, frozen=True):
+    digest: str
+
+
+class _Launch(Struct, frozen=True):
+    files: tuple[_File, ...] = ()
+
+
 class _Built(Struct, frozen=True):
     digest: str
+    launch: _Launch = _Launch()
 
 
 class _Variant(Struct, frozen=True):
@@ -141,7 +150,8 @@ class StoredRelease:
 
 def blobs_of_shard(digest: str, data: bytes) -> list[str]:
     """List every blob that a shard names. Transfers copy only these, and `gc` keeps only these."""
-    return [variant.built.digest for variant in decode(data, _Shard, f"the shard {digest}", RELEASE_FORMAT).variants]
+    built = (variant.built for variant in decode(data, _Shard, f"the shard {digest}", RELEASE_FORMAT).variants)
+    return [blob for item in built for blob in (item.digest, *(file.digest for file in item.launch.files))]
 
 
 def encode_layout(layout: Layout) -> bytes:

@@ -55,11 +55,11 @@ def _check_blobs(release: StoredRelease, seen: set[str], damage: list[str]) -> N
     for ref in release.held():
         where = f"{release.root.name}, {ref.name} on {ref.target}: "
         with _collect(damage, where):
-            for variant in release.shard(ref).variants:
-                if variant.built.digest not in seen:
-                    seen.add(variant.built.digest)
+            for digest in (digest for variant in release.shard(ref).variants for digest in variant.built.blobs):
+                if digest not in seen:
+                    seen.add(digest)
                     with _collect(damage, where):
-                        release.blob(variant.built.digest, ref.target)
+                        release.blob(digest, ref.target)
 
 
 @contextmanager

@@ -78,6 +78,8 @@ class JobResult(Struct, frozen=True, omit_defaults=True):
     inputs: dict[str, str] | None = None
     # The worker has grown, and a fresh one should take its place.
     needs_restart: bool = False
+    # The files of host code that go with `code`.
+    files: tuple[bytes, ...] = ()
 
 
 class Job(Struct, frozen=True):
@@ -87,7 +89,7 @@ class Job(Struct, frozen=True):
     kernel: str
     source: str
     specialization: Specialization
-    # The file behind each content digest that the specialization names.
+    # The file behind each content digest that the specialization names, or behind each path of host code.
     files: dict[str, str] = {}
     # For a traced variant: the entry and the point whose call yields the kernel, which may have no name to import.
     replay: tuple[CallEntry, int] | None = None
@@ -110,6 +112,8 @@ class Compiled(Struct, frozen=True):
     # For a host launcher: each launch that it makes. A size that is not fixed is 0.
     inner_launches: tuple[Launch, ...] = ()
     ran_back_end: bool = True
+    # For `HostFiles`: the bytes of each.
+    files: tuple[bytes, ...] = ()
 
 
 class Ir(Struct, frozen=True):

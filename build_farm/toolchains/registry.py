@@ -1,10 +1,10 @@
 """Every toolchain. docs/internals/adding-a-toolchain.md says how to add one."""
 
-from build_farm.toolchains import flydsl, prebuilt, triton
+from build_farm.toolchains import flydsl, host, prebuilt, triton
 from build_farm.toolchains.spec import ToolchainSpec
 
 # An entry goes to the first that owns it.
-TOOLCHAINS = {spec.name: spec for spec in (triton.SPEC, flydsl.SPEC, prebuilt.SPEC)}
+TOOLCHAINS = {spec.name: spec for spec in (triton.SPEC, flydsl.SPEC, prebuilt.SPEC, host.SPEC)}
 
 
 def toolchain_named(name: str) -> ToolchainSpec:

@@ -16,6 +16,10 @@ from build_farm.toolchains.base import Compiled
 
 def check_object(compiled: Compiled, specialization: Specialization, target: Target) -> Built | Failed:
     launch = compiled.launch
+    if isinstance(launch, abi.HostFiles):
+        return Built(
+            digest_of(compiled.code), sum(file.size for file in launch.files), launch, Resources(0, 0, 0, 0, 0)
+        )
     try:
         code = read_object(compiled.code)
     except InvalidObjectError as error:

@@ -158,7 +158,8 @@ class _Server:
         if isinstance(output, Failed):
             return JobResult(output, ran_back_end=True)
         outcome = check_object(output, job.specialization, self._compilers.target)
-        return JobResult(outcome, output.code if isinstance(outcome, Built) else b"", ran_back_end=output.ran_back_end)
+        code, files = (output.code, output.files) if isinstance(outcome, Built) else (b"", ())
+        return JobResult(outcome, code, ran_back_end=output.ran_back_end, files=files)
 
     def _step(self, run: Callable[[], T | Failed], memory_bytes: int) -> T | Failed:
         """Run one step of a compile under the memory cap, and check what it printed."""

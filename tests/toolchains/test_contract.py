@@ -118,7 +118,7 @@ def only_variant(project):
     return shard.kernel, variant.built
 
 
-@pytest.fixture(scope="module", params=marked(TOOLCHAINS))
+@pytest.fixture(scope="module", params=marked(name for name in TOOLCHAINS if name != "host"))
 def name(request):
     return request.param
 

@@ -201,6 +201,10 @@ def _verified(data: bytes | None, previous: Built | Failed | None) -> JobResult 
     if isinstance(reply, JobResult) and isinstance(built := reply.outcome, Built):
         code = reply.code
         is_previous = not code and built == previous
-        if not is_previous and (built.digest, built.size) != (digest_of(code), len(code)):
+        sent = (
+            set(map(digest_of, (code, *reply.files))),
+            sum(file.size for file in built.files) if built.files else len(code),
+        )
+        if not is_previous and (set(built.blobs), built.size) != sent:
             raise _RefusedError(f"it sent a code object that does not match its digest {built.digest}")
     return reply

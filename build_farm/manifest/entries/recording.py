@@ -27,6 +27,8 @@ def _read(keys: Section, common: Common, fields: Fields) -> list[RecordedEntry]:
     before, path, key_at = len(fields.problems), fields.folder / keys["recording"], keys.position("recording")
     by_target: dict[str, list[tuple[Line, Position]]] = {}
     for line, at in _lines(path, key_at, fields):
+        if line.compiler:
+            continue
         if line.unservable:
             cause, module = f"{line.kernel} is not built: {line.unservable}", line.kernel.partition(":")[0]
             fields.warn("unsupported", at, cause, f"run with `--allow {module}`", name=line.kernel)

@@ -13,6 +13,7 @@ from build_farm.serving.misses import Miss, decide_miss
 from build_farm.serving.session import SESSION
 from build_farm.toolchains.common.imports import module_name
 from build_farm.toolchains.triton.launches import unservable_line
+from build_farm.trace.commands import unwatched
 
 # Set during a launch that the policy has permitted to compile.
 LAUNCHING = ContextVar("launching", default=False)
@@ -28,7 +29,8 @@ def check_shim(what: str) -> None:
 def install() -> None:
     def guarded_build(name: str, *args: Any, **kwargs: Any) -> Any:
         check_shim(f"Triton's module `{name}`")
-        return build(name, *args, **kwargs)
+        with unwatched():
+            return build(name, *args, **kwargs)
 
     watch_compiles(_decide)
     build = patch(importlib.import_module("triton.runtime.build"), "_build", guarded_build)
