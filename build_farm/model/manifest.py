@@ -163,6 +163,8 @@ class RecordedEntry(KernelEntry, frozen=True, kw_only=True, tag="recording"):
     knobs: dict[str, str] = {}
     # For each config: the name that it shares with the others that one autotuned launch chooses from, if any.
     tunings: tuple[str, ...] = ()
+    # Each config is a call of `triton.compile`, and not a launch.
+    direct: bool = False
 
     def launch_of(self, combination: int) -> int | str:
         return (self.tunings and self.tunings[combination]) or combination

@@ -36,6 +36,8 @@ class Line(Struct, frozen=True, omit_defaults=True):
     tuning: str = ""
     # Set for a C or C++ compile that `kernel` started, which `unservable` describes. A build ignores such a line.
     compiler: str = ""
+    # The program called `triton.compile` for it, or chose the winner among such calls, as torch.compile does.
+    direct: bool = False
 
     @classmethod
     def of_variant(

@@ -103,13 +103,21 @@ def no_variant(
     """
     names = " or ".join(f"`{catalog.root.name}`" for catalog in SESSION.catalogs)
     lines = [f"{what} has no variant for this launch in {names}." if shards else f"{what} is not in {names}."]
-    if scored := [(_differences(s.kernel, v.specialization, wanted, exact), v) for s in shards for v in s.variants]:
-        differences, nearest = min(scored, key=lambda pair: len(pair[0]))
-        lines.append(f"  nearest  {nearest.origins[0].entry}  {show_config(nearest.origins[0].config)}".rstrip())
-        lines += [f"  differs  {difference}" for difference in differences]
+    if nearest := nearest_variant(shards, wanted, exact=exact):
+        lines += nearest
         lines += [f"  note     the setting `{variable}` sets `{option}`" for option, variable in set_by.items()]
     remedy = "To cover it, trace its host function with a `call` entry." if line.unservable else _covering_entry(line)
     return MissError("\n".join([*lines, remedy]))
+
+
+def nearest_variant(shards: Sequence[Shard], wanted: Specialization, *, exact: bool) -> list[str]:
+    """Return the lines of an error that name the variant that differs least, and how it differs."""
+    scored = [(_differences(s.kernel, v.specialization, wanted, exact), v) for s in shards for v in s.variants]
+    if not scored:
+        return []
+    differences, nearest = min(scored, key=lambda pair: len(pair[0]))
+    head = f"  nearest  {nearest.origins[0].entry}  {show_config(nearest.origins[0].config)}".rstrip()
+    return [head, *(f"  differs  {difference}" for difference in differences)]
 
 
 def _differences(kernel: Kernel, built: Specialization, wanted: Specialization, exact: bool) -> list[str]:

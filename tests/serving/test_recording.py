@@ -38,17 +38,13 @@ def test_it_follows_children_survives_a_kill_and_lists_what_cannot_be_served(lib
     command = ["--", sys.executable, library.write("serve.py", program)]
     env = {"TRITON_CACHE_DIR": str(library.folder / "cache")}
     said = library.run("record", "--to", "seen", *command, env=env, expect=128 + 9).stderr
-    assert "seen holds 2 variants" in said and "serve:inner: it is made at run time" in said
-    assert "ops:scale: it is compiled by a call of triton.compile" in said
+    assert "seen holds 3 variants" in said and "serve:inner: it is made at run time" in said
     lines = (library.folder / "seen").read_text().splitlines()
-    assert [json.loads(line)["kernel"] for line in lines] == ["ops:absent", "ops:reads", "ops:scale", "serve:inner"]
+    assert [json.loads(line)["kernel"] for line in lines] == ["ops:absent", "ops:reads", "serve:inner", "ops:scale"]
     library.manifest("- {name: seen, recording: seen, generalize: false}")
     report = library.build()
-    assert len(report["variants"]) == 2
-    assert [warning["remedy"] for warning in report["warnings"]] == [
-        "run with `--allow ops`",
-        "run with `--allow serve`",
-    ]
+    assert len(report["variants"]) == 3
+    assert [warning["remedy"] for warning in report["warnings"]] == ["run with `--allow serve`"]
 
 
 def add_many(path, writer):

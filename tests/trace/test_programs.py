@@ -177,11 +177,14 @@ def test_a_test_suite_is_recorded_past_failed_assertions_and_endless_loops(proje
     assert sorted(v["config"]["B"] for v in project.json("plan", "demo.yaml")["variants"]) == [16, 32]
 
 
-def test_what_no_release_can_serve_is_listed_and_is_a_miss(built, project):
+def test_a_call_of_triton_compile_is_a_miss_until_it_is_recorded_and_built(built, project):
     code = "triton.compile(triton.compiler.ASTSource(in_script, {'x': '*fp32'}))"
     project.copied_from(built)
-    assert "program:in_script: it is compiled by a call of triton.compile" in record(project, "program.py", code).stderr
     assert "<string>:1  CompileRefusedError" in check(project, code, expect=1).stdout
+    record(project, "program.py", code)
+    project.manifest("- {name: seen, recording: seen.jsonl}")
+    project.build()
+    check(project, code)
 
 
 @pytest.mark.parametrize(

@@ -87,18 +87,20 @@ def _entries(common: Common, target: Target, lines: list[tuple[Line, Position]])
     def row(config: Config | None, at: Position) -> Row:
         return Row({name: Setting(value, at) for name, value in (config or {}).items()}, at)
 
-    configs: dict[tuple[str, tuple[tuple[str, str], ...]], list[tuple[Row, str]]] = {}
-    pins: dict[str, list[Pin]] = {}
+    configs: dict[tuple[str, bool, tuple[tuple[str, str], ...]], list[tuple[Row, str]]] = {}
+    pins: dict[tuple[str, bool], list[Pin]] = {}
     for line, at in lines:
         if line.winner is None:
-            key = line.kernel, tuple(sorted(line.settings.items()))
+            key = line.kernel, line.direct, tuple(sorted(line.settings.items()))
             configs.setdefault(key, []).append((row((line.signature or {}) | (line.config or {}), at), line.tuning))
         elif line.target == target.name:  # What won on one GPU says nothing about another.
-            pins.setdefault(line.kernel, []).append(Pin(row(line.when, at), row(line.winner, at)))
-    for (kernel, knobs), pairs in configs.items():
+            pins.setdefault((line.kernel, line.direct), []).append(Pin(row(line.when, at), row(line.winner, at)))
+    for (kernel, direct, knobs), pairs in configs.items():
         rows, tunings = zip(*pairs, strict=True)
         shared: Common = common | {"kernel": kernel, "kernel_at": rows[0].at, "targets": (target,)}
-        winners = tuple(pins.get(kernel, ()))
+        if direct:  # Only the exact variant can serve such a call.
+            shared |= {"generalize": False, "dynamic": ()}
+        winners = tuple(pins.get((kernel, direct), ()))
         yield RecordedEntry(
             **shared,
             signatures=(Row({}, rows[0].at),),
@@ -106,6 +108,7 @@ def _entries(common: Common, target: Target, lines: list[tuple[Line, Position]])
             winners=winners,
             knobs=dict(knobs),
             tunings=tunings if any(tunings) else (),
+            direct=direct,
         )
 
 

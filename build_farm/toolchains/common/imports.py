@@ -14,6 +14,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from build_farm.model.errors import NotImportableError, did_you_mean
+from build_farm.model.recording import SOURCES_FOLDER
 from build_farm.toolchains.registry import TOOLCHAINS
 from build_farm.trace.branches import TraceError
 from build_farm.trace.gpu import native_ops
@@ -23,7 +24,10 @@ class _SourceLoader(importlib.machinery.SourceFileLoader):
     """Ignores .pyc files, which miss an edit of the same length within the same second."""
 
     def get_code(self, fullname: str) -> CodeType:
-        return self.source_to_code(self.get_data(self.path), self.path)
+        # A device assertion puts the file's name into the code object, and torch.compile's kernels have them.
+        folder, file = os.path.split(self.path)
+        name = f"{SOURCES_FOLDER}/{file}" if os.path.basename(folder) == SOURCES_FOLDER else self.path
+        return self.source_to_code(self.get_data(self.path), name)
 
 
 def use_sources(folder: str, python_path: Sequence[str]) -> None:

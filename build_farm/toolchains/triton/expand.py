@@ -16,7 +16,7 @@ from build_farm.model.values import Config, Value, agrees, element_of, show_valu
 from build_farm.model.variants import Origin, Specialization, Winner
 from build_farm.toolchains.base import Binding, Bound, grouped
 from build_farm.toolchains.common.table_checks import TableChecks
-from build_farm.toolchains.triton import constants
+from build_farm.toolchains.triton import constants, tools
 from build_farm.toolchains.triton import settings as triton_settings
 from build_farm.toolchains.triton.dynamic import DynamicConstexprs
 from build_farm.toolchains.triton.dynamic.arithmetic import NotDynamicError
@@ -39,6 +39,8 @@ class Expander:
         self._entry = entry
         self._decorated = decorated
         self._identity = identity
+        # The caller of `triton.compile` states the types, whatever the kernel declares.
+        self._is_direct = isinstance(entry, RecordedEntry) and entry.direct
         self._target = target
         self._kernel = describe(decorated.jit, identity.digest, target)
         self._parameters = {parameter.name: parameter for parameter in decorated.jit.params}
@@ -91,11 +93,11 @@ class Expander:
         """Those that `env`, `setup` and the kernel's imports have made, and then those that were recorded."""
         entry, knobs = self._entry, dict(self._now.by_backend[self._target.backend])
         for name, value in entry.knobs.items() if isinstance(entry, RecordedEntry) else ():
-            if triton_settings.is_portable(value):
+            if triton_settings.is_portable(value) or tools.installed_file(name, value):
                 knobs |= {name: value} if triton_settings.applies(name, self._target.backend) else {}
             elif knobs.get(name) != value:
                 cause = f"{self._kernel.name} was recorded with another `{name}` than the build has"
-                remedy = "for an exact hit, set it in `env` or in a `setup` module"
+                remedy = tools.remedy_for(name)
                 self._warnings.append(Problem.of("not-covered", entry.kernel_at, cause, remedy, name=name))
         if why := triton_settings.unsupported(knobs):
             self._note(entry.kernel_at, f"{self._kernel.name} cannot be built: {why}", "do not set it", "unsupported")
@@ -124,6 +126,8 @@ class Expander:
         return Bound(specialization, replace(origin, config=config, heuristics=heuristics), exact.at)
 
     def _winners(self, built: list[Config]) -> tuple[Winner, ...]:
+        if self._is_direct:  # They are those of the program's own tuner, which alone knows their names.
+            return tuple(Winner(_values(pin.when), _values(pin.config)) for pin in self._entry.winners)
         winners, exists = [], {}
         for pin in self._entry.winners:
             when, config = ({n: self._value(s) for n, s in row.settings.items()} for row in (pin.when, pin.config))
@@ -164,8 +168,8 @@ class Expander:
         rows = [(row.settings, known) for row in entry.configs if not row.table]
         rows += [({name: values[0] for name, values in entry.matrix.items()}, known)]
         rows += [(row.settings, known) for row in entry.fallbacks]
-        rows += [(pin.config.settings, known) for pin in entry.winners]
-        rows += [(pin.when.settings, set(self._parameters)) for pin in entry.winners]
+        for pin in () if self._is_direct else entry.winners:
+            rows += [(pin.config.settings, known), (pin.when.settings, set(self._parameters))]
         rows += [(row.settings, {*known, "target"}) for row in entry.excludes]
         for settings, allowed in rows:
             for name in settings.keys() - allowed:
@@ -237,6 +241,8 @@ class Expander:
         except BadTypeError as error:
             self._note(setting.at, f"`{name}`: {error}", error.remedy)
             return Constant(None)
+        if self._is_direct:
+            return argument
         if isinstance(argument, Constant) and parameter.annotation_type and argument.value is not None:
             cause = f"`{name}` is annotated as {parameter.annotation_type}, so it is never a constant"
             self._note(setting.at, cause, f"write `{parameter.annotation_type}`")
@@ -349,6 +355,10 @@ def _unwrapped(setting: Setting) -> Setting:
     """`{constant: v}` is the value v, and never a type or a compiler option."""
     wrapped = isinstance(setting.value, dict) and setting.value.keys() == {"constant"}
     return Setting(setting.value["constant"], setting.at) if wrapped else setting
+
+
+def _values(row: Row) -> Config:
+    return {name: setting.value for name, setting in row.settings.items()}
 
 
 def _as_fallback(bound: Bound) -> Bound:

@@ -34,7 +34,7 @@ def specialize(
     sized = target.backend == "hip"
     arguments = tuple(argument_for(p, value, sized=sized) for p, value in zip(jit.params, values, strict=True))
     # A constexpr that is passed by keyword, and has an option's name, sets that option too.
-    given = {name: _option(name, value) for name, value in keywords.items() if name in kernel.options}
+    given = {name: option_value(name, value) for name, value in keywords.items() if name in kernel.options}
     known = {*given, *kernel.foreign_options, *RESERVED_OPTIONS, *(p.name for p in kernel.parameters)}
     for name in keywords.keys() - known:
         raise KeyError(f"{kernel.name} has no parameter or compiler option `{name}`")
@@ -58,7 +58,7 @@ def _objects(values: Sequence[Any]) -> Iterator[Any]:
             yield value
 
 
-def _option(name: str, value: Any) -> Any:
+def option_value(name: str, value: Any) -> Any:
     if name != "extern_libs":
         return encode(value)
     digests = {}

@@ -10,7 +10,6 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -22,9 +21,9 @@ from build_farm._patch import patch, private
 from build_farm.model.matching import differing_settings
 from build_farm.model.targets import Backend
 from build_farm.model.values import Config
-from build_farm.toolchains.common.packages import files_digest
 from build_farm.toolchains.triton import SPEC
 from build_farm.toolchains.triton.identity import identify
+from build_farm.toolchains.triton.tools import file_digest, installed_file
 
 Settings = Mapping[str, str]
 
@@ -141,6 +140,8 @@ def applied(settings: Settings, backend: Backend) -> Iterator[None]:
     before = current().by_backend[backend]
     changes: dict[str, str | None] = {name: None for name, value in before.items() if is_portable(value)}
     changes |= {name: value for name, value in settings.items() if is_portable(value)}
+    files = {name: value for name, value in settings.items() if not is_portable(value) and before.get(name) != value}
+    changes |= {name: path for name, digest in files.items() if (path := installed_file(name, digest))}
     changes = {name: value for name, value in changes.items() if before.get(name) != value}
     if current().options or not knobs.compilation.disable_line_info:
         changes |= dict.fromkeys(_OPTIONS) | dict(SPEC.env)
@@ -196,7 +197,7 @@ def _variables() -> dict[str, str]:
     if hook := getattr(knobs.runtime, "add_stages_inspection_hook", None):
         values["add_stages_inspection_hook"] = identify(hook).digest
     return {
-        name: _file_digest(text) if os.path.isabs(text) and os.path.isfile(text) else text
+        name: file_digest(text) if os.path.isabs(text) and os.path.isfile(text) else text
         for name, text in values.items()
     }
 
@@ -211,17 +212,12 @@ def _spelled(group: Any, knob: Any) -> str | None:
         path = vars(group).get(knob.name) or os.environ.get(knob.key) or default
         if path == default or not os.path.isfile(path):
             return None
-        is_a_copy = os.path.isfile(default) and _file_digest(path) == _file_digest(default)
+        is_a_copy = os.path.isfile(default) and file_digest(path) == file_digest(default)
         return None if is_a_copy else os.path.abspath(path)
     value = getattr(group, knob.name)
     if value in (None, "") or value == getattr(knob, "default", None):
         return None
     return str(int(value) if isinstance(value, bool) else value)
-
-
-@functools.cache
-def _file_digest(path: str) -> str:
-    return files_digest([Path(path)])
 
 
 def _option_defaults() -> Config:

@@ -23,8 +23,11 @@ _HEADER = '''"""`{name}`, as `build-farm record` saw it."""
 
 from __future__ import annotations
 
+import types as _types
+
 import triton as _triton
 '''
+_INDUCTOR = "torch._inductor."
 _JIT_OPTIONS = ("version", "do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
 
 
@@ -37,7 +40,8 @@ def recorded_place(jit: Any, identity: str, keep: Callable[[str, str], None]) ->
     if not importable_as(jit) and (source := _written(jit, identity)):
         keep(*source)
         return f"{source[0]}:{jit.__name__}"
-    is_made_up = jit.__module__ == module_name(jit.__module__) and not _is_found(jit.__module__)
+    name = jit.__module__
+    is_made_up = name == module_name(name) and (name.startswith(_INDUCTOR) or not _is_found(name))
     return None if is_made_up else place_of(jit)
 
 
@@ -47,9 +51,12 @@ def importable_as(jit: Any) -> str | None:
 
 
 def _is_importable(name: str) -> bool:
-    """False for a script, a test that pytest has rewritten, a zipped module, and one with a made-up name."""
+    """False for a script, a test that pytest has rewritten, a zipped module, and one with a made-up name.
+
+    Also for Inductor's modules: it generates most of them, and a build should need no torch for its helpers.
+    """
     loader = type(getattr(sys.modules.get(name), "__loader__", None)).__module__
-    is_plain = "pytest" not in loader and loader != "zipimport"
+    is_plain = "pytest" not in loader and loader != "zipimport" and not name.startswith(_INDUCTOR)
     return name in sys.modules and name == module_name(name) and is_plain and _is_found(name)
 
 
@@ -80,6 +87,7 @@ class _Module:
     def __init__(self) -> None:
         self.statements: list[str] = []
         self._bound: dict[str, Any] = {}
+        self._members: set[tuple[str, str]] = set()
 
     def bind(self, name: str, value: Any) -> None:
         if name in self._bound:
@@ -96,6 +104,8 @@ class _Module:
     def _assignment(self, name: str, value: Any) -> str:
         if isinstance(value, ModuleType) and _is_importable(value.__name__):
             return f"import {value.__name__} as {name}"
+        if isinstance(value, ModuleType):  # It gets the members that the kernels read.
+            return f"{name} = _types.ModuleType({value.__name__!r})"
         if place := _place(value):
             return f"from {place[0]} import {place[1]} as {name}"
         return f"{name} = {self._expression(value)}"
@@ -140,7 +150,17 @@ class _Module:
             # Triton reads a constexpr of the module until the kernel has assigned that name.
             if name not in own or isinstance(scope[name], tl.constexpr | ModuleType | JITCallable):
                 self.bind(name, scope[name])
+        for node in ast.walk(definition):
+            if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id in scope:
+                self._copy_member(node.value.id, node.attr)
         self.statements.append(f"\n{self._decorator(value)}{source.rstrip()}\n")
+
+    def _copy_member(self, name: str, member: str) -> None:
+        module = self._bound.get(name)
+        is_copied = isinstance(module, ModuleType) and not _is_importable(module.__name__)
+        if is_copied and hasattr(module, member) and (name, member) not in self._members:
+            self._members.add((name, member))
+            self.statements.append(f"{name}.{member} = {self._expression(getattr(module, member))}")
 
     def _decorator(self, value: Any) -> str:
         if not isinstance(value, JITFunction):

@@ -11,9 +11,10 @@ from triton import knobs
 from triton.compiler.compiler import CompiledKernel, LazyDict
 
 from build_farm._patch import private
+from build_farm.model.abi import TypedLaunch
 from build_farm.model.encoding import hex_of
 from build_farm.model.release import Shard, Variant
-from build_farm.runtime.catalog import Catalog
+from build_farm.runtime.catalog import Catalog, launch_of
 from build_farm.runtime.facts import address_of
 from build_farm.toolchains.triton.kernels import gpu_target
 
@@ -22,38 +23,48 @@ _ALLOCATOR = private(triton.runtime, "_allocation._allocator")
 
 
 class ServedKernel(CompiledKernel):  # type: ignore[misc]
-    def __init__(self, jit: Any, catalog: Catalog, shard: Shard, variant: Variant, device: int) -> None:
+    def __init__(self, jit: Any, catalog: Catalog, shard: Shard, variant: Variant, device: int | None) -> None:
+        """With no `device`, it is loaded on the one that is current at its first use, as Triton's own is."""
         self._catalog = catalog
         self._shard = shard
         self._variant = variant
-        self._device = device
-        self._launcher = catalog.launcher(variant, shard.target, device)
-        driver, built = catalog.context.driver, variant.built
-
-        def address(value: Any) -> int:
-            return value.data_ptr() if getattr(value, "is_cuda", False) else address_of(value, driver)
-
-        self._gather = self._launcher.gatherer(range(len(jit.params)), address)
+        built = variant.built
+        self._launch = launch_of(variant, TypedLaunch)
         self._wave_size = next(target.wave_size for target in catalog.root.targets if target.name == shard.target)
         self.src = SimpleNamespace(fn=jit, name=jit.__name__)
         self.name = built.launch.symbol
         self.hash = hex_of(built.digest)
-        self.module = self.function = self._launcher.function
+        self.module: int | None = None
+        self.function: int | None = None
         self.n_regs = built.resources.registers
         self.n_spills = built.resources.scratch_bytes // 4  # That is how Triton counts them.
         self.n_max_threads = built.launch.threads
         waves = built.launch.threads // self._wave_size
-        self.packed_metadata = (waves, self._launcher.launch.cluster, built.launch.dynamic_lds_bytes)
+        self.packed_metadata = (waves, self._launch.cluster, built.launch.dynamic_lds_bytes)
+        if device is not None:
+            self._load(device)
 
     def __del__(self) -> None:
         """Do nothing: the release keeps its code loaded."""
 
     def _init_handles(self) -> None:
-        """Do nothing: the code is already loaded."""
+        if self.function is None:
+            self._load(self._catalog.context.device())
+
+    def _load(self, device: int) -> None:
+        driver = self._catalog.context.driver
+
+        def address(value: Any) -> int:
+            return value.data_ptr() if getattr(value, "is_cuda", False) else address_of(value, driver)
+
+        self._device = device
+        self._launcher = self._catalog.launcher(self._variant, self._shard.target, device)
+        self._gather = self._launcher.gatherer(range(len(self.src.fn.params)), address)
+        self.module = self.function = self._launcher.function
 
     @cached_property
     def metadata(self) -> Any:
-        shard, launch = self._shard, self._launcher.launch
+        shard, launch = self._shard, self._launch
         fields = shard.kernel.options | self._variant.specialization.options
         fields |= dict(zip(("num_warps", "num_ctas", "shared"), self.packed_metadata, strict=True))
         target = gpu_target(shard.target, self._wave_size)
@@ -105,9 +116,11 @@ class ServedKernel(CompiledKernel):  # type: ignore[misc]
     def run(self, x: int, y: int, z: int, stream: int, function: int, packed: Any, *rest: Any) -> None:
         """Launch through Triton's launcher interface, which some libraries call directly."""
         metadata, enter, leave, *arguments = rest
+        self._init_handles()
         self._launch_with_hooks((x, y, z), stream, metadata, enter, leave, arguments)
 
     def __getitem__(self, grid: Sequence[int]) -> Any:
+        self._init_handles()
         return partial(self._call, grid)
 
     def _call(self, grid: Sequence[int], *arguments: Any, stream: int | None = None) -> None:

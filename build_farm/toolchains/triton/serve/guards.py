@@ -3,21 +3,36 @@
 import importlib
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from functools import partial
+from types import FunctionType
+from typing import Any, NamedTuple
 
-from build_farm._patch import patch
+import triton
+
+from build_farm._patch import patch, private
 from build_farm.model.errors import CompileRefusedError
-from build_farm.model.recording import Line
-from build_farm.model.targets import target_name
-from build_farm.serving.misses import Miss, decide_miss
+from build_farm.model.targets import Target
+from build_farm.serving.misses import decide_miss
 from build_farm.serving.session import SESSION
-from build_farm.toolchains.common.imports import module_name
-from build_farm.toolchains.triton.launches import unservable_line
+from build_farm.toolchains.triton.serve.direct import DirectCompile, IrCompile, Keep, target_of
 from build_farm.trace.commands import unwatched
 
-# Set during a launch that the policy has permitted to compile.
+# Set during a launch, or other work, that the policy has permitted to compile.
 LAUNCHING = ContextVar("launching", default=False)
 _REMEDY = "To permit that, allow the kernel's module, or set on_miss to `compile`."
+
+
+class Request(NamedTuple):
+    """The arguments of a call of `triton.compile`."""
+
+    source: Any
+    target: Target
+    options: Any
+
+    def resolved(self, keep: Keep | None) -> DirectCompile | IrCompile:
+        if isinstance(self.source, triton.compiler.ASTSource):
+            return DirectCompile(self.source, self.target, self.options, keep)
+        return IrCompile(str(self.source), self.target)
 
 
 def check_shim(what: str) -> None:
@@ -32,34 +47,36 @@ def install() -> None:
         with unwatched():
             return build(name, *args, **kwargs)
 
-    watch_compiles(_decide)
+    intercept_compiles(_serve_or_decide)
     build = patch(importlib.import_module("triton.runtime.build"), "_build", guarded_build)
 
 
-def watch_compiles(handle: Callable[[Line, Miss], None]) -> None:
-    """Call `handle` before each compile that the program starts itself."""
+def intercept_compiles(handle: Callable[[Request, Callable[[], Any]], Any]) -> None:
+    """Give each call of `triton.compile` that the program makes to `handle`, with a function that carries it out."""
 
-    # Programs import `compile` and `compile_module_from_src` by name, so patching those would miss some callers.
-    # Each starts by calling a function of its module, which is looked up on every call.
-    def guarded_cache_key(source: Any, backend: Any, *args: Any, **kwargs: Any) -> Any:
-        if not LAUNCHING.get():
-            handle(*_miss_of(source, backend.target))
-        return cache_key(source, backend, *args, **kwargs)
+    def intercepted(source: Any, target: Any, options: Any, *args: Any, **kwargs: Any) -> Any:
+        carry_out = partial(original, source, target, options, *args, **kwargs)
+        if LAUNCHING.get():
+            return carry_out()
+        gpu = target or triton.runtime.driver.active.get_current_target()
+        return handle(Request(source, target_of(gpu.backend, gpu.arch), options), carry_out)
 
-    cache_key = patch(importlib.import_module("triton.compiler.compiler"), "get_cache_key", guarded_cache_key)
-
-
-def _decide(line: Line, miss: Miss) -> None:
-    SESSION.record(line)  # Even if it is refused, since this line adds no variant to a build.
-    decide_miss(miss)
-    miss.report_compiled()
+    # Programs import it by name, so the function itself must change, and not only its module's variable.
+    function = private(importlib.import_module("triton.compiler.compiler"), "compile")
+    original = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
+    function.__globals__["_build_farm_compile"] = intercepted
+    function.__code__, function.__defaults__ = _forward.__code__, _forward.__defaults__
 
 
-def _miss_of(source: Any, target: Any) -> tuple[Line, Miss]:
-    module = module_name(source.fn.__module__) if hasattr(source, "fn") else "(IR)"
-    name = target_name(target.arch if target.backend == "hip" else f"sm_{target.arch}")
-    line = unservable_line(
-        f"{module}:{source.name}", name, "it is compiled by a call of triton.compile, not by a launch"
-    )
-    message = f"{line.kernel} cannot be served: {line.unservable}. {_REMEDY if SESSION.policy.strict else ''}"
-    return line, Miss([module], lambda: line, lambda: CompileRefusedError(message.rstrip()))
+def _forward(src: Any, target: Any = None, options: Any = None, *args: Any, **kwargs: Any) -> Any:
+    return globals()["_build_farm_compile"](src, target, options, *args, **kwargs)
+
+
+def _serve_or_decide(request: Request, carry_out: Callable[[], Any]) -> Any:
+    call = request.resolved(SESSION.record_source if SESSION.policy.record else None)
+    if served := call.serve():
+        return served
+    decide_miss(call.miss)
+    kernel = carry_out()
+    call.miss.report_compiled()
+    return kernel

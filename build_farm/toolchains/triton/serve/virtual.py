@@ -1,10 +1,8 @@
 """Triton in a program on the virtual GPU: each launch is traced, and put to the same lookup as a served one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from build_farm.model.recording import Line
-from build_farm.serving.misses import Miss
 from build_farm.serving.virtual_program import Event, ProgramTracer
 from build_farm.toolchains.triton import compat, launches, standalone, virtual_driver
 from build_farm.toolchains.triton.lazy_kernel import INSPECTING
@@ -15,14 +13,16 @@ from build_farm.toolchains.triton.trace import Interceptor, KernelState, TracedL
 
 
 def install(tracer: ProgramTracer) -> None:
-    def note_compile(line: Line, miss: Miss) -> None:
+    def note_compile(request: guards.Request, carry_out: Callable[[], Any]) -> Any:
         if not INSPECTING.get():
-            tracer.report(Event(line))
-            tracer.add_miss(line, miss if tracer.machine.checks else None)
+            call = request.resolved(lambda path, text: tracer.report(Event(source=(path, text))))
+            tracer.report(Event(call.line))
+            tracer.add_miss(call.line, call.miss if tracer.machine.checks and not call.best else None)
+        return carry_out()
 
     compat.check_support(tracer.target.name)
     virtual_driver.emulate(tracer.gpu)
-    guards.watch_compiles(note_compile)
+    guards.intercept_compiles(note_compile)
     _ProgramInterceptor(tracer)
 
 
