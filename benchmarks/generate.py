@@ -1,8 +1,8 @@
-"""Two transformers models with random weights, through `generate`. `benchmarks.record` runs this as a program.
+"""Transformers models with random weights, through `generate`. `benchmarks.record` runs this as a program.
 
-    python -m benchmarks.generate {llama,qwen3-next} {small,large} {cuda,meta}
+    python -m benchmarks.generate {llama,qwen3-next,both} {small,large} {cuda,meta}
 
-On `meta` it only builds the model. Qwen3-Next needs fla-core.
+On `meta` it only builds the model. Qwen3-Next needs fla-core, and `both` gives it liger-kernel's norms too.
 """
 
 import sys
@@ -43,10 +43,22 @@ def qwen3_next(width):
     )
 
 
-def main(name, size, device):
-    config = {"llama": llama, "qwen3-next": qwen3_next}[name](WIDTHS[size])
+def both(width):
+    from liger_kernel.transformers import apply_liger_kernel_to_qwen3_next
+
+    apply_liger_kernel_to_qwen3_next(fused_linear_cross_entropy=False, swiglu=False)
+    return qwen3_next(width)
+
+
+def make_model(name, size, device):
+    config = {"llama": llama, "qwen3-next": qwen3_next, "both": both}[name](WIDTHS[size])
+    torch.manual_seed(0)
     with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def main(name, size, device):
+    model = make_model(name, size, device)
     for batch, length in ((1, 17), (2, 128)) if device == "cuda" else ():
         prompt = torch.arange(3, 3 + batch * length, device=device).view(batch, length)
         tokens = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=4, do_sample=False)

@@ -31,13 +31,14 @@ __all__ = [
     "WrongDeviceError",
     "activate",
     "counts",
+    "kernel_counts",
     "open_release",
     "preload",
     "register_op",
 ]
 
 if TYPE_CHECKING:
-    from build_farm.api.serve import activate, counts, preload, register_op
+    from build_farm.api.serve import activate, counts, kernel_counts, preload, register_op
     from build_farm.model.errors import *  # noqa: F403
     from build_farm.runtime.loader import Release, open_release
     from build_farm.runtime.ops.op import Op
@@ -45,7 +46,7 @@ else:
     __getattr__ = lazy_attributes(
         globals(),
         {
-            "build_farm.api.serve": ("activate", "counts", "preload", "register_op"),
+            "build_farm.api.serve": ("activate", "counts", "kernel_counts", "preload", "register_op"),
             "build_farm.model.errors": tuple(name for name in __all__ if name.endswith("Error")),
             "build_farm.runtime.ops.op": ("Op",),
             "build_farm.runtime.loader": ("Release", "open_release"),

@@ -10,7 +10,8 @@ from build_farm.api.build import as_list
 from build_farm.model.errors import UsageError
 from build_farm.serving import activation
 from build_farm.serving.policy import VIRTUAL_GPU, OnMiss, amend, from_environment
-from build_farm.serving.session import SESSION, Counts
+from build_farm.serving.session import SESSION
+from build_farm.serving.statistics import Counts, KernelCounts
 from build_farm.store.store import Location
 from build_farm.store.trust import Keys
 from build_farm.toolchains.registry import TOOLCHAINS
@@ -34,6 +35,9 @@ def activate(
     log_inexact: bool | None = None,
     allow_host_code: bool | None = None,
     no_cpp_compiles: bool | None = None,
+    no_autotune: bool | None = None,
+    defer_warmup: bool | None = None,
+    metrics: bool | None = None,
 ) -> None:
     """Serve every JIT launch of this process and its children from a release.
 
@@ -44,15 +48,18 @@ def activate(
         activation.current_policy(),
         [ref],
         store,
-        on_miss,
-        exact,
-        allow,
-        preload,
-        miss_log,
-        trust,
-        log_inexact,
-        allow_host_code,
-        no_cpp_compiles,
+        on_miss=on_miss,
+        exact=exact,
+        allow=allow,
+        preload=preload,
+        miss_log=miss_log,
+        trust=trust,
+        log_inexact=log_inexact,
+        no_autotune=no_autotune,
+        defer_warmup=defer_warmup,
+        metrics=metrics,
+        allow_host_code=allow_host_code,
+        no_cpp_compiles=no_cpp_compiles,
     )
     activation.activate(policy, servers())
     if preload:
@@ -72,21 +79,27 @@ def environment(
     log_inexact: bool | None = None,
     allow_host_code: bool | None = None,
     no_cpp_compiles: bool | None = None,
+    no_autotune: bool | None = None,
+    defer_warmup: bool | None = None,
+    metrics: bool | None = None,
 ) -> dict[str, str]:
     """Return this process's environment, changed so that a Python program started in it is served from `refs`."""
     policy = amend(
         from_environment(os.environ),
         as_list(refs),
         store,
-        on_miss,
-        exact,
-        allow,
-        preload,
-        miss_log,
-        trust,
-        log_inexact,
-        allow_host_code,
-        no_cpp_compiles,
+        on_miss=on_miss,
+        exact=exact,
+        allow=allow,
+        preload=preload,
+        miss_log=miss_log,
+        trust=trust,
+        log_inexact=log_inexact,
+        no_autotune=no_autotune,
+        defer_warmup=defer_warmup,
+        metrics=metrics,
+        allow_host_code=allow_host_code,
+        no_cpp_compiles=no_cpp_compiles,
     )
     return dict(os.environ) | activation.variables(activation.open_releases(policy)[0], os.environ)
 
@@ -102,7 +115,12 @@ def preload() -> int:
 
 def counts() -> Counts:
     """Count this process's launches so far: `hits`, `inexact_hits`, `misses` and `allowed`."""
-    return replace(SESSION.counts)
+    return SESSION.statistics.total()
+
+
+def kernel_counts() -> dict[str, KernelCounts]:
+    """The same counts for each kernel, by its `MODULE:NAME`, with `load_seconds`."""
+    return SESSION.statistics.by_kernel()
 
 
 def record(
@@ -132,6 +150,8 @@ def check(
     exact: bool | None = None,
     allow: Sequence[str] = (),
     trust: Keys = None,
+    no_autotune: bool | None = None,
+    defer_warmup: bool | None = None,
     native_ops: Sequence[str] = (),
     gpu: Mapping[str, Any] | None = None,
     stdout: IO[Any] | None = None,
@@ -146,7 +166,16 @@ def check(
         raise UsageError("name at least one release and one target.")
     policy = replace(from_environment(os.environ), releases=())
     policy = amend(
-        policy, as_list(refs), store, None, exact, allow, None, None, trust, None, allow_host_code, no_cpp_compiles
+        policy,
+        as_list(refs),
+        store,
+        exact=exact,
+        allow=allow,
+        trust=trust,
+        no_autotune=no_autotune,
+        defer_warmup=defer_warmup,
+        allow_host_code=allow_host_code,
+        no_cpp_compiles=no_cpp_compiles,
     )
     return check_command(command, policy, GpuOptions(as_list(targets), as_list(native_ops), gpu or {}), stdout)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from build_farm.analysis.pairing import Member
 from build_farm.analysis.rebuild_causes import why_compiled
+from build_farm.analysis.tuning import timed
 from build_farm.analysis.variant_counts import explain, share_key
 from build_farm.builder import cache_keys
 from build_farm.builder.options import BuildOptions
@@ -12,7 +13,7 @@ from build_farm.builder.probes import could_be_dynamic
 from build_farm.model.encoding import fingerprint
 from build_farm.model.errors import ReleaseNotFoundError, StoreError, UsageError, listing
 from build_farm.model.release import Contents
-from build_farm.model.results import Forecast, IncompletePlanError, Plan, PlanProgress
+from build_farm.model.results import Forecast, IncompletePlanError, Plan, PlanProgress, Timed
 from build_farm.model.variants import Built
 from build_farm.planner.plan import KernelPlan, make_plan
 from build_farm.store.backends.base import Storage
@@ -37,10 +38,28 @@ def run_plan(options: BuildOptions, against: str | None, progress: PlanProgress 
         saved = savings.setdefault(share_key(plan.variants[0]), Counter())
         saved.update({name: len(plan.variants) - left for name, left in names.items()})
     shares = explain(variants, pool.local_cache.seconds(), savings)
-    result = Plan(variants, planned.warnings, shares, pool.jobs, planned.traced, forecast)
+    result = Plan(variants, planned.warnings, shares, pool.jobs, planned.traced, forecast, _timed(planned.kernel_plans))
     if planned.problems:
         raise IncompletePlanError(planned.problems, result)
     return result
+
+
+def _timed(kernel_plans: Sequence[KernelPlan]) -> tuple[Timed, ...]:
+    """One entry's winners serve another's variants, as they do in the release."""
+    by_kernel: dict[tuple[str, str, str], list[KernelPlan]] = {}
+    for plan in kernel_plans:
+        by_kernel.setdefault((plan.manifest.name, plan.site.target.name, plan.kernel.source), []).append(plan)
+    found = (
+        timed(
+            plans[0].kernel,
+            target,
+            next(filter(None, (plan.binding.tuner for plan in plans)), None),
+            (bound.specialization for plan in plans for bound in plan.bounds),
+            [winner for plan in plans for winner in plan.binding.winners],
+        )
+        for (_, target, _), plans in by_kernel.items()
+    )
+    return tuple(dict.fromkeys(filter(None, found)))
 
 
 def _forecast_for(kernel_plans: Sequence[KernelPlan], location: Location, against: str | None) -> Forecast | None:

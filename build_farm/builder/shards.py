@@ -74,6 +74,7 @@ def _shard(members: Sequence[PlanResults]) -> Shard:
             for plan, _ in members
             if isinstance(entry := plan.entry, CallEntry) and not os.path.isabs(entry.kernel)
         },
+        min(filter(None, (plan.binding.tuner for plan, _ in members)), key=canonical, default=None),
     )
 
 

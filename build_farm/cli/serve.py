@@ -41,6 +41,8 @@ _allow_host_code = click.option(
     "--allow-host-code", is_flag=True, help="Use a release's host code even if no trusted key has signed it."
 )
 _no_cpp = click.option("--no-cpp-compiles", is_flag=True, help="Treat each C, C++, CUDA or HIP compile as a miss.")
+_no_autotune = click.option("--no-autotune", is_flag=True, help="A launch that would time configs is a miss.")
+_defer_warmup = click.option("--defer-warmup", is_flag=True, help="A warm-up misses only when its kernel is used.")
 
 
 def _virtual_gpu(command: Callable[..., int]) -> Callable[..., int]:
@@ -78,6 +80,9 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
 @click.option("--preload", is_flag=True, help="Load everything before each device's first launch.")
 @click.option("--miss-log", metavar="FILE", help="Add each miss to this recording.")
 @click.option("--log-inexact", is_flag=True, help="Add each inexact hit to the miss log too.")
+@_no_autotune
+@_defer_warmup
+@click.option("--metrics", is_flag=True, help="Export each kernel's counts through prometheus_client.")
 @trust_option
 @_allow_host_code
 @_no_cpp
@@ -122,6 +127,8 @@ def record(program: list[str], /, to: str, targets: tuple[str, ...], native_ops:
 @store_option
 @_exact
 @_allow
+@_no_autotune
+@_defer_warmup
 @trust_option
 @_allow_host_code
 @_no_cpp

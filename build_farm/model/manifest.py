@@ -96,6 +96,9 @@ class Pin(Struct, frozen=True):
 
     when: Row
     config: Row
+    # In a `call` entry: the kernel that it is for, and the target on which it was recorded.
+    kernel: str = ""
+    target: str = ""
 
 
 class _Entry(Struct, frozen=True, kw_only=True, tag_field="is"):
@@ -185,6 +188,7 @@ class CallEntry(_Entry, frozen=True, kw_only=True, tag="call"):
 
     call: Call
     fallbacks: tuple[Row, ...] = ()
+    winners: tuple[Pin, ...] = ()
 
 
 class PrebuiltEntry(_Entry, frozen=True, kw_only=True, tag="objects"):

@@ -19,6 +19,16 @@ def is_recorded_copy(module: str) -> bool:
     return module.startswith(f"{SOURCES_FOLDER}.")
 
 
+class Occurrence(Struct, frozen=True):
+    """When and where a miss happened. A build ignores it."""
+
+    time: str
+    host: str
+    pid: int
+    call_site: str
+    shapes: dict[str, str]
+
+
 class Line(Struct, frozen=True, omit_defaults=True):
     """A variant (`config`), an autotune winner (`when` and `winner`), or a compile that cannot be served."""
 
@@ -38,6 +48,10 @@ class Line(Struct, frozen=True, omit_defaults=True):
     compiler: str = ""
     # The program called `triton.compile` for it, or chose the winner among such calls, as torch.compile does.
     direct: bool = False
+    # It did not compile or did not fit, and the program went on.
+    fails: bool = False
+    # In a miss log. It stays the last field: lines that differ only in it count as one.
+    seen: Occurrence | None = None
 
     @classmethod
     def of_variant(
@@ -51,6 +65,9 @@ class Line(Struct, frozen=True, omit_defaults=True):
             config,
             settings=settings,
         )
+
+    def failing(self) -> "Line":
+        return msgspec.structs.replace(self, format=NEWEST_RECORDING_FORMAT, fails=True)
 
     def __str__(self) -> str:
         # Fields stay in order, so that a kernel's lines sort together.

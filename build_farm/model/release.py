@@ -16,6 +16,7 @@ from build_farm.model.variants import (
     Origin,
     Specialization,
     Toolchain,
+    Tuner,
     Winner,
 )
 
@@ -66,6 +67,7 @@ class Shard(Struct, frozen=True, omit_defaults=True):
     ops: dict[str, Op] = {}
     # By the entry's name.
     calls: dict[str, HostCall] = {}
+    tuner: Tuner | None = None
 
 
 class ShardRef(Struct, frozen=True, order=True, omit_defaults=True):

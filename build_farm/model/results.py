@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from build_farm.model.arguments import show_argument
 from build_farm.model.encoding import fingerprint, hex_of
-from build_farm.model.errors import ManifestError, Position, Problem
+from build_farm.model.errors import ManifestError, Position, Problem, listing
 from build_farm.model.targets import Target
 from build_farm.model.values import Config, show_config
 from build_farm.model.variants import Built, DropRule, Failed, Kernel, Origin, Specialization
@@ -117,6 +117,25 @@ class Forecast(Struct, frozen=True):
     causes: dict[str, tuple[Cause, ...]]
 
 
+class Timed(Struct, frozen=True):
+    """An autotuned kernel, some of whose launches would time its configs."""
+
+    kernel: str
+    target: str
+    # The most that one launch would time.
+    configs: int
+    # Some launch has no winner, whatever the values of its run-time arguments.
+    always: bool
+    # The run-time arguments for which winners are pinned at certain values only.
+    unless: tuple[str, ...]
+
+    def __str__(self) -> str:
+        if self.always:
+            return f"would time up to {self.configs} configs: no winner is pinned"
+        names = listing(f"`{name}`" for name in self.unless)
+        return f"would time up to {self.configs} configs, except at the pinned values of {names}"
+
+
 class Plan(Struct, frozen=True):
     variants: tuple[PlannedVariant, ...]
     warnings: tuple[Problem, ...]
@@ -126,6 +145,7 @@ class Plan(Struct, frozen=True):
     traced: int
     # None where there is no store to look in.
     forecast: Forecast | None = None
+    timed: tuple[Timed, ...] = ()
 
     @property
     def estimated_seconds(self) -> float:

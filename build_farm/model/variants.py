@@ -112,6 +112,13 @@ class Origin(Struct, frozen=True, omit_defaults=True):
         return shown_shapes(self.covers)
 
 
+class Tuner(Struct, frozen=True):
+    """A kernel's `@autotune`: the arguments in its key, and the names that its configs set."""
+
+    keys: tuple[str, ...]
+    tuned: tuple[str, ...]
+
+
 class Winner(Struct, frozen=True):
     """The `@autotune` config to take without timing, where the arguments have these values and dtypes."""
 

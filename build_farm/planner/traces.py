@@ -14,6 +14,7 @@ from build_farm.model.results import Limit, variant_id
 from build_farm.model.shapes import Box, Shape, show_shapes, shown_shapes, size
 from build_farm.model.variants import Origin
 from build_farm.planner.logs import with_log
+from build_farm.planner.winners import with_winners
 from build_farm.toolchains.base import Binding, Bound
 from build_farm.toolchains.registry import TOOLCHAINS, toolchain_named
 from build_farm.trace.results import Trace, TracedVariant, TraceFailure
@@ -134,16 +135,18 @@ def bindings_of(trace: Trace, entry: Entry, site: protocol.Site) -> Sequence[Bin
         origin = replace(origin, pre_hook=item.pre_hook)
         bound = Bound(item.specialization, origin, entry.at, tuple(groups), optional, fallbacks)
         by_kernel.setdefault((kernel.module, kernel.source), []).append((item, bound))
-    return [
+    bindings = [
         Binding(
             pairs[0][0].kernel,
             tuple(bound for _, bound in pairs),
             symbols=pairs[0][0].symbols,
             warnings=tuple(_warning(limit, entry) for limit in trace.limits),
             gaps=tuple(sorted({gap for item, _ in pairs for gap in item.gaps})),
+            tuner=next(filter(None, (item.tuner for item, _ in pairs)), None),
         )
         for pairs in by_kernel.values()
     ]
+    return with_winners(bindings, entry, target)
 
 
 def _ordinals(variants: Sequence[TracedVariant], entry: CallEntry) -> dict[int, int]:

@@ -29,6 +29,7 @@ def plan_document(plan: results.Plan) -> Document:
         "entries": msgspec.to_builtins(plan.shares),
         "estimated_seconds": plan.estimated_seconds,
         "traced": plan.traced,
+        "timed": msgspec.to_builtins(plan.timed),
     }
 
 

@@ -78,6 +78,7 @@ def plan_lines(plan: Plan) -> Iterator[str]:
         for name, left in share.could_be_dynamic.items():
             yield f"  try     `dynamic: [{name}]` in this entry, which leaves {left:,} of {share.variants:,} variants"
         yield from labelled(coverage_fields(share.coverage)) if share.coverage else ()
+    yield from (f"{item.kernel} on {item.target} {item}" for item in plan.timed)
     by_target = Counter(variant.target.name for variant in variants)
     yield f"{counted(len(variants), 'variant')}: {', '.join(f'{n:,} on {t}' for t, n in by_target.items())}"
     if (left := sum(min([share.variants, *share.could_be_dynamic.values()]) for share in plan.shares)) < len(variants):

@@ -1,6 +1,7 @@
 """A stored release as this machine's GPUs see it. Shards and code objects are read when first needed."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import TypeVar
 
@@ -11,7 +12,6 @@ from build_farm.model.release import Dropped, Shard, ShardRef, Variant
 from build_farm.model.targets import target_name
 from build_farm.model.variants import Built
 from build_farm.runtime.devices import Context
-from build_farm.runtime.drivers.libraries import find_driver
 from build_farm.runtime.launcher import Launcher
 from build_farm.runtime.locks import ForkSafeLock
 from build_farm.store.store import Location, find_release
@@ -55,7 +55,7 @@ class Catalog:
     @cached_property
     def context(self) -> Context:
         try:
-            return Context(find_driver({target.backend for target in self.root.targets}))
+            return Context({target.backend for target in self.root.targets})
         except NoDeviceError as error:
             raise NoDeviceError(f"{self} cannot be launched: {error} {self.holds()}") from None
 
@@ -86,16 +86,25 @@ class Catalog:
         function = self.function(variant.built, launch, target, device)
         return Launcher(self.context.driver, device, function, variant.specialization.arguments, launch)
 
-    def preload(self, device: int, load_host: HostLoader | None = None) -> int:
-        """Load the code objects for `device`, which must be current, and return how many were loaded."""
+    def preload(
+        self,
+        device: int,
+        load_host: HostLoader | None = None,
+        around: Callable[[str], AbstractContextManager[object]] = nullcontext,
+    ) -> int:
+        """Load the code objects for `device`, which must be current, and return how many were loaded.
+
+        `around` takes a kernel's name, and encloses the loading of its variants.
+        """
         loaded = set()
         for shard in map(self.shard, self.shards_for(device)):
-            for variant in shard.variants:
-                if isinstance(launch := variant.built.launch, DirectLaunch):
-                    self.function(variant.built, launch, shard.target, device)
-                elif not (isinstance(launch, HostLaunch) and load_host and load_host(self, shard, variant, device)):
-                    continue
-                loaded.add(variant.built.digest)
+            with around(str(shard.kernel)):
+                for variant in shard.variants:
+                    if isinstance(launch := variant.built.launch, DirectLaunch):
+                        self.function(variant.built, launch, shard.target, device)
+                    elif not (isinstance(launch, HostLaunch) and load_host and load_host(self, shard, variant, device)):
+                        continue
+                    loaded.add(variant.built.digest)
         return len(loaded)
 
     def built_with(self, toolchain: str) -> str | None:

@@ -1,11 +1,13 @@
 """Activating releases in this process, and passing them on to its children."""
 
+import importlib.util
 import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from build_farm.model.errors import UsageError
 from build_farm.runtime.catalog import Catalog
 from build_farm.serving.policy import Policy, Source, from_environment, to_environment
 from build_farm.serving.session import SESSION
@@ -27,7 +29,7 @@ def activate(policy: Policy, servers: "Servers") -> None:
     policy, SESSION.catalogs = open_releases(policy)
     if policy != SESSION.policy:  # Servers drop their caches when the policy is another object.
         SESSION.policy = policy
-    SESSION.servers = servers
+    SESSION.servers, SESSION.statistics.is_exported = servers, policy.metrics
     os.environ.update(variables(policy, os.environ))
     if policy.record or policy.no_cpp_compiles:
         from build_farm.serving import cpp_compiles
@@ -45,6 +47,8 @@ def variables(policy: Policy, env: Mapping[str, str]) -> dict[str, str]:
 
 def open_releases(policy: Policy) -> tuple[Policy, tuple[Catalog, ...]]:
     """Open each release and pin it to its digest, so that a child gets the same one even if the ref moves."""
+    if policy.metrics and not importlib.util.find_spec("prometheus_client"):
+        raise UsageError("metrics need prometheus_client. Install `build-farm[metrics]`.")
     active = {Source(catalog.digest, catalog.location): catalog for catalog in SESSION.catalogs}
     catalogs: dict[Source, Catalog] = {}
     for source in policy.releases:

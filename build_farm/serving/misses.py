@@ -1,12 +1,12 @@
 """Where a miss is decided (`decide_miss`), and the errors that explain one. Every toolchain uses these."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
+from typing import Any
 
 from build_farm.model.encoding import fingerprint, hex_of, is_digest
 from build_farm.model.errors import (
-    KnownFailureError,
     LaunchError,
     MissError,
     StaleKernelError,
@@ -16,7 +16,7 @@ from build_farm.model.errors import (
 from build_farm.model.matching import Mismatch, differing_settings, match
 from build_farm.model.recording import Line
 from build_farm.model.release import Shard
-from build_farm.model.values import Config, show_config, show_value, value_key
+from build_farm.model.values import Config, element_of, show_config, show_value, value_key
 from build_farm.model.variants import Kernel, Specialization
 from build_farm.runtime.catalog import Catalog
 from build_farm.serving.session import SESSION
@@ -33,8 +33,16 @@ class Miss:
         modules: Sequence[str],
         line: Callable[[], Line | None],
         explain: Callable[[], LaunchError],
-        known_failure: KnownFailureError | None = None,
+        known_failure: MissError | None = None,
+        *,
+        kernel: str = "",
+        shapes: Mapping[str, str] = {},
+        exceeds_limits: bool = False,
     ) -> None:
+        self.kernel = kernel or next(iter(modules), "")
+        self.shapes = shapes
+        # The known failure is that it does not fit the GPU.
+        self.exceeds_limits = exceeds_limits
         self.line, self.explain, self.known_failure = cache(line), cache(explain), known_failure
         self.allowed = any(map(SESSION.policy.allows, modules))
         # Compiling a known failure could crash the process, so no policy permits it.
@@ -47,7 +55,7 @@ class Miss:
         if SESSION.policy.record:
             SESSION.record(self.line())
         if SESSION.catalogs and not self.allowed:
-            SESSION.log_miss(self.line(), str(self.explain()))
+            SESSION.log_miss(self.line(), str(self.explain()), shapes=self.shapes)
 
 
 def decide_miss(miss: Miss, *, count_compile: bool = True) -> None:
@@ -56,12 +64,31 @@ def decide_miss(miss: Miss, *, count_compile: bool = True) -> None:
     A caller that counts the compiled kernel's launches itself turns `count_compile` off.
     """
     if miss.refused or count_compile:
-        SESSION.counts.add(miss.counter)
+        SESSION.statistics.counter(miss.kernel, miss.counter)()
     if miss.refused:
         if not miss.known_failure:
-            SESSION.log_miss(miss.line())
+            SESSION.log_miss(miss.line(), shapes=miss.shapes)
         error = miss.known_failure or miss.explain()
         raise type(error)(*error.args) from None  # A copy, since an error's traceback grows with each raise.
+
+
+def shapes_of(arguments: Iterable[tuple[str, Any]]) -> dict[str, str]:
+    """Describe a launch's tensors and whole numbers for the miss log. A tensor's values are never read."""
+    shapes = {}
+    for name, value in arguments:
+        if hasattr(value, "dtype") and hasattr(value, "data_ptr"):
+            shapes[name] = f"{element_of(value.dtype) or value.dtype}{list(getattr(value, 'shape', ()))}"
+        elif type(value) is int:
+            shapes[name] = str(value)
+    return shapes
+
+
+def no_winner(what: str, when: Config, configs: int) -> MissError:
+    return MissError(
+        f"{what} would time {configs} configs, and autotuning is forbidden: no winner is pinned for "
+        f"{show_config(when) or 'this launch'}. Record the program on a GPU, and give the recording to the manifest, "
+        "as an entry or under `winners`."
+    )
 
 
 def wrong_device(what: str, why: object) -> WrongDeviceError:

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import fields, replace
 
 from build_farm.model.errors import UsageError
 from build_farm.store.store import Location
@@ -36,6 +36,9 @@ class Policy(Struct, frozen=True):
     log_inexact: bool = False
     allow_host_code: bool = False
     no_cpp_compiles: bool = False
+    no_autotune: bool = False
+    defer_warmup: bool = False
+    metrics: bool = False
 
     def allows(self, module: str) -> bool:
         return any(fnmatchcase(module, name) or module.startswith(f"{name}.") for name in self.allow)
@@ -45,32 +48,29 @@ class Policy(Struct, frozen=True):
         return bool(self.releases) and self.on_miss == "error"
 
 
+# Each has the variable `BUILD_FARM_` and its name in capitals.
+_SWITCHES = tuple(field.name for field in fields(Policy) if field.type is bool)
+
+
 def amend(
     policy: Policy,
     refs: Sequence[str],
     store: Location,
-    on_miss: str | None,
-    exact: bool | None,
-    allow: Sequence[str],
-    preload: bool | None,
-    miss_log: str | os.PathLike[str] | None,
-    trust: Keys,
-    log_inexact: bool | None,
-    allow_host_code: bool | None = None,
-    no_cpp_compiles: bool | None = None,
+    *,
+    on_miss: str | None = None,
+    allow: Sequence[str] = (),
+    miss_log: str | os.PathLike[str] | None = None,
+    trust: Keys = None,
+    **switches: bool | None,
 ) -> Policy:
     """Add releases to a policy, and override each setting that is not None."""
     changes: dict[str, Any] = {
         "releases": (*policy.releases, *(Source(ref, os.fspath(store) if store else None) for ref in refs)),
         "on_miss": on_miss and _parse_on_miss(on_miss, "on_miss"),
-        "exact": exact,
         "allow": tuple(dict.fromkeys([*policy.allow, *([allow] if isinstance(allow, str) else allow)])),
-        "preload": preload,
         "miss_log": miss_log and os.path.abspath(miss_log),
-        "log_inexact": log_inexact,
-        "allow_host_code": allow_host_code,
-        "no_cpp_compiles": no_cpp_compiles,
         "trust": None if trust is None else key_sources(trust),
+        **switches,
     }
     return replace(policy, **{name: value for name, value in changes.items() if value is not None})
 
@@ -82,14 +82,10 @@ def to_environment(policy: Policy) -> dict[str, str]:
     return {
         "BUILD_FARM_RELEASE": ",".join(map(encode, policy.releases)),
         "BUILD_FARM_ON_MISS": policy.on_miss,
-        "BUILD_FARM_EXACT": str(int(policy.exact)),
         "BUILD_FARM_ALLOW": ",".join(policy.allow),
-        "BUILD_FARM_PRELOAD": str(int(policy.preload)),
         "BUILD_FARM_MISS_LOG": policy.miss_log,
-        "BUILD_FARM_LOG_INEXACT": str(int(policy.log_inexact)),
-        "BUILD_FARM_ALLOW_HOST_CODE": str(int(policy.allow_host_code)),
-        "BUILD_FARM_NO_CPP_COMPILES": str(int(policy.no_cpp_compiles)),
         "BUILD_FARM_RECORD": policy.record,
+        **{f"BUILD_FARM_{name.upper()}": str(int(getattr(policy, name))) for name in _SWITCHES},
     } | ({VARIABLE: os.pathsep.join(policy.trust)} if policy.trust else {})
 
 
@@ -97,7 +93,7 @@ def from_environment(env: Mapping[str, str]) -> Policy:
     def items(name: str) -> tuple[str, ...]:
         return tuple(filter(None, map(str.strip, env.get(name, "").split(","))))
 
-    def flag(name: str) -> bool:
+    def flag(name: str) -> Any:
         text = env.get(name, "").strip().lower()
         if text not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
             raise UsageError(f"invalid {name} {env[name]!r}: set it to 1 or 0.")
@@ -110,15 +106,11 @@ def from_environment(env: Mapping[str, str]) -> Policy:
     return Policy(
         tuple(Source(ref, store.replace("%2C", ",").replace("%25", "%") or None) for ref, store in pairs),
         _parse_on_miss(env.get("BUILD_FARM_ON_MISS") or "error", "BUILD_FARM_ON_MISS"),
-        flag("BUILD_FARM_EXACT"),
-        items("BUILD_FARM_ALLOW"),
-        flag("BUILD_FARM_PRELOAD"),
-        path("BUILD_FARM_MISS_LOG"),
-        path("BUILD_FARM_RECORD"),
-        key_sources(None, env),
-        flag("BUILD_FARM_LOG_INEXACT"),
-        flag("BUILD_FARM_ALLOW_HOST_CODE"),
-        flag("BUILD_FARM_NO_CPP_COMPILES"),
+        allow=items("BUILD_FARM_ALLOW"),
+        miss_log=path("BUILD_FARM_MISS_LOG"),
+        record=path("BUILD_FARM_RECORD"),
+        trust=key_sources(None, env),
+        **{name: flag(f"BUILD_FARM_{name.upper()}") for name in _SWITCHES},
     )
 
 

@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from build_farm.analysis.tuning import timed
 from build_farm.model.encoding import fingerprint
 from build_farm.model.errors import LaunchError, listing
 from build_farm.model.release import HostCall, Shard, Variant
@@ -91,7 +92,8 @@ def check_machine(
             findings.append(Finding(f"GPU {device}", "mismatch", str(error)))
     policy = Policy(allow_host_code=allow_host_code or from_environment(os.environ).allow_host_code)
     for device in first_of_target.values():
-        shards = map(catalog.shard, catalog.shards_for(device))
+        shards = list(map(catalog.shard, catalog.shards_for(device)))
+        findings += _tuning_findings(shards)
         variants = {variant_key(shard, variant): (shard, variant) for shard in shards for variant in shard.variants}
         for shard, variant in variants.values():  # Verify here, so that damage raises an error instead of a finding.
             for digest in variant.built.blobs:
@@ -106,6 +108,15 @@ def check_machine(
             elif finding:
                 findings.append(Finding(finding.subject, finding.status, finding.detail))
     return list(dict.fromkeys(findings)), checks
+
+
+def _tuning_findings(shards: Sequence[Shard]) -> Iterator[Finding]:
+    policy = from_environment(os.environ)
+    for shard in shards:
+        variants = (variant.specialization for variant in shard.variants)
+        if item := timed(shard.kernel, shard.target, shard.tuner, variants, shard.winners):
+            is_refused = item.always and policy.no_autotune and not policy.allows(shard.kernel.module)
+            yield Finding(f"autotuning of {item.kernel}", "mismatch" if is_refused else "ok", str(item))
 
 
 def _replay_of(shard: Shard, variant: Variant, calls: dict[str, HostCall]) -> tuple[HostCall, int] | None:

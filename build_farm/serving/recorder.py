@@ -134,8 +134,11 @@ def _lock(file: BinaryIO) -> bool:
 
 
 def _subject(text: str) -> str:
-    """What a line is about: a winner replaces the one that has the same `when`."""
-    return text.partition(', "winner": ')[0] if ', "when": ' in text else text
+    """What a line is about: a winner replaces the one that has the same `when`, and a miss its earlier one."""
+    if ', "when": ' in text:
+        return text.partition(', "winner": ')[0]
+    before, separator, _ = text.rpartition(', "seen": {"time": ')
+    return f"{before}}}" if separator else text
 
 
 def _texts(data: bytes) -> list[str]:

@@ -48,7 +48,7 @@ def record_command(command: Sequence[str], to: str | os.PathLike[str], options: 
     lines = list(read_lines(path))
     return Recorded(
         code,
-        _count_variants(line for line in lines if line.config is not None),
+        _count_variants(line for line in lines if line.config is not None and not line.fails),
         sum(line.winner is not None for line in lines),
         {line.kernel: line.unservable for line in lines if line.unservable and not line.compiler},
         tuple(runs),
@@ -57,7 +57,9 @@ def record_command(command: Sequence[str], to: str | os.PathLike[str], options: 
 
 
 def check_command(command: Sequence[str], policy: Policy, options: GpuOptions, stdout: IO[Any] | None) -> Checked:
-    policy, catalogs = open_releases(replace(policy, on_miss="error", preload=False, miss_log="", record=""))
+    policy, catalogs = open_releases(
+        replace(policy, on_miss="error", preload=False, metrics=False, miss_log="", record="")
+    )
     # A release knows the products that its manifest described.
     built = {target.name: target for catalog in catalogs for target in catalog.root.targets}
     runs = []

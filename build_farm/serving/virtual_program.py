@@ -83,7 +83,11 @@ class ProgramTracer(Tracer):
         self.add_miss(line, miss)
 
     def add_miss(self, line: Line, miss: Miss | None) -> None:
-        if miss and miss.refused and (key := (miss, site := call_site())) not in self._reported:
+        if (
+            miss
+            and miss.refused
+            and (key := (str(miss.known_failure or "") or miss, site := call_site())) not in self._reported
+        ):
             self._reported.add(key)
             error = miss.known_failure or miss.explain()
             self.report(Event(missed=Missed(self.target.name, line.kernel, site, type(error).__name__, str(error))))

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from build_farm.model.abi import Launch
 from build_farm.model.errors import Position, Problem
 from build_farm.model.manifest import CallEntry, Entry
-from build_farm.model.variants import Built, Failed, Kernel, Origin, Specialization, Toolchain, Winner
+from build_farm.model.variants import Built, Failed, Kernel, Origin, Specialization, Toolchain, Tuner, Winner
 from build_farm.toolchains.common.guesses import Discovery
 from build_farm.trace.tracer import Tracer
 
@@ -62,6 +62,7 @@ class Binding(Struct, frozen=True):
     warnings: tuple[Problem, ...] = ()
     # What the identity of the kernel, or of a constant that it is passed, could not capture.
     gaps: tuple[str, ...] = ()
+    tuner: Tuner | None = None
 
 
 class JobResult(Struct, frozen=True, omit_defaults=True):

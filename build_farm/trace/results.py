@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from build_farm.model.results import Limit
 from build_farm.model.shapes import Box
-from build_farm.model.variants import Kernel, Specialization
+from build_farm.model.variants import Kernel, Specialization, Tuner
 
 
 class TracedVariant(Struct):
@@ -20,6 +20,7 @@ class TracedVariant(Struct):
     gaps: tuple[str, ...] = ()
     # Sorts the variants that have the same `point` in the order of their launches.
     order: int = 0
+    tuner: Tuner | None = None
 
 
 class TraceFailure(Struct):

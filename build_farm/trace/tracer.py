@@ -14,7 +14,7 @@ from build_farm.model.errors import NotImportableError
 from build_farm.model.manifest import CallEntry, Row
 from build_farm.model.shapes import Box
 from build_farm.model.targets import Target
-from build_farm.model.variants import Kernel, Specialization
+from build_farm.model.variants import Kernel, Specialization, Tuner
 from build_farm.trace.branches import BRANCHES
 from build_farm.trace.gpu import emulation
 from build_farm.trace.gpu.products import Gpu
@@ -37,6 +37,7 @@ class Launched:
     fallbacks: tuple[Specialization, ...] = field(default=(), kw_only=True)
     # What its identity could not capture.
     gaps: tuple[str, ...] = field(default=(), kw_only=True)
+    tuner: Tuner | None = field(default=None, kw_only=True)
 
     @cached_property
     def key(self) -> tuple[str, str]:
@@ -167,7 +168,7 @@ class Tracer:
                     if item not in variants:
                         what = (item.kernel, item.symbols, item.specialization, number)
                         variants[item] = TracedVariant(
-                            *what, {}, item.pre_hook, item.fallbacks, item.gaps, len(variants)
+                            *what, {}, item.pre_hook, item.fallbacks, item.gaps, len(variants), item.tuner
                         )
                     _box(variants[item].boxes, row).add(point)
                 for cause, error in {str(error): error for error in errors}.items():

@@ -74,3 +74,54 @@ def test_a_recording_pins_the_winners_that_it_saw(library):
 def test_a_winner_must_be_a_config_that_is_built(library):
     library.edit("demo.yaml", "config: {BLOCK: 32}", "config: {BLOCK: 256}")
     assert "this winner is not one of the entry's configs on gfx942" in library.problems()[0]
+
+
+def test_forbidden_timing_is_a_miss_and_plan_and_preflight_list_it(library):
+    body = """
+launch(2048); launch(32)
+try:
+    launch(1024)
+except build_farm.MissError as error:
+    print(int("ops:tuned on gfx942 would time 3 configs" in str(error) and "n=1024" in str(error)), len(ops.TIMED))
+"""
+    assert choices(library, body, "--no-autotune") == [(32, 0), (32, 0), (1, 0)]
+    timed = library.json("plan", "demo.yaml", "--target", "gfx942")["timed"]
+    assert timed == [{"kernel": "ops:tuned", "target": "gfx942", "configs": 3, "always": False, "unless": ["n"]}]
+
+    library.edit("demo.yaml", "winners:", "x-winners:")
+    assert (
+        "ops:tuned on sm_90 would time up to 3 configs: no winner is pinned" in library.run("plan", "demo.yaml").stdout
+    )
+    library.build()
+    for value, status in (("0", "ok"), ("1", "mismatch")):
+        report = library.json(
+            "preflight", "demo", "--no-sources", env={"BUILD_FARM_NO_AUTOTUNE": value}, expect=int(value)
+        )
+        assert [item["status"] for item in report["findings"] if "autotuning of" in item["subject"]] == [status]
+
+
+HOST = """
+import ops, torch
+
+def host(n):
+    ops.tuned[(1,)](torch.empty(n, device="cuda"), n)
+"""
+
+
+def test_a_call_entry_takes_winners_from_a_recording_or_from_the_manifest(library):
+    library.write("host.py", HOST)
+    program = library.write("serve.py", PRELUDE + "launch(128)")
+    library.run("record", "--to", "seen", "--", sys.executable, program, env={"TRITON_CACHE_DIR": "cache"})
+    winners = "[seen, {kernel: tuned, when: {n: 256, x: '*fp32'}, config: {BLOCK: 64}}]"
+    library.manifest(f"- {{name: host, call: 'host:host', shapes: {{n: [128, 256]}}, winners: {winners}}}")
+    library.build()
+    assert choices(library, "launch(128); launch(256)", "--no-autotune") == [(128, 0), (64, 0)]
+
+    check = ["check", "demo", "--target", "gfx942", "--no-autotune", "--", sys.executable, "-c"]
+    said = library.run(*check, "import host; host.host(128); host.host(512)", expect=1).stdout
+    assert said.count("would time") == 1 and "n=512" in said
+
+    library.edit("demo.yaml", "{kernel: tuned, ", "{kernel: tuner, config: {}}, {config: {BLOCK: 8}}, {")
+    problems = "\n".join(library.problems())
+    assert "launches no autotuned kernel `tuner` on gfx942 | did you mean `tuned`" in problems
+    assert "this winner is not one of the configs that the entry launches" in problems

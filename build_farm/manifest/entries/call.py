@@ -4,6 +4,7 @@ import math
 import re
 
 from build_farm.manifest.entries.common import COMMON_KEYS, COVERAGE_KEYS, FALLBACKS, Common, Kind, place_key
+from build_farm.manifest.entries.winners import CALL_WINNERS
 from build_farm.manifest.fields import Fields, Mapping, Node, Scalar, Sequence, alternatives, items_of
 from build_farm.manifest.keys import BOOLEAN, ROW, Key, Section, Type
 from build_farm.manifest.notation import SHAPES, parse_tensor
@@ -22,6 +23,7 @@ _KEYS = COMMON_KEYS | {
     "shapes": SHAPES,
     "backward": Key("Also follow autograd from the outputs.", BOOLEAN),
     "data": Key("The values to try where host code reads a tensor's data.", Type({})),
+    "winners": CALL_WINNERS,
     "fallbacks": FALLBACKS,
     **COVERAGE_KEYS,
 }
@@ -48,7 +50,8 @@ def _read(keys: Section, common: Common, fields: Fields) -> list[CallEntry]:
     if len(fields.problems) > before or keys.invalid - {"targets"}:
         return []
     call = Call(positional, operands, shapes, bool(keys["backward"]), values)
-    return [CallEntry(**common, call=call, fallbacks=keys["fallbacks"])]
+    winners = tuple(pin for pins in keys["winners"] for pin in pins)
+    return [CallEntry(**common, call=call, fallbacks=keys["fallbacks"], winners=winners)]
 
 
 class _Operands:

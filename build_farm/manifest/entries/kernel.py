@@ -12,17 +12,14 @@ from build_farm.manifest.entries.common import (
     Kind,
     place_key,
 )
+from build_farm.manifest.entries.winners import KERNEL_WINNERS, pin_of
 from build_farm.manifest.fields import Fields, Node, alternatives
-from build_farm.manifest.keys import ROW, Key, Section, Type, list_of, mapping_of, section
+from build_farm.manifest.keys import Key, Section, Type, list_of, mapping_of
 from build_farm.manifest.tables.configs import check_duplicates, read_tables
 from build_farm.manifest.tables.sources import TABLES
-from build_farm.model.manifest import KernelEntry, Pin, Row, Setting
+from build_farm.model.manifest import KernelEntry, Row, Setting
 
 _TYPES = ["*bf16:16", "*fp16:16", "*fp32:16", "*i32:16", "*bf16:16:small", "i32", "i32:16", "i64", "fp32", "u1"]
-_WINNER = {
-    "when": Key("The arguments of the launch; a tensor goes by its element type.", ROW),
-    "config": Key("The built config to take without timing.", CONFIG, required=True),
-}
 
 
 def _matrix(fields: Fields, node: Node, what: str) -> dict[str, tuple[Setting, ...]]:
@@ -47,7 +44,7 @@ _KEYS = COMMON_KEYS | {
         "A list of values for each name. Their product multiplies `configs`.", Type(CONFIG.schema, _matrix, dict)
     ),
     "exclude": Key("Rules. A variant is left out if it matches every key of one.", RULES),
-    "winners": Key("Pinned `@autotune` winners.", list_of(section(_WINNER))),
+    "winners": KERNEL_WINNERS,
     "tables": TABLES,
     "fallbacks": FALLBACKS,
     **COVERAGE_KEYS,
@@ -66,7 +63,7 @@ def _read(keys: Section, common: Common, fields: Fields) -> list[KernelEntry]:
         configs=configs,
         matrix=keys["matrix"],
         excludes=keys["exclude"],
-        winners=tuple(Pin(*(pin[key] or Row({}, pin.at) for key in ("when", "config"))) for pin in keys["winners"]),
+        winners=tuple(map(pin_of, keys["winners"])),
         fallbacks=keys["fallbacks"],
     )
     _check_overlap(entry, fields)

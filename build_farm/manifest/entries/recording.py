@@ -26,7 +26,7 @@ def _read(keys: Section, common: Common, fields: Fields) -> list[RecordedEntry]:
         return []
     before, path, key_at = len(fields.problems), fields.folder / keys["recording"], keys.position("recording")
     by_target: dict[str, list[tuple[Line, Position]]] = {}
-    for line, at in _lines(path, key_at, fields):
+    for line, at in read_lines(path, key_at, fields):
         if line.compiler:
             continue
         if line.unservable:
@@ -57,7 +57,7 @@ def _read(keys: Section, common: Common, fields: Fields) -> list[RecordedEntry]:
     return [entry for target, lines in sources.items() for entry in _entries(common, target, lines)]
 
 
-def _lines(path: Path, key_at: Position, fields: Fields) -> Iterator[tuple[Line, Position]]:
+def read_lines(path: Path, key_at: Position, fields: Fields) -> Iterator[tuple[Line, Position]]:
     try:
         text = read_text(path, MAX_BYTES)
     except ManifestError as error:
@@ -78,26 +78,18 @@ def _lines(path: Path, key_at: Position, fields: Fields) -> Iterator[tuple[Line,
                 return
             yield msgspec.convert(document, Line), at
         except (msgspec.DecodeError, RecursionError) as error:
-            conflict = raw.startswith(("<<<<<<<", "=======", ">>>>>>>"))
-            remedy = "keep both sides of the merge, and delete its markers" if conflict else "delete the line"
-            fields.error("syntax", at, f"invalid line in a recording: {error}", remedy)
-
-
-def _entries(common: Common, target: Target, lines: list[tuple[Line, Position]]) -> Iterator[RecordedEntry]:
-    def row(config: Config | None, at: Position) -> Row:
-        return Row({name: Setting(value, at) for name, value in (config or {}).items()}, at)
-
-    configs: dict[tuple[str, bool, tuple[tuple[str, str], ...]], list[tuple[Row, str]]] = {}
-    pins: dict[tuple[str, bool], list[Pin]] = {}
+            conflict = raw.startswith(("<<<<<<<", "    failed = [(line, at) for line, at in lines if line.fails]
     for line, at in lines:
         if line.winner is None:
             key = line.kernel, line.direct, tuple(sorted(line.settings.items()))
-            configs.setdefault(key, []).append((row((line.signature or {}) | (line.config or {}), at), line.tuning))
+            configs.setdefault(key, []).append((row_of((line.signature or {}) | (line.config or {}), at), line.tuning))
         elif line.target == target.name:  # What won on one GPU says nothing about another.
-            pins.setdefault((line.kernel, line.direct), []).append(Pin(row(line.when, at), row(line.winner, at)))
+            pins.setdefault((line.kernel, line.direct), []).append(Pin(row_of(line.when, at), row_of(line.winner, at)))
     for (kernel, direct, knobs), pairs in configs.items():
         rows, tunings = zip(*pairs, strict=True)
+        failing = [_rule(line, at) for line, at in failed if line.kernel == kernel]
         shared: Common = common | {"kernel": kernel, "kernel_at": rows[0].at, "targets": (target,)}
+        shared["known_failures"] = (*common["known_failures"], *failing)
         if direct:  # Only the exact variant can serve such a call.
             shared |= {"generalize": False, "dynamic": ()}
         winners = tuple(pins.get((kernel, direct), ()))
@@ -110,6 +102,12 @@ def _entries(common: Common, target: Target, lines: list[tuple[Line, Position]])
             tunings=tunings if any(tunings) else (),
             direct=direct,
         )
+
+
+def _rule(line: Line, at: Position) -> Row:
+    """The `known_failures` rule for a config that failed in the recorded run too."""
+    plain = {name: value for name, value in (line.config or {}).items() if not isinstance(value, dict | list)}
+    return Row({name: Setting([value], at) for name, value in plain.items()}, at)
 
 
 KIND = Kind("recording", _KEYS, _read, needs_targets=False, generalizes=True)

@@ -1,9 +1,11 @@
 """Finding this machine's driver library."""
 
+import contextlib
 import ctypes
+import importlib.machinery
 import os
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from build_farm.model.errors import DriverError, NoDeviceError
 from build_farm.model.targets import Backend
@@ -11,10 +13,8 @@ from build_farm.runtime.drivers.base import Driver
 from build_farm.runtime.drivers.cuda import Cuda
 from build_farm.runtime.drivers.hip import Hip
 
-_VENDORS: tuple[tuple[type[Driver], str, tuple[str, ...]], ...] = (
-    (Hip, "BUILD_FARM_HIP_LIBRARY", ("libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6")),
-    (Cuda, "BUILD_FARM_CUDA_LIBRARY", ("libcuda.so.1",)),
-)
+_HIP = "libamdhip64.so"
+_VARIABLES: dict[type[Driver], str] = {Hip: "BUILD_FARM_HIP_LIBRARY", Cuda: "BUILD_FARM_CUDA_LIBRARY"}
 # By path.
 _opened: dict[str, Driver] = {}
 _ONLY = ""
@@ -30,37 +30,55 @@ def find_driver(wanted: Collection[Backend] = ()) -> Driver:
     if _ONLY in _opened:
         return _opened[_ONLY]
     reasons = []
-    for driver, path in _candidates(wanted):
-        try:
-            if path not in _opened:
-                _opened.setdefault(path, driver(ctypes.CDLL(path)))
-            return _opened[path]
-        except DriverError as error:
-            reasons.append(f"{path}: {error}")
-        except OSError as error:
-            reasons.append(str(error).replace("cannot open shared object file: ", ""))
+    for driver, paths in _candidates(wanted):
+        for path in paths:
+            try:
+                if path not in _opened:
+                    _opened.setdefault(path, driver(ctypes.CDLL(path)))
+                return _opened[path]
+            except OSError as error:
+                reasons.append(str(error).replace("cannot open shared object file: ", ""))
+            except DriverError as error:
+                reasons.append(f"{path}: {error}")
+                break  # It is loaded now, and two copies of a driver do not work in one process.
     raise NoDeviceError(
         f"no GPU was found ({'; '.join(reasons)}). If the driver library is elsewhere, set "
         "BUILD_FARM_HIP_LIBRARY or BUILD_FARM_CUDA_LIBRARY to its path."
     )
 
 
-def _candidates(wanted: Collection[Backend]) -> Iterator[tuple[type[Driver], str]]:
-    vendors = sorted(_VENDORS, key=lambda vendor: vendor[0].backend not in wanted)
-    if configured := [(driver, os.environ[variable]) for driver, variable, _ in vendors if os.environ.get(variable)]:
-        yield from configured
-        return
+def _candidates(wanted: Collection[Backend]) -> list[tuple[type[Driver], Iterable[str]]]:
+    vendors = sorted(_VARIABLES, key=lambda driver: driver.backend not in wanted)
+    if configured := [driver for driver in vendors if os.environ.get(_VARIABLES[driver])]:
+        return [(driver, [os.environ[_VARIABLES[driver]]]) for driver in configured]
     # torch's pointers and streams are valid only in the library that torch itself uses.
     if version := getattr(sys.modules.get("torch"), "version", None):
-        vendors.sort(key=lambda vendor: not getattr(version, vendor[0].backend, None))
-    for driver, _, names in vendors:
-        if driver is Cuda:
-            yield driver, names[0]  # There is one libcuda, and the dynamic linker reuses it if it is loaded.
-        elif loaded := _loaded_path(names[0]):
-            yield driver, loaded
-        else:
-            yield from ((driver, name) for name in names)
-            yield driver, os.path.join(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib", names[0])
+        vendors.sort(key=lambda driver: not getattr(version, driver.backend, None))
+    # There is one libcuda, and the dynamic linker reuses it if it is loaded.
+    return [(driver, ["libcuda.so.1"] if driver is Cuda else _hip_paths()) for driver in vendors]
+
+
+def _hip_paths() -> Iterator[str]:
+    """Where Triton looks for libamdhip64, in its order. A copy that is already loaded is the only choice."""
+    if only := _loaded_path(_HIP) or os.environ.get("TRITON_LIBHIP_PATH"):
+        yield only
+        return
+    with contextlib.suppress(ImportError, FileNotFoundError):  # ROCm's wheels.
+        yield from map(str, importlib.import_module("rocm_sdk").find_libraries("amdhip64"))
+    yield from package_files("triton", f"backends/amd/lib/{_HIP}")
+    yield from package_files("torch", f"lib/{_HIP}")
+    yield from (_HIP, f"{_HIP}.7", f"{_HIP}.6")
+    for root in filter(None, (os.environ.get("HIP_PATH"), os.environ.get("ROCM_PATH"), "/opt/rocm")):
+        yield os.path.join(root, "lib", _HIP)
+
+
+def package_files(package: str, *names: str) -> list[str]:
+    """Those of these files that an installed package has. It is not imported."""
+    spec = importlib.machinery.PathFinder.find_spec(package)
+    paths = (
+        os.path.join(folder, name) for folder in (spec and spec.submodule_search_locations) or () for name in names
+    )
+    return list(filter(os.path.exists, paths))
 
 
 def _loaded_path(name: str) -> str | None:

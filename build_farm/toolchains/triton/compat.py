@@ -13,6 +13,8 @@ from build_farm.model.targets import backend_of
 
 VERSION = release_of(triton.__version__)
 SUPPORTED = is_supported(triton)
+# Whether the autotuner times, and so resets buffers, where pruning has left one config.
+TIMES_A_LONE_CONFIG = VERSION < (3, 8)
 
 # PTX numbers three element types differently from cuTensorMapEncodeTiled.
 _HOST_ELEMENT_TYPES = {8: 10, 9: 8, 10: 9}

@@ -13,7 +13,7 @@ from build_farm.model.errors import Code, NotImportableError, Position, Problem,
 from build_farm.model.manifest import MAX_VARIANTS, KernelEntry, RecordedEntry, Row, Setting
 from build_farm.model.targets import Target
 from build_farm.model.values import Config, Value, agrees, element_of, show_value, value_key
-from build_farm.model.variants import Origin, Specialization, Winner
+from build_farm.model.variants import Origin, Specialization, Tuner, Winner
 from build_farm.toolchains.base import Binding, Bound, grouped
 from build_farm.toolchains.common.table_checks import TableChecks
 from build_farm.toolchains.triton import constants, tools
@@ -29,6 +29,7 @@ from build_farm.toolchains.triton.kernels import (
     backend_for,
     changed_options,
     describe,
+    describe_tuner,
 )
 
 Settings = dict[str, Setting]
@@ -87,7 +88,19 @@ class Expander:
         winners = self._winners([bound.specialization.settings(self._kernel) for bound in variants.values()])
         bounds = () if self._problems else self._tables.with_provenance(grouped(variants, groups.values()))
         binding = Binding(self._kernel, bounds, tuple(self._problems), self._identity.symbols, self._files, winners)
+        binding = replace(binding, tuner=self._tuner())
         return replace(binding, warnings=(*self._tables.warnings, *self._warnings), gaps=tuple(sorted(self._gaps)))
+
+    def _tuner(self) -> Tuner | None:
+        if (tuner := self._decorated.autotuner) and len(tuner.configs) > 1:
+            return describe_tuner(tuner)
+        # A recording's copy of a kernel has no decorators, so only its lines tell what was tuned.
+        entry, values = self._entry, dict[tuple[str, str], set[str]]()
+        for row, tuning in zip(entry.configs, entry.tunings if isinstance(entry, RecordedEntry) else (), strict=False):
+            for name, setting in row.settings.items() if tuning else ():
+                values.setdefault((tuning, name), set()).add(value_key(setting.value))
+        varied = {name for (_, name), seen in values.items() if len(seen) > 1}
+        return Tuner((), tuple(sorted(varied | self._kernel.options.keys()))) if values else None
 
     def _settings_of_entry(self) -> dict[str, str]:
         """Those that `env`, `setup` and the kernel's imports have made, and then those that were recorded."""

@@ -13,7 +13,7 @@ from triton.runtime.jit import JITFunction
 from build_farm.model.arguments import Constant
 from build_farm.model.targets import TARGETS, Target
 from build_farm.model.values import Config, value_key
-from build_farm.model.variants import Kernel, Parameter
+from build_farm.model.variants import Kernel, Parameter, Tuner
 from build_farm.toolchains.triton.compat import supports
 from build_farm.toolchains.triton.constants import encode
 from build_farm.toolchains.triton.settings import DEFAULT_FUSION
@@ -41,6 +41,10 @@ def undecorate(wrapper: Any) -> Decorated | None:
             autotuner = wrapper
         wrapper = getattr(wrapper, "fn", None) or getattr(wrapper, "__wrapped__", None)
     return None
+
+
+def describe_tuner(tuner: Any) -> Tuner:
+    return Tuner(tuple(tuner.keys), tuple(sorted({name for config in tuner.configs for name in config.all_kwargs()})))
 
 
 def gpu_target(name: str, wave_size: int) -> Any:

@@ -19,7 +19,7 @@ from build_farm.toolchains.triton.dynamic import DynamicConstexprs
 from build_farm.toolchains.triton.dynamic.arithmetic import NotDynamicError
 from build_farm.toolchains.triton.front_end import Source
 from build_farm.toolchains.triton.identity import Identity, identify
-from build_farm.toolchains.triton.kernels import describe
+from build_farm.toolchains.triton.kernels import describe, describe_tuner
 from build_farm.toolchains.triton.lazy_kernel import LazyKernel
 from build_farm.toolchains.triton.signatures import Binder, binder_for
 from build_farm.trace.branches import BRANCHES
@@ -71,6 +71,8 @@ class Interceptor:
             tuner, list(map(MockTensor.wrap_dtype, args)), kwargs | {"warmup": True}
         )
         patch(Autotuner, "_bench", lambda tuner, /, *args, config, **kwargs: self._bench(tuner, config, args, kwargs))
+        # No timing is real here, so none may reach the cache that `cache_results` keeps.
+        patch(Autotuner, "check_disk_cache", lambda tuner, key, configs, benchmark: bool(benchmark()))
         Autotuner.__init_subclass__ = classmethod(lambda cls, **options: self._watch_subclass(cls))
         # Host code that reads the winner may launch something else for each.
         Autotuner.best_config = property(
@@ -147,8 +149,10 @@ class Interceptor:
         if config.pre_hook:
             config.pre_hook({**dict(zip(tuner.arg_names, args, strict=False)), **kwargs, **tuned})
         kernel = tuner.fn.run(*args, **kwargs, **tuned)
-        if config.pre_hook and self._tracer.last:
-            self._tracer.last.pre_hook = True
+        if last := self._tracer.last:
+            last.pre_hook |= bool(config.pre_hook)
+            if not last.tuner and len(tuner.configs) > 1:
+                last.tuner = describe_tuner(tuner)
         return kernel
 
     def _bench(self, tuner: Any, config: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[float]:

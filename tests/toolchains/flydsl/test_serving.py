@@ -56,6 +56,23 @@ def test_the_driver_gets_what_flydsls_own_jit_gives_it_with_no_linker_and_no_pic
     assert (ours[3]["block"], ours[3]["lds"], ours[3]["stream"]) == ([128, 1, 1], 512, 77)
 
 
+@pytest.mark.flydsl
+def test_asking_for_the_target_does_not_start_hip_and_timing_can_be_forbidden(farm, rocm):
+    script = """
+        import build_farm, torch, fly
+        from flydsl.runtime.device import get_rocm_arch
+        from build_farm.runtime.drivers import libraries
+        print(get_rocm_arch(), len(libraries._opened))
+        try:
+            fly.tuned(torch.zeros(64))
+        except build_farm.MissError as error:
+            print(error)
+        """
+    said = farm.served(script, "--no-autotune").stdout
+    assert said.startswith("gfx950 0\n") and "autotuning is forbidden" in said
+    assert not rocm.launches()
+
+
 def test_tensors_factories_and_methods_in_misses_and_in_preflight(farm, rocm):
     farm.edit("elsewhere/helpers.py", "3.0", "4.0")
     script = """

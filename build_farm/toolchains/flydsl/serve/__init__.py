@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 from build_farm._patch import patch
 from build_farm.model.errors import NoDeviceError
 from build_farm.model.release import Shard, Variant
-from build_farm.model.targets import target_name
 from build_farm.runtime.catalog import Catalog
 from build_farm.serving.session import SESSION
 from build_farm.toolchains.common.import_hooks import when_imported
@@ -47,12 +46,15 @@ def _import(name: str) -> Any:
 
 
 def _patch_architecture() -> None:
-    """Ask the driver which GPU this is. FlyDSL runs a ROCm program, and assumes a gfx942 if that is missing."""
+    """Ask the driver which GPU this is. FlyDSL runs a ROCm program, and assumes a gfx942 if that is missing.
+
+    Neither way starts HIP in this process, which may yet fork.
+    """
 
     @cache
     def architecture() -> str:
         try:
-            name = target_name(SESSION.context.driver.architecture(SESSION.context.device()))
+            name = SESSION.target(may_start=False)
         except NoDeviceError:
             name = ""
         return name if name.startswith("gfx") else str(original())

@@ -44,11 +44,12 @@ def _patch_triton() -> None:
 
     if not compat.SUPPORTED:
         raise UnsupportedVersionError("triton")
-    from build_farm.toolchains.triton.serve import autotuner, driver, guards, launch
+    from build_farm.toolchains.triton.serve import autotuner, driver, guards, launch, warmup
 
     guards.install()
     # A driver that is already active has compiled its shim, and stays.
     patch(importlib.import_module("triton.runtime.driver"), "_create_driver", driver.make_driver)
     patch(triton.JITFunction, "run", launch.run)
-    patch(triton.runtime.Autotuner, "run", autotuner.run)
-    patch(triton.runtime.Autotuner, "warmup", autotuner.warmup)
+    patch(triton.JITFunction, "create_binder", launch.create_binder)
+    autotuner.install()
+    warmup.install()

@@ -1,10 +1,9 @@
 """A variant from a release, as the CompiledKernel that Triton's callers expect."""
 
 from collections import namedtuple
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 import triton
 from triton import knobs
@@ -12,10 +11,13 @@ from triton.compiler.compiler import CompiledKernel, LazyDict
 
 from build_farm._patch import private
 from build_farm.model.abi import TypedLaunch
+from build_farm.model.arguments import Path
 from build_farm.model.encoding import hex_of
 from build_farm.model.release import Shard, Variant
+from build_farm.model.targets import Target
 from build_farm.runtime.catalog import Catalog, launch_of
 from build_farm.runtime.facts import address_of
+from build_farm.toolchains.triton.front_end import Source
 from build_farm.toolchains.triton.kernels import gpu_target
 
 _RUNTIME = knobs.runtime
@@ -23,15 +25,25 @@ _ALLOCATOR = private(triton.runtime, "_allocation._allocator")
 
 
 class ServedKernel(CompiledKernel):  # type: ignore[misc]
-    def __init__(self, jit: Any, catalog: Catalog, shard: Shard, variant: Variant, device: int | None) -> None:
+    def __init__(
+        self,
+        jit: Any,
+        catalog: Catalog,
+        shard: Shard,
+        variant: Variant,
+        device: int | None,
+        constants: Mapping[Path, Any],
+    ) -> None:
         """With no `device`, it is loaded on the one that is current at its first use, as Triton's own is."""
+        self._jit = jit
+        self._constants = constants
         self._catalog = catalog
         self._shard = shard
         self._variant = variant
         built = variant.built
         self._launch = launch_of(variant, TypedLaunch)
         self._wave_size = next(target.wave_size for target in catalog.root.targets if target.name == shard.target)
-        self.src = SimpleNamespace(fn=jit, name=jit.__name__)
+        self.metadata_group: dict[str, str] = {}  # The files of Triton's cache, of which there are none.
         self.name = built.launch.symbol
         self.hash = hex_of(built.digest)
         self.module: int | None = None
@@ -59,8 +71,18 @@ class ServedKernel(CompiledKernel):  # type: ignore[misc]
 
         self._device = device
         self._launcher = self._catalog.launcher(self._variant, self._shard.target, device)
-        self._gather = self._launcher.gatherer(range(len(self.src.fn.params)), address)
+        self._gather = self._launcher.gatherer(range(len(self._jit.params)), address)
         self.module = self.function = self._launcher.function
+
+    def result(self, ignore_errors: bool = False) -> Self:
+        """Under `AsyncCompileMode`, a warm-up returns a future."""
+        return self
+
+    @cached_property
+    def src(self) -> Any:
+        specialization, target = self._variant.specialization, Target(self._shard.target, self._wave_size, lds_bytes=0)
+        source = Source(self._jit, self._shard.kernel, specialization, self._constants, {})
+        return source.serving(specialization).for_triton(target)[0]
 
     @cached_property
     def metadata(self) -> Any:
@@ -108,7 +130,7 @@ class ServedKernel(CompiledKernel):  # type: ignore[misc]
             leave(metadata)
 
     def launch_metadata(self, grid: Sequence[int], stream: int, *arguments: Any) -> Any:
-        jit, lazy = self.src.fn, LazyDict({"name": self.name, "function": self.function, "stream": stream})
+        jit, lazy = self._jit, LazyDict({"name": self.name, "function": self.function, "stream": stream})
         if jit.launch_metadata:
             lazy.add(jit.launch_metadata, (grid, self.metadata, dict(zip(jit.arg_names, arguments, strict=False))))
         return lazy

@@ -51,6 +51,7 @@ class KernelForTarget:
         self.jit, self.target, self.policy = jit, target, SESSION.policy
         self.identity = identify(jit)
         self.modules = (jit.__module__, module_name(jit.__module__))
+        self.name = f"{self.modules[1]}:{jit.__name__}"
         self.kernel = describe(jit, self.identity.digest, target)
         self._same_name = [
             (catalog, ref)
@@ -152,10 +153,10 @@ class DirectCompile:
         """Return the kernel from a release, if there is one. It is loaded on the device of its first use."""
         if (best := self.best) is None:
             return None
-        SESSION.counts.add("hits" if best.rank == EXACT else "inexact_hits")
+        SESSION.statistics.counter(self._known.name, "hits" if best.rank == EXACT else "inexact_hits")()
         if SESSION.policy.record:
             SESSION.record(self.line)
-        served = ServedKernel(self._known.jit, best.catalog, best.shard, best.variant, None)
+        served = ServedKernel(self._known.jit, best.catalog, best.shard, best.variant, None, self._source.constants)
         served.src = self._source
         return served
 
@@ -171,7 +172,7 @@ class DirectCompile:
 
     @cached_property
     def miss(self) -> misses.Miss:
-        return misses.Miss(self._known.modules, lambda: self.line, self._explain)
+        return misses.Miss(self._known.modules, lambda: self.line, self._explain, kernel=self._known.name)
 
     def _explain(self) -> LaunchError:
         known = self._known

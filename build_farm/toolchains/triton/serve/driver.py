@@ -9,7 +9,9 @@ from typing import Any
 
 from triton.backends import backends
 
-from build_farm.model.targets import target_name, version_of, wave_size_of
+from build_farm.model.targets import backend_of, version_of, wave_size_of
+from build_farm.runtime.devices import torch_cuda
+from build_farm.runtime.drivers.libraries import package_files
 from build_farm.serving.session import SESSION
 from build_farm.toolchains.triton.kernels import gpu_target
 from build_farm.toolchains.triton.serve import guards
@@ -17,22 +19,12 @@ from build_farm.toolchains.triton.serve import guards
 _TIMED_RUNS = 10
 
 
-def torch_cuda() -> Any:
-    """Return `torch.cuda`, if the program has a torch that sees a GPU."""
-    cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    return cuda if cuda and cuda.is_available() else None
-
-
-@cache
-def _target(device: int) -> Any:
-    name = target_name(SESSION.context.driver.architecture(device))
-    return gpu_target(name, wave_size_of(name))
-
-
 class _Utilities:
     def __init__(self, driver: "_DriverOverrides") -> None:
         self._driver = driver
-        self.get_device_properties = SESSION.context.driver.properties
+
+    def get_device_properties(self, device: int) -> dict[str, Any]:
+        return SESSION.context.driver.properties(device)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -44,7 +36,6 @@ class _DriverOverrides:
     """Mixed into the vendor's driver class, which Triton's launchers test for."""
 
     def __init__(self) -> None:
-        self._context = SESSION.context
         self.utils = _Utilities(self)
 
     def original(self, need: str) -> Any:
@@ -59,19 +50,20 @@ class _DriverOverrides:
         return self.original("launcher_cls").launcher_cls(*args, **kwargs)
 
     def get_current_device(self) -> int:
-        return self._context.device()
+        return SESSION.context.device()
 
     def set_current_device(self, device: int) -> None:
-        (cuda.set_device if (cuda := torch_cuda()) else self._context.driver.set_device)(device)
+        (cuda.set_device if (cuda := torch_cuda()) else SESSION.context.driver.set_device)(device)
 
     def get_current_stream(self, device: int | None = None) -> int:
-        return self._context.stream(self._context.device() if device is None else device)
+        return SESSION.context.stream(SESSION.context.device() if device is None else device)
 
     def get_current_target(self) -> Any:
-        return _target(self._context.device())
+        return _gpu_target(SESSION.target(may_start=True))
 
     def get_device_capability(self, device: int | None = None) -> tuple[int, int]:
-        arch = _target(self._context.device() if device is None else device).arch
+        name = SESSION.target(may_start=True) if device is None else SESSION.context.target(device)
+        arch = _gpu_target(name).arch
         return divmod(arch, 10) if isinstance(arch, int) else version_of(arch)
 
     def get_benchmarker(self) -> Any:
@@ -83,11 +75,22 @@ class _DriverOverrides:
         for _run in range(_TIMED_RUNS):
             started = time.perf_counter()
             call()
-            self._context.driver.synchronize()
+            SESSION.context.driver.synchronize()
             times.append((time.perf_counter() - started) * 1000)
         return [sorted(times)[_TIMED_RUNS // 2]] * len(quantiles)
 
 
+@cache
+def _gpu_target(name: str) -> Any:
+    return gpu_target(name, wave_size_of(name))
+
+
 def make_driver() -> Any:
-    vendor_driver = backends["amd" if SESSION.context.driver.backend == "hip" else "nvidia"].driver
+    """As with Triton's own, making it imports a GPU build of torch, and does not start the driver if there is one."""
+    if package_files("torch", "lib/libtorch_hip.so", "lib/libtorch_cuda.so"):
+        importlib.import_module("torch")
+    version = sys.modules["torch"].version if torch_cuda() else None
+    built_for = [backend for backend in ("hip", "cuda") if getattr(version, backend, None)]
+    backend = built_for[0] if built_for else backend_of(SESSION.target(may_start=True))
+    vendor_driver = backends["amd" if backend == "hip" else "nvidia"].driver
     return type(vendor_driver.__name__, (_DriverOverrides, vendor_driver), {})()

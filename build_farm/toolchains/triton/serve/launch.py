@@ -1,21 +1,28 @@
 """The replacement for `JITFunction.run`: every `kernel[grid](...)` comes through here."""
 
 import enum
+from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import triton
+from triton.compiler.errors import CompileTimeAssertionFailure
+from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import JITFunction
 
 from build_farm.serving.misses import decide_miss
 from build_farm.serving.session import SESSION
 from build_farm.toolchains.triton.serve import guards
 from build_farm.toolchains.triton.serve.routes import KernelOnDevice, Route
+from build_farm.toolchains.triton.serve.timing import TIMING
+from build_farm.toolchains.triton.serve.warmup import DeferredKernel, is_deferred
 from build_farm.toolchains.triton.settings import current as current_settings
 
 _DRIVER = triton.runtime.driver
-_COUNTS = SESSION.counts
 _BY_DEVICE = "_build_farm_by_device"
-_jit_run = JITFunction.run
+_jit_run, _create_binder = JITFunction.run, JITFunction.create_binder
+# The errors for which a tuner passes over a config.
+_SKIPPED = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 
 
 class Probe(enum.IntEnum):
@@ -43,6 +50,14 @@ def kernel_on_device(jit: Any, device: int) -> KernelOnDevice:
     return on_device
 
 
+def create_binder(self: Any) -> Any:
+    """Make a device's item of `device_caches`, in which programs look for the kernels that they have launched."""
+    kernels, *rest = _create_binder(self)
+    if on_device := self.__dict__.get(_BY_DEVICE, {}).get(_DRIVER.active.get_current_device()):
+        kernels |= on_device.served_kernels()
+    return kernels, *rest
+
+
 def run(self: Any, /, *args: Any, grid: Any, warmup: Any, **kwargs: Any) -> Any:
     active = _DRIVER.active
     device = active.get_current_device()
@@ -64,11 +79,9 @@ def run(self: Any, /, *args: Any, grid: Any, warmup: Any, **kwargs: Any) -> Any:
     if served is None:
         if warmup is Probe.IF_BUILT and not route.compiled:
             raise NotBuiltError(route)
-        return _miss(route, args, kwargs | {"grid": grid, "warmup": bool(warmup)})
-    if route.exact:
-        _COUNTS.hits += 1
-    else:
-        _COUNTS.inexact_hits += 1
+        miss = partial(_miss, route, args, kwargs | {"grid": grid, "warmup": bool(warmup)})
+        return DeferredKernel(miss) if warmup and not route.compiled and is_deferred(route.miss) else miss()
+    route.count()
     for hook in self.pre_run_hooks:
         hook(*args, **kwargs)
     if not warmup:
@@ -82,15 +95,46 @@ def _miss(route: Route, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     token = guards.LAUNCHING.set(True)
     try:
         kernel = _jit_run(route.on_device.jit, *args, **kwargs)
+    except _SKIPPED:
+        _record_failure(route)
+        raise
     finally:
         guards.LAUNCHING.reset(token)
-    if not route.compiled and not (kwargs["warmup"] and _exceeds_limits(kernel, route.on_device.device)):
-        route.compiled = True
-        route.miss.report_compiled()
+    if route.compiled:
+        return kernel
+    if not kwargs["warmup"]:
+        _report(route)
+    elif isinstance(future := getattr(kernel, "future", None), Future):  # Under `AsyncCompileMode`.
+        future.add_done_callback(partial(_report_future, route))
+    else:
+        _report_warmup(route, kernel)
     return kernel
 
 
-def _exceeds_limits(kernel: Any, device: int) -> bool:
-    """Check a kernel against the device's limits, which Triton does not do for a warm-up."""
-    metadata, most = getattr(kernel, "metadata", None), SESSION.context.driver.properties(device)["max_shared_mem"]
-    return bool(metadata and (metadata.shared > most or metadata.num_warps * metadata.target.warp_size > 1024))
+def _report(route: Route) -> None:
+    route.compiled = True
+    route.miss.report_compiled()
+
+
+def _report_future(route: Route, future: Future[Any]) -> None:
+    if future.exception() is None:
+        _report_warmup(route, future.result())
+    elif isinstance(future.exception(), _SKIPPED):
+        _record_failure(route)
+
+
+def _report_warmup(route: Route, kernel: Any) -> None:
+    """Check the kernel against the device's limits first, which Triton does not do for a warm-up."""
+    metadata = getattr(kernel, "metadata", None)
+    most = SESSION.context.driver.properties(route.on_device.device)["max_shared_mem"]
+    if metadata and (metadata.shared > most or metadata.num_warps * metadata.target.warp_size > 1024):
+        _record_failure(route)
+    else:
+        _report(route)
+
+
+def _record_failure(route: Route) -> None:
+    """The program may catch the error and try another config, so a release must know to raise it too."""
+    # An autotuner needs no such line: it passes over a config that is not built.
+    if SESSION.policy.record and not TIMING.get() and not route.line.unservable:
+        SESSION.record(route.line.failing())

@@ -5,12 +5,14 @@ from functools import cached_property
 from typing import Any
 
 import triton
+from triton.runtime.errors import OutOfResources
 
+from build_farm.model.arguments import Path
 from build_farm.model.errors import KnownFailureError, LaunchError, MissError, WrongDeviceError
 from build_farm.model.matching import EXACT, match
 from build_farm.model.recording import Line, is_recorded_copy
 from build_farm.model.release import IDENTITY, ShardRef
-from build_farm.model.targets import Target, target_name, wave_size_of
+from build_farm.model.targets import Target, wave_size_of
 from build_farm.model.values import show_config, value_key
 from build_farm.model.variants import Kernel, Specialization
 from build_farm.runtime.catalog import Catalog
@@ -30,6 +32,22 @@ from build_farm.toolchains.triton.signatures import binder_for
 _MOST_ROUTES = 2**15
 
 
+class _DroppedError(KnownFailureError, OutOfResources):  # type: ignore[misc]
+    """Libraries catch `OutOfResources` to pass over a config that does not work on this GPU."""
+
+    def __init__(self, message: str) -> None:
+        OutOfResources.__init__(self, 0, 0, "a resource")
+        self.args = (message,)
+
+    __str__ = KnownFailureError.__str__
+
+    def __reduce__(self) -> Any:
+        return KnownFailureError, self.args
+
+
+_DroppedError.__name__ = _DroppedError.__qualname__ = KnownFailureError.__name__
+
+
 class Route:
     """How one class of launches is served. Its variant is loaded on first use."""
 
@@ -38,7 +56,8 @@ class Route:
         now = settings.current(rescan=True)
         self.wanted = launches.specialize(on_device.jit, on_device.kernel, on_device.target, values, keywords, now)
         # An object that is passed as a constexpr reads variables too.
-        objects = launches.identity_of_constants(list(constants_of(self.wanted, values).values()))
+        self._constants = constants_of(self.wanted, values)
+        objects = launches.identity_of_constants(list(self._constants.values()))
         self.watched = objects if objects and objects.may_change else None
         self.gaps = on_device.identity.gaps + (objects.gaps if objects else ())
         # The release that has a variant for it, but of other IR.
@@ -50,6 +69,10 @@ class Route:
                 break
             self.stale_in = candidate.catalog
         self.exact = self.best is not None and self.best.rank == EXACT
+        if self.best:
+            self.count = SESSION.statistics.counter(on_device.name, "hits" if self.exact else "inexact_hits")
+        is_logged = SESSION.policy.miss_log and not self.exact
+        self._shapes = misses.shapes_of(zip(on_device.jit.arg_names, values, strict=False)) if is_logged else {}
         # True once Triton's JIT has launched it, if the policy permits that.
         self.compiled = False
         self._keywords = {name: value for name, value in keywords.items() if name == "extern_libs"}
@@ -72,11 +95,11 @@ class Route:
     def served(self) -> ServedKernel | None:
         if self.best is None:
             return None
-        served = self.on_device.loaded(self.best)
+        served = self.on_device.loaded(self.best, self._constants)
         if SESSION.policy.record:
             SESSION.record(self.line)
         if SESSION.policy.log_inexact and not self.exact and not self.line.unservable:
-            SESSION.log_miss(self.line)
+            SESSION.log_miss(self.line, shapes=self._shapes)
         return served
 
     @cached_property
@@ -89,20 +112,28 @@ class Route:
     @cached_property
     def miss(self) -> misses.Miss:
         on_device = self.on_device
-        failure = on_device.known_failure(self.wanted)
-        return misses.Miss(on_device.modules, lambda: self.line, lambda: on_device.explain(self), failure)
+        failure, kind = on_device.known_failure(self.wanted)
+        return misses.Miss(
+            on_device.modules,
+            lambda: self.line,
+            lambda: on_device.explain(self),
+            failure,
+            kernel=on_device.name,
+            shapes=self._shapes,
+            exceeds_limits=kind == "resources",
+        )
 
 
 class KernelOnDevice:
     def __init__(self, jit: Any, device: int) -> None:
-        driver = SESSION.context.driver
         self.jit = jit
         self.device = device
         self.policy = SESSION.policy
         self.identity = identify(jit)
         self.modules = (jit.__module__, module_name(jit.__module__))
+        self.name = f"{self.modules[1]}:{jit.__name__}"
         self.allowed = any(map(self.policy.allows, self.modules))
-        name = target_name(driver.architecture(device))
+        name = SESSION.context.target(device)
         self.target = Target(name, wave_size_of(name), lds_bytes=0)
         self.binder = binder_for(jit, sized=self.target.backend == "hip")
         self.routes: dict[object, Route] = {}
@@ -155,11 +186,18 @@ class KernelOnDevice:
             route = self.routes[key] = Route(self, values, keywords)
         return route
 
-    def loaded(self, match: Match) -> ServedKernel:
+    def loaded(self, match: Match, constants: Mapping[Path, Any]) -> ServedKernel:
         """Many routes may lead to one variant, as each value of a dynamic constexpr does."""
         if (key := id(match.variant)) not in self._loaded:
-            self._loaded[key] = ServedKernel(self.jit, match.catalog, match.shard, match.variant, self.device)
+            with SESSION.statistics.loading(self.name):
+                served = ServedKernel(self.jit, match.catalog, match.shard, match.variant, self.device, constants)
+            self._loaded[key] = served
+            if self.device in self.jit.device_caches:
+                self.jit.device_caches[self.device][0][served.hash] = served
         return self._loaded[key]
+
+    def served_kernels(self) -> dict[str, ServedKernel]:
+        return {served.hash: served for served in self._loaded.values()}
 
     def matches(
         self, wanted: Specialization, values: Sequence[Any], keywords: Mapping[str, Any], now: settings.Snapshot
@@ -174,8 +212,8 @@ class KernelOnDevice:
             matches += index.matches(call, self.policy.exact)
         return sorted(matches, key=lambda match: match.rank)
 
-    def known_failure(self, wanted: Specialization) -> KnownFailureError | None:
-        """Return the build's error for a dropped variant that would have served."""
+    def known_failure(self, wanted: Specialization) -> tuple[KnownFailureError | None, str]:
+        """Return the build's error for a dropped variant that would have served, and the kind of its failure."""
         for index in self._indexes:
             # Where a general variant failed, the JIT's more specialized one may well compile.
             for dropped in (item for item in index.shard.dropped if item.rule != "generalize"):
@@ -183,12 +221,12 @@ class KernelOnDevice:
                 same_options = value_key(built.options) == value_key(wanted.options) and built.knobs == wanted.knobs
                 if same_options and isinstance(match(built.arguments, wanted.arguments), int):
                     what = f"{self.jit.__name__} on {self.target.name} with {show_config(dropped.origin.config)}"
-                    return index.catalog.known_failure(what, dropped)
-        return None
+                    return _DroppedError(*index.catalog.known_failure(what, dropped).args), dropped.kind
+        return None, ""
 
     def explain(self, route: Route) -> LaunchError:
         module = module_name(self.jit.__module__)
-        what = f"{module}:{self.jit.__name__} on {self.target.name}"
+        what = f"{self.name} on {self.target.name}"
         if self._wrong_device:
             return misses.wrong_device(what, self._wrong_device)
         for catalog, ref in () if self.shards else self._same_name:

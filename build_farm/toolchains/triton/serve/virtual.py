@@ -1,14 +1,17 @@
 """Triton in a program on the virtual GPU: each launch is traced, and put to the same lookup as a served one."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from build_farm.serving.virtual_program import Event, ProgramTracer
 from build_farm.toolchains.triton import compat, launches, standalone, virtual_driver
 from build_farm.toolchains.triton.lazy_kernel import INSPECTING
 from build_farm.toolchains.triton.serve import guards, launch
-from build_farm.toolchains.triton.serve.autotuner import ConfigSelector
 from build_farm.toolchains.triton.serve.routes import Route
+from build_farm.toolchains.triton.serve.selector import ConfigSelector
+from build_farm.toolchains.triton.serve.warmup import DeferredKernel, is_deferred
 from build_farm.toolchains.triton.trace import Interceptor, KernelState, TracedLaunch
 
 
@@ -37,7 +40,12 @@ class _ProgramInterceptor(Interceptor):
     def _launch(self, jit: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if kwargs["warmup"] is launch.Probe.WHICH_ROUTE:
             return launch.run(jit, *args, **kwargs)
-        return super()._launch(jit, args, kwargs)
+        proceed = partial(super()._launch, jit, args, dict(kwargs))
+        if kwargs["warmup"] and self._tracer.machine.checks:
+            route = launch.run(jit, *args, **kwargs | {"warmup": launch.Probe.WHICH_ROUTE})
+            if not route.best and is_deferred(route.miss):
+                return DeferredKernel(proceed)
+        return proceed()
 
     def _see(self, jit: Any, known: KernelState, values: Sequence[Any], keywords: Mapping[str, Any]) -> TracedLaunch:
         seen, tracer = super()._see(jit, known, values, keywords), self._tracer
@@ -60,7 +68,7 @@ class _ProgramInterceptor(Interceptor):
         self._tracer.report(Event(source=(path, text)))
 
     def _watch_subclass(self, cls: Any) -> None:
-        """When it is served, a library's own tuner needs each config that it launches."""
+        """When it is served, a library's own tuner passes over the configs that are not built."""
         if not self._tracer.machine.checks:
             super()._watch_subclass(cls)
 
@@ -68,5 +76,19 @@ class _ProgramInterceptor(Interceptor):
         """A served autotuner chooses among the configs that are built, and misses only if none is."""
         if not self._tracer.machine.checks:
             return super()._configs(tuner, args, kwargs)
-        given = dict(zip(tuner.arg_names, args, strict=False)) | kwargs
-        return ConfigSelector(tuner, given, args, kwargs).candidates()
+        selector = ConfigSelector(tuner, args, kwargs)
+        candidates = selector.candidates()
+        if not kwargs.get("warmup"):
+            self._note_timing(selector, candidates)
+        return candidates
+
+    def _bench(self, tuner: Any, config: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[float]:
+        if self._tracer.machine.checks:
+            if not (selector := ConfigSelector(tuner, args, kwargs)).is_built(config):
+                return [math.inf] * 3
+            self._note_timing(selector, selector.candidates())
+        return super()._bench(tuner, config, args, kwargs)
+
+    def _note_timing(self, selector: ConfigSelector, candidates: Sequence[Any]) -> None:
+        if miss := selector.forbidden_timing(candidates):
+            self._tracer.add_miss(launches.unservable_line(miss.kernel, self._target.name, ""), miss)
