@@ -55,11 +55,11 @@ def test_torch_compile_runs_with_inductors_own_workers_where_it_is_allowed(proje
     script = """
         import torch, build_farm
         from torch._inductor.async_compile import AsyncCompile
-        from benchmarks.generate import transformers
+        from transformers import LlamaConfig, LlamaModel
 
         if __name__ == "__main__":
-            config = transformers.LlamaConfig(hidden_size=256, intermediate_size=512, num_hidden_layers=1, vocab_size=512)
-            model, prompt = transformers.LlamaModel(config).cuda().eval(), torch.arange(16, device="cuda")[None]
+            config = LlamaConfig(hidden_size=1024, intermediate_size=512, num_hidden_layers=1, vocab_size=512)
+            model, prompt = LlamaModel(config).cuda().eval(), torch.arange(16, device="cuda")[None]
             AsyncCompile.use_process_pool()
             AsyncCompile.wait_pool_ready()
             with torch.no_grad():

@@ -66,8 +66,8 @@ class Sum(Tensor):
 """
 PROGRAM = """
 kernel = ops.plain[(1,)](Tensor(), 1, BLOCK=16)
-print(kernel.src.signature, kernel.src.constants, kernel.src.attrs, kernel.src.fn is ops.plain, kernel.name)
-print(kernel.packed_metadata, kernel.metadata.num_stages, kernel.metadata.target, isinstance(kernel.metadata_group, dict))
+print(kernel.src.signature, kernel.src.constants, kernel.src.attrs[0,], kernel.src.fn is ops.plain, kernel.name)
+print(kernel.packed_metadata, kernel.metadata.num_stages, kernel.metadata.target, type(kernel.metadata_group))
 print([item.name for item in ops.plain.device_caches[0][0].values()])
 
 with ThreadPoolExecutor(2) as pool, triton.AsyncCompileMode(pool, ignore_errors=True):

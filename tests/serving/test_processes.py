@@ -1,6 +1,5 @@
 """Who starts the driver, and in which process."""
 
-import os
 import shutil
 
 import pytest
@@ -23,15 +22,15 @@ torch.cuda.is_available = lambda: True
 torch.cuda.current_device = torch._C._cuda_getDevice = start
 torch._C._cuda_getCurrentRawStream = lambda device: 0
 """
+# The real driver's start: it fails in a child of the process that made it.
 ONCE = """
-#include <unistd.h>
-#define cuInit start
-#include "%s"
 #undef cuInit
-CUresult cuInit(unsigned flags) {
+#include <unistd.h>
+int start(unsigned);
+int cuInit(unsigned flags) {
   static pid_t first;
   if (!first) first = getpid();
-  return first == getpid() ? start(flags) : CUDA_ERROR_NOT_INITIALIZED;
+  return first == getpid() ? start(flags) : 3;
 }
 """
 
@@ -48,9 +47,8 @@ print(driver.get_current_target().arch, torch.cuda.is_initialized())
 
 def test_a_child_that_is_forked_after_the_driver_started_gets_the_target(library, tmp_path):
     source = tmp_path / "once.c"
-    source.write_text(ONCE % os.path.join(os.path.dirname(__file__), "../support/cuda_stand_in.c"))
-    driver = tmp_path / "libcuda.so.1"
-    compile_stand_in(source, "nvidia", driver)
+    source.write_text(ONCE)
+    driver = compile_stand_in("cuda_stand_in.c", "nvidia", tmp_path / "libcuda.so.1", "-DcuInit=start", source)
     script = f"""
         import ctypes, os, triton
         ctypes.CDLL("{driver}").cuInit(0)
@@ -59,7 +57,7 @@ def test_a_child_that_is_forked_after_the_driver_started_gets_the_target(library
         else:
             os.wait()
     """
-    env = {"BUILD_FARM_CUDA_LIBRARY": str(driver), "BUILD_FARM_HIP_LIBRARY": "", "STAND_IN_ARCH": "90"}
+    env = {"BUILD_FARM_CUDA_LIBRARY": str(driver), "BUILD_FARM_HIP_LIBRARY": ""}
     assert library.served(script, env=env).stdout == "90 3\n"
 
 

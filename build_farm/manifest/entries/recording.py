@@ -78,7 +78,19 @@ def read_lines(path: Path, key_at: Position, fields: Fields) -> Iterator[tuple[L
                 return
             yield msgspec.convert(document, Line), at
         except (msgspec.DecodeError, RecursionError) as error:
-            conflict = raw.startswith(("<<<<<<<", "    failed = [(line, at) for line, at in lines if line.fails]
+            conflict = raw.startswith(("<<<<<<<", "=======", ">>>>>>>"))
+            remedy = "keep both sides of the merge, and delete its markers" if conflict else "delete the line"
+            fields.error("syntax", at, f"invalid line in a recording: {error}", remedy)
+
+
+def row_of(config: Config | None, at: Position) -> Row:
+    return Row({name: Setting(value, at) for name, value in (config or {}).items()}, at)
+
+
+def _entries(common: Common, target: Target, lines: list[tuple[Line, Position]]) -> Iterator[RecordedEntry]:
+    configs: dict[tuple[str, bool, tuple[tuple[str, str], ...]], list[tuple[Row, str]]] = {}
+    pins: dict[tuple[str, bool], list[Pin]] = {}
+    failed = [(line, at) for line, at in lines if line.fails]
     for line, at in lines:
         if line.winner is None:
             key = line.kernel, line.direct, tuple(sorted(line.settings.items()))
