@@ -21,7 +21,12 @@ class Redefinition(Struct, frozen=True, order=True):
 
 
 def ops_of(contents: Contents) -> dict[Place, Op]:
-    return {(name, shard.target): op for shard in contents.shards for name, op in shard.ops.items()}
+    """One part of each op. All of its parts have the same contract."""
+    return {(op.name, target): op for (_, target), op in _parts(contents).items()}
+
+
+def _parts(contents: Contents) -> dict[Place, Op]:
+    return {(key, shard.target): op for shard in contents.shards for key, op in shard.ops.items()}
 
 
 def _winners(contents: Contents) -> dict[Place, list[Winner]]:
@@ -33,12 +38,14 @@ def _winners(contents: Contents) -> dict[Place, list[Winner]]:
 
 
 def redefinitions(old: Contents, new: Contents) -> Iterator[Redefinition]:
-    old_pins, new_pins, old_ops, new_ops = _winners(old), _winners(new), ops_of(old), ops_of(new)
+    old_pins, new_pins, old_ops, new_ops = _winners(old), _winners(new), _parts(old), _parts(new)
     yield from (Redefinition(*at, "winners") for at in old_pins.keys() & new_pins if old_pins[at] != new_pins[at])
-    for at in old_ops.keys() & new_ops:
-        for what, field in (("contract", "contract"), ("pass", "passed"), ("constants", "constants"), ("grid", "grid")):
-            if getattr(old_ops[at], field) != getattr(new_ops[at], field):
-                yield Redefinition(*at, what)
+    yield from {
+        Redefinition(old_ops[at].name, at[1], what)
+        for at in old_ops.keys() & new_ops
+        for what, field in (("contract", "contract"), ("pass", "passed"), ("constants", "constants"), ("grid", "grid"))
+        if getattr(old_ops[at], field) != getattr(new_ops[at], field)
+    }
 
 
 def no_longer_accepted(old: Op, new: Op | None) -> tuple[Config, ...]:

@@ -21,7 +21,8 @@ def lineage_key(plan: KernelPlan) -> str:
 
 
 def _context(plan: KernelPlan) -> object:
-    return RECIPE, plan.installation, plan.binding.symbols, plan.site.target.name, plan.site.env
+    compiler = plan.installation.toolchain, plan.installation.native
+    return RECIPE, compiler, plan.binding.symbols, plan.site.target.name, plan.site.env
 
 
 def job_key(specialization: Specialization) -> str:

@@ -42,7 +42,7 @@ class Request(Struct, frozen=True):
         entry, kernel, point = self.plan.entry, self.plan.kernel, self.variant.origin.point
         replay = (entry, point) if isinstance(entry, CallEntry) and point is not None else None
         what = (kernel.toolchain, entry.kernel, kernel.source, self.variant.specialization, self.plan.binding.files)
-        return Job(*what, replay, self.plan.scope, previous, may_fail=self.may_fail)
+        return Job(*what, replay, self.plan.scope, previous, may_fail=self.may_fail, context=self.plan.binding.context)
 
 
 # Each job to run, with the outcome that it may confirm.

@@ -58,7 +58,7 @@ def _shard(members: Sequence[PlanResults]) -> Shard:
     winners = {canonical(winner): winner for plan, _ in members for winner in plan.binding.winners}
     first = members[0][0]
     places = {key: at for at, key in enumerate(sorted(same))}
-    proofs = {plan.proof.op.name: plan.proof for plan, _ in members if plan.proof}
+    proofs = {plan.proof.op.key: plan.proof for plan, _ in members if plan.proof}
     return Shard(
         RELEASE_FORMAT,
         first.site.target.name,

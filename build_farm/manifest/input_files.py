@@ -58,3 +58,9 @@ def find_files(pattern: str, at: Position, suffixes: tuple[str, ...], fields: Fi
         cause = f"`{pattern}` matches no {', '.join(suffixes[:-1])} or {suffixes[-1]} file"
         fields.error("not-found", at, cause, remedy, path=pattern)
     return names
+
+
+def portable_path(name: str, folder: Path) -> str:
+    """Spell a path as a release does. An absolute one outside the manifest's folder stays."""
+    path, home = Path(os.path.normpath(name)), os.path.abspath(folder)
+    return (path.relative_to(home) if path.is_relative_to(home) else path).as_posix()

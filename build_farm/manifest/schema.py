@@ -52,5 +52,6 @@ def manifest_schema() -> Schema:
         "title": "build-farm manifest",
         **section_schema(TOP_LEVEL),
         "anyOf": [{"required": ["kernels"]}, {"required": ["ops"]}],
-        "definitions": {"entry": entry} | {name: section_schema(kind.keys) for name, kind in KINDS.items()},
+        "definitions": {"entry": entry}
+        | {name: section_schema(kind.keys) | (kind.schema or {}) for name, kind in KINDS.items()},
     }

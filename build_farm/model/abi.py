@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeAlias
 from msgspec import Struct
 
 from build_farm.model.arguments import Argument, Path, leaves, parse_type
+from build_farm.model.values import element_bytes
 
 POINTER = "Q"
 BF16 = "H"
@@ -63,10 +64,15 @@ class TypedLaunch(DirectLaunch, frozen=True, tag="typed"):
 
 
 class RawLaunch(DirectLaunch, frozen=True, tag="raw"):
-    """Only the ELF describes the arguments."""
+    """A C++ or assembly kernel, which takes exactly the arguments that its ELF lists."""
 
     # The `struct` code of the argument at each offset. `P` is a pointer, and `8x` padding.
     slots: tuple[str, ...] = ()
+    # The type and name of each argument that is not padding, if they are known. An empty type is unknown.
+    types: tuple[str, ...] = ()
+    names: tuple[str, ...] = ()
+    # The work-group's size, where a `source` entry gives it.
+    block: tuple[int, ...] = ()
 
 
 class HostLaunch(_Launch, frozen=True, tag="host"):
@@ -139,6 +145,13 @@ def passed(arguments: Sequence[Argument], descriptors: Sequence[Descriptor]) -> 
         else:
             result.append(Passed(path, leaf, (POINTER if type_.kind == "pointer" else _CODES[type_.element],)))
     return result
+
+
+def can_point_to(pointee: str, element: str) -> bool:
+    """Whether a C++ pointer may be given a tensor of `element`. Short integers often stand for fp8, fp16 or bf16."""
+    if pointee == element or pointee == "u1" or pointee[0] not in "iu":
+        return pointee == element
+    return element_bytes(pointee) == element_bytes(element) and (element[0] in "iu" or element_bytes(element) <= 2)
 
 
 def slot_codes(arguments: Sequence[Passed]) -> list[str]:

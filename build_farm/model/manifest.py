@@ -1,5 +1,6 @@
 """A validated manifest, with the source position of all that a later stage may find fault with."""
 
+import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import product
@@ -17,6 +18,8 @@ from build_farm.model.values import Config, Value, value_key
 from build_farm.model.variants import EntryKind
 
 MAX_VARIANTS = 250_000
+# A config key in a C++ kernel's `function`.
+PLACEHOLDER = re.compile(r"\{\s*([A-Za-z_]\w*)\s*\}")
 
 
 def span(first: int, last: int | None) -> Values:
@@ -101,6 +104,17 @@ class Pin(Struct, frozen=True):
     target: str = ""
 
 
+class CppSource(Struct, frozen=True):
+    """How to compile and launch a C++ kernel. Paths are from the manifest's folder, and sizes are expressions."""
+
+    function: Setting
+    include: tuple[str, ...]
+    # By back end.
+    flags: dict[str, tuple[Setting, ...]]
+    block: tuple[Setting, ...]
+    dynamic_lds_bytes: Setting
+
+
 class _Entry(Struct, frozen=True, kw_only=True, tag_field="is"):
     kind: ClassVar[EntryKind]
 
@@ -121,11 +135,13 @@ class _Entry(Struct, frozen=True, kw_only=True, tag_field="is"):
     generalize: bool = False
     # The names of the constexprs to pass at run time.
     dynamic: tuple[Setting, ...] = ()
+    # Set where `kernel` is a C++ file.
+    cpp: CppSource | None = None
 
     @property
     def module(self) -> str:
         """The module or file that it imports, if any."""
-        return self.kernel.rpartition(":")[0]
+        return "" if self.cpp else self.kernel.rpartition(":")[0]
 
 
 class KernelEntry(_Entry, frozen=True, kw_only=True, tag="kernel"):
@@ -173,6 +189,12 @@ class RecordedEntry(KernelEntry, frozen=True, kw_only=True, tag="recording"):
         return (self.tunings and self.tunings[combination]) or combination
 
 
+class SourceEntry(KernelEntry, frozen=True, kw_only=True, tag="source"):
+    """A HIP or CUDA kernel, with the configs to build it for. Its one signature is empty."""
+
+    kind: ClassVar[EntryKind] = "source"
+
+
 class OpEntry(KernelEntry, frozen=True, kw_only=True, tag="op"):
     """The variants of an op for one target, signature and set of constants."""
 
@@ -200,6 +222,10 @@ class PrebuiltEntry(_Entry, frozen=True, kw_only=True, tag="objects"):
     # Empty leaves it to the object, or to the launch.
     block: tuple[int, ...] = ()
     dynamic_lds_bytes: int = 0
+    # The kernels to take, by symbol or C++ name. Empty takes all.
+    functions: tuple[Setting, ...] = ()
+    # The name and type of each argument, in order.
+    signature: Row | None = None
 
 
 class FilesEntry(_Entry, frozen=True, kw_only=True, tag="files"):
@@ -214,7 +240,7 @@ class FilesEntry(_Entry, frozen=True, kw_only=True, tag="files"):
     files: dict[str, str]
 
 
-Entry: TypeAlias = KernelEntry | FilesEntry | RecordedEntry | OpEntry | CallEntry | PrebuiltEntry
+Entry: TypeAlias = KernelEntry | FilesEntry | RecordedEntry | SourceEntry | OpEntry | CallEntry | PrebuiltEntry
 
 
 class OpRow(Row, frozen=True, eq=False, dict=True):
@@ -226,6 +252,8 @@ class OpRow(Row, frozen=True, eq=False, dict=True):
     only: dict[str, list[str | bool]] = {}
     # The keys under `ignore` that an expression reads.
     host_values: Config = {}
+    # Which of the op's `kernels` it is for, if the op has several.
+    kernel: str = ""
 
     @cached_property
     def values(self) -> Config:
@@ -254,6 +282,8 @@ class OpSpec(_Entry, frozen=True, kw_only=True):
     requires: tuple[Setting, ...]
     grid: tuple[Setting, ...]
     rows: tuple[OpRow, ...]
+    # An op with several `kernels` has one of these for each, with all the rows.
+    label: str = ""
 
     def names_read(self) -> set[str]:
         expressions = (*self.passed.values(), *self.constants.values(), *self.requires, *self.grid)

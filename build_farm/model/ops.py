@@ -77,7 +77,9 @@ class Bucket(Struct, frozen=True):
     cases: tuple[Case, ...]
 
 
-class Op(Struct, frozen=True):
+class Op(Struct, frozen=True, omit_defaults=True):
+    """The part of an op that one kernel serves. Each part has all the buckets, with only its own cases."""
+
     name: str
     contract: Contract
     # For each run-time parameter of the kernel: an argument's name, or an expression.
@@ -87,6 +89,14 @@ class Op(Struct, frozen=True):
     grid: tuple[str, ...]
     # A call takes the first bucket that holds its sizes.
     buckets: tuple[Bucket, ...]
+    # Where the table chooses between kernels: this one's name among them, and how many there are on the target.
+    label: str = ""
+    parts: int = 1
+
+    @property
+    def key(self) -> str:
+        """What it is stored under in its shard."""
+        return f"{self.name}/{self.label}" if self.label else self.name
 
     def with_variants(self, places: Sequence[Sequence[int]]) -> "Op":
         """Set the variant of each case. `places` has an index for each case of each bucket."""

@@ -21,6 +21,7 @@ def variant_id(release: str, target: str, kernel: Kernel, specialization: Specia
     """The id that `--only` and `show` take. It does not depend on any source, so it outlives an edit."""
     which = [str(kernel), str(origin.ordinal or "")] if origin.kind in ("call", "recording") else []
     which += [show_config(specialization.knobs)] if which and specialization.knobs else []
+    which += [origin.config["kernel"]] if origin.kind == "op" and "kernel" in origin.config else []
     # A function among the arguments is shown by its name.
     arguments = [show_argument(argument) for argument in specialization.arguments]
     return hex_of(fingerprint(release, origin.entry, target, which, arguments, show_config(specialization.options)))[

@@ -76,7 +76,7 @@ class Specialization(Struct, frozen=True, omit_defaults=True):
         return kernel.options | self.chosen(kernel)
 
 
-EntryKind: TypeAlias = Literal["kernel", "call", "recording", "objects", "files", "op"]
+EntryKind: TypeAlias = Literal["kernel", "call", "recording", "objects", "source", "files", "op"]
 
 # `common`: what all of its config's variants assume. `layout`: pointers, strides and widths. `none`: nothing.
 Generality: TypeAlias = Literal["common", "layout", "none"]

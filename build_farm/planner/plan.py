@@ -90,6 +90,7 @@ def make_plan(
         if not wanted or target.name in wanted
     ]
     work = [item for item in work if item[1].name == only] or work
+    work = list(_with_compilers(work, pool, problems))
     bindings, traced = expand(pool, [(site, entry) for _, entry, site in work], progress)
 
     kernel_plans: list[KernelPlan] = []
@@ -127,6 +128,18 @@ def make_plan(
     if not kernel_plans:
         raise _nothing_selected(only, manifests)
     return Planned(kernel_plans, tuple(sorted(warnings)), traced, tuple(problems))
+
+
+def _with_compilers(
+    work: Sequence[tuple[Manifest, Entry, protocol.Site]], pool: Pool, problems: list[Problem]
+) -> Iterator[tuple[Manifest, Entry, protocol.Site]]:
+    """Locate the compiler of each item. One that has none is a problem, and is left out."""
+    for manifest, entry, site in work:
+        try:
+            yield manifest, entry, pool.located(site)
+        except UsageError as error:
+            cause, _, remedy = str(error).partition("\n")
+            problems.append(Problem.of("not-found", entry.kernel_at, cause, remedy, name=site.toolchains[0]))
 
 
 def _proofs(

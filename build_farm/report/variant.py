@@ -14,7 +14,7 @@ from build_farm.model.values import show_config
 from build_farm.report.json_output import Document, variant_document
 from build_farm.report.text import labelled, show_settings, table
 
-_NOT_IN_LAUNCH_LINE = ("is", "offsets", "slots", "launcher", "files")
+_NOT_IN_LAUNCH_LINE = ("is", "offsets", "slots", "types", "names", "launcher", "files")
 
 
 def inspection_document(inspection: Inspection) -> Document:
@@ -75,7 +75,9 @@ def _arguments(member: Member) -> Iterator[Document]:
     if not isinstance(launch, abi.TypedLaunch):
         slots = zip(launch.offsets, launch.slots, strict=True) if isinstance(launch, abi.RawLaunch) else ()
         offsets = [at for at, code in slots if not code.endswith("x")]
-        for (name, type_), offset in zip(member.signature.items(), chain(offsets, repeat(None)), strict=False):
+        declared = dict(zip(launch.names, launch.types, strict=False)) if isinstance(launch, abi.RawLaunch) else {}
+        shown = declared or member.signature
+        for (name, type_), offset in zip(shown.items(), chain(offsets, repeat(None)), strict=False):
             yield {"name": name, "type": type_, "offset": offset}
         return
     slot = 0

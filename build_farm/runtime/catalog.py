@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from build_farm.model.abi import DirectLaunch, HostLaunch, Launch, RawLaunch, TypedLaunch
 from build_farm.model.errors import DamagedStoreError, KnownFailureError, NoDeviceError, WrongDeviceError, listing
@@ -16,6 +16,9 @@ from build_farm.runtime.launcher import Launcher
 from build_farm.runtime.locks import ForkSafeLock
 from build_farm.store.store import Location, find_release
 from build_farm.store.trust import Keys
+
+if TYPE_CHECKING:
+    from build_farm.runtime.raw_launcher import RawLauncher
 
 _Kind = TypeVar("_Kind", bound=Launch)
 # Loads a variant that has a host launcher on a device, and returns whether it could.
@@ -85,6 +88,14 @@ class Catalog:
         launch = launch_of(variant, TypedLaunch)
         function = self.function(variant.built, launch, target, device)
         return Launcher(self.context.driver, device, function, variant.specialization.arguments, launch)
+
+    def raw_launcher(self, shard: Shard, variant: Variant, device: int, what: str) -> "RawLauncher":
+        from build_farm.runtime.raw_launcher import RawLauncher
+
+        launch = launch_of(variant, RawLaunch)
+        function = self.function(variant.built, launch, shard.target, device)
+        names = [parameter.name for parameter in shard.kernel.parameters if not parameter.constexpr]
+        return RawLauncher(self.context.driver, device, function, launch, names, what)
 
     def preload(
         self,

@@ -1,14 +1,12 @@
-"""`kernel[grid](...)` for a prebuilt code object, whose arguments only its ELF describes."""
+"""`kernel[grid](...)` for a C++ kernel or a prebuilt code object."""
 
-import ctypes
-import numbers
 import operator
-import struct
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
-from build_farm.model.abi import RawLaunch
+from build_farm.model.cpp_names import is_named, split_function
 from build_farm.model.errors import (
     AmbiguousVariantError,
     ArgumentError,
@@ -17,12 +15,11 @@ from build_farm.model.errors import (
     listing,
 )
 from build_farm.model.release import Shard, ShardRef
-from build_farm.runtime.catalog import Catalog, launch_of
+from build_farm.model.values import show_config
+from build_farm.runtime.catalog import Catalog
 from build_farm.runtime.devices import stream_handle
-from build_farm.runtime.facts import address_of
+from build_farm.runtime.kernel import Grid
 from build_farm.runtime.selection import by_config, candidates_in
-
-_FLOATS = {2: "<e", 4: "<f", 8: "<d"}
 
 
 class PrebuiltKernel:
@@ -31,7 +28,7 @@ class PrebuiltKernel:
         self._on = cache(lambda device: _OnDevice(catalog, device, name, config))
         self._on(catalog.context.device())
 
-    def __getitem__(self, grid: int | Sequence[int]) -> Callable[..., None]:
+    def __getitem__(self, grid: Grid) -> Callable[..., None]:
         return partial(self._launch, grid)
 
     def _launch(
@@ -46,92 +43,90 @@ class PrebuiltKernel:
     ) -> None:
         context = self._catalog.context
         on_device = self._on(device := context.device())
-        if block is None and (block := on_device.block) is None:
+        launcher = on_device.launcher
+        if block is None and on_device.block is None:
             raise ArgumentError(
                 f"{on_device.what} does not declare its work-group size. Pass block=, or set `block` in its entry."
             )
-        lds = on_device.launch.dynamic_lds_bytes if dynamic_lds_bytes is None else dynamic_lds_bytes
+        lds = launcher.launch.dynamic_lds_bytes if dynamic_lds_bytes is None else dynamic_lds_bytes
         if not isinstance(lds, int) or not 0 <= lds < 2**31:
             raise ArgumentError(f"dynamic_lds_bytes= takes a number of bytes, not {lds!r}")
-        sizes = (*_sizes(grid, "a grid"), *_sizes(block, "a block"))
-        packed = on_device.pack(values, named)
-        if all(sizes[:3]):
-            handle = context.stream(device) if stream is None else stream_handle(stream)
-            context.driver.launch(on_device.function, device, sizes, lds, handle, packed)
+        if named or len(values) != len(launcher.names):
+            values = on_device.bind(values, named)
+        if callable(grid):
+            grid = grid(on_device.settings | dict(zip(launcher.names, values, strict=True)))
+        elif on_device.fallback:
+            message = (
+                f"{on_device.what} falls back to {on_device.fallback}. If the grid depends on that, pass a function."
+            )
+            on_device.fallback = ""
+            warnings.warn(message, stacklevel=2)
+        sizes = (*_sizes(grid, "a grid"), *((block is None and on_device.block) or _sizes(block, "a block")))
+        launcher(sizes, lds, context.stream(device) if stream is None else stream_handle(stream), values)
 
 
 class _OnDevice:
     def __init__(self, catalog: Catalog, device: int, name: str, config: Mapping[str, Any]) -> None:
         entry, _, symbol = name.partition(":")
-        target = catalog.shards_for(device)[0].target
-        self.what = f"`{name}` on {target}"
+        self._catalog = catalog
+        self.what = f"`{name}` on {catalog.shards_for(device)[0].target}"
         refs = [ref for ref in catalog.shards_for(device) if entry in ref.entries]
-        shard = self._choose(catalog, refs, symbol or config.get("symbol"), config.get("file"))
+        shard = self._choose(refs, symbol or config.get("symbol"), config.get("file"))
         chosen = by_config(candidates_in(shard, entry), config, self.what)[0]
         if chosen.variant is None:
             raise catalog.known_failure(self.what, chosen.dropped)
-        self.block = chosen.settings["block"]
-        self.launch = launch_of(chosen.variant, RawLaunch)
-        self.function = catalog.function(chosen.variant.built, self.launch, target, device)
-        self._names = [parameter.name for parameter in shard.kernel.parameters]
-        self._address = partial(address_of, driver=catalog.context.driver)
+        self.settings = chosen.variant.specialization.settings(shard.kernel)
+        self.block = self.settings["block"] and _sizes(self.settings["block"], "a block")
+        # What a fallback changed, until the caller has been warned of it.
+        self.fallback = show_config({key: it for key, it in self.settings.items() if it != chosen.settings[key]})
+        self.launcher = catalog.raw_launcher(shard, chosen.variant, device, self.what)
 
-    def _choose(self, catalog: Catalog, refs: list[ShardRef], symbol: Any, file: Any) -> Shard:
-        matching = [ref for ref in refs if symbol in (None, ref.name) and file in (None, ref.module)]
+    def _choose(self, refs: list[ShardRef], symbol: Any, file: Any) -> Shard:
+        named = [ref for ref in refs if symbol in (None, ref.name)]
+        named = named or [ref for ref in refs if is_named(self._cpp_name(ref), str(symbol))]
+        if not named:
+            names = self._names(refs)
+            short = {split_function(name)[0] for name in names}
+            hint = did_you_mean(str(symbol), {*short, *(ref.name for ref in refs)}, f"it has {listing(names)}.")
+            raise NoVariantError(f"{self.what} has no `{symbol}`; {hint}")
+        matching = [ref for ref in named if file in (None, ref.module)]
         if not matching:
-            symbols = sorted({ref.name for ref in refs})
-            by_file = file is not None and (symbol is None or symbol in symbols)
-            given, names = (file, sorted(ref.module for ref in refs)) if by_file else (symbol, symbols)
+            files = sorted(ref.module for ref in refs)
             raise NoVariantError(
-                f"{self.what} has no `{given}`; {did_you_mean(str(given), names, f'it has {listing(names)}.')}"
+                f"{self.what} has no `{file}`; {did_you_mean(str(file), files, f'it has {listing(files)}.')}"
             )
         if len({(ref.name, ref.source) for ref in matching}) > 1:
-            symbols = sorted({ref.name for ref in matching})
-            how = f"ENTRY:SYMBOL, with one of {listing(symbols)}"
-            how = how if len(symbols) > 1 else f"file=, with one of {listing(sorted(ref.module for ref in matching))}"
+            names = self._names(matching)
+            how = f"ENTRY:SYMBOL, with one of {listing(names)}"
+            how = how if len(names) > 1 else f"file=, with one of {listing(sorted(ref.module for ref in matching))}"
             raise AmbiguousVariantError(f"{self.what} has several kernels. Write {how}.")
-        return catalog.shard(matching[0])
+        return self._catalog.shard(matching[0])
 
-    def pack(self, values: Sequence[Any], named: Mapping[str, Any]) -> list[bytes]:
-        rest = self._names[len(values) :]
-        if len(values) > len(self._names) or named.keys() != set(rest):
+    def _cpp_name(self, ref: ShardRef) -> str:
+        """The demangled name of a prebuilt kernel, or else its plain one."""
+        variants = self._catalog.shard(ref).variants if ref.name.startswith("_Z") else ()
+        return str(variants[0].origins[0].config.get("function", ref.name)) if variants else ref.name
+
+    def _names(self, refs: list[ShardRef]) -> list[str]:
+        return sorted(set(map(self._cpp_name, refs)))
+
+    def bind(self, values: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, ...]:
+        names = self.launcher.names
+        rest = names[len(values) :]
+        if len(values) > len(names) or named.keys() != set(rest):
             wrong = [f"lacks `{n}`" for n in rest if n not in named] + [
                 f"cannot take `{n}`" for n in named if n not in rest
             ]
             how = listing(wrong, 3) if wrong else f"got {len(values)} arguments"
-            raise ArgumentError(f"{self.what} {how}. It takes ({', '.join(self._names)}).")
-        given = zip(self._names, (*values, *(named[name] for name in rest)), strict=True)
-        return [
-            bytes(int(code[:-1])) if code[-1] == "x" else self._packed(code, *next(given)) for code in self.launch.slots
-        ]
-
-    def _packed(self, code: str, name: str, value: Any) -> bytes:
-        """Pack a value by its Python type, since hand-written metadata declares most arguments as `i32`."""
-        size = struct.calcsize(code)
-        is_pointer = value is None or isinstance(value, ctypes.c_void_p)
-        is_pointer = is_pointer or hasattr(value, "data_ptr") or hasattr(value, "__cuda_array_interface__")
-        try:
-            if is_pointer and size == 8:
-                return self._address(value).to_bytes(size, "little")
-            if isinstance(value, numbers.Integral) and code != "f":
-                return int(value).to_bytes(size, "little", signed=int(value) < 0)
-            if isinstance(value, numbers.Real) and code != "P":
-                return struct.pack(_FLOATS[size], value)
-            if len(data := bytes(memoryview(value))) == size:
-                return data
-        except ArgumentError:
-            raise
-        except (OverflowError, TypeError, KeyError):
-            pass
-        wanted = "a tensor or an address" if code == "P" else f"a number that fits in {size} bytes, or that many bytes"
-        raise ArgumentError(f"{self.what} takes {wanted} for `{name}`, not {repr(value)[:80]}")
+            raise ArgumentError(f"{self.what} {how}. It takes ({', '.join(names)}).")
+        return (*values, *(named[name] for name in rest))
 
 
 def _sizes(value: Any, what: str) -> list[int]:
     try:
-        sizes = list(map(operator.index, value if isinstance(value, Sequence) else [value]))
+        sizes = list(map(operator.index, value if isinstance(value, tuple | Sequence) else [value]))
     except TypeError:
         sizes = []
-    if not 1 <= len(sizes) <= 3 or not all(0 <= size < 2**31 for size in sizes):
+    if not 1 <= len(sizes) <= 3 or min(sizes) < 0 or max(sizes) >= 2**31:
         raise ArgumentError(f"{what} must be one to three integers, not {value!r}")
     return [*sizes, 1, 1][:3]

@@ -42,7 +42,7 @@ def launch_kind(shard: Shard) -> type[Launch]:
     """Return how a shard's variants are launched. If none was built, infer it from one that failed."""
     if shard.variants:
         return type(shard.variants[0].built.launch)
-    if any(item.origin.kind == "objects" for item in shard.dropped):
+    if any(item.origin.kind in ("objects", "source") for item in shard.dropped):
         return RawLaunch
     return HostLaunch if any(item.specialization.program for item in shard.dropped) else TypedLaunch
 
@@ -121,7 +121,9 @@ def by_config(candidates: Sequence[Candidate], config: Mapping[str, Any], what: 
     settings = [candidate.settings for candidate in chosen]
     if len({value_key(item) for item in settings}) > 1:
         values = {name: list(dict.fromkeys(show_value(item[name]) for item in settings)) for name in settings[0]}
-        varying = [f"{name} ({listing(shown)})" for name, shown in values.items() if len(shown) > 1]
+        # A `source` entry's options follow from its config.
+        derived = kernel.options if chosen[0].origin.kind == "source" else ()
+        varying = [f"{n} ({listing(shown)})" for n, shown in values.items() if len(shown) > 1 and n not in derived]
         raise AmbiguousVariantError(f"{what} is ambiguous: also name {' and '.join(varying)}.\n{_configs(chosen)}")
     # Where the arguments differ too, a call may yet tell them apart.
     by_signature: dict[str, list[Candidate]] = {}

@@ -19,6 +19,9 @@ class Installation(Struct, frozen=True):
     toolchain: Toolchain
     # A digest of its native files. It keys the build cache only, since it differs between Python versions.
     native: str
+    # For an external compiler: where its parts are, for `Compiler.tools`, and the files that were identified.
+    tools: str = ""
+    files: tuple[str, ...] = ()
 
 
 class Bound(Struct, frozen=True):
@@ -56,13 +59,15 @@ class Binding(Struct, frozen=True):
     problems: tuple[Problem, ...] = ()
     # Names that reach the code object's symbols, though they are not part of the kernel's identity.
     symbols: tuple[str, ...] = ()
-    # The file behind each content digest that an option names.
+    # The files that its jobs read, each under a key of the toolchain's choice, such as a digest that an option names.
     files: dict[str, str] = {}
     winners: tuple[Winner, ...] = ()
     warnings: tuple[Problem, ...] = ()
     # What the identity of the kernel, or of a constant that it is passed, could not capture.
     gaps: tuple[str, ...] = ()
     tuner: Tuner | None = None
+    # What else its jobs need, as plain data. The kernel's identity or `symbols` must cover it.
+    context: dict[str, Any] = {}
 
 
 class JobResult(Struct, frozen=True, omit_defaults=True):
@@ -90,7 +95,7 @@ class Job(Struct, frozen=True):
     kernel: str
     source: str
     specialization: Specialization
-    # The file behind each content digest that the specialization names, or behind each path of host code.
+    # As its binding has them.
     files: dict[str, str] = {}
     # For a traced variant: the entry and the point whose call yields the kernel, which may have no name to import.
     replay: tuple[CallEntry, int] | None = None
@@ -102,6 +107,8 @@ class Job(Struct, frozen=True):
     mode: Literal["build", "check", "reference"] = "build"
     # A rule may drop its failure, so that must be shown not to be the machine's.
     may_fail: bool = False
+    # As its binding has it.
+    context: dict[str, Any] = {}
 
 
 class Compiled(Struct, frozen=True):
@@ -137,6 +144,9 @@ SOURCE_CHANGED = Failed("source", _CHANGED, _CHANGED, "build again", cacheable=F
 
 class Compiler(ABC):
     """A toolchain set up for one target, in a process that serves no other. It reports launches to the tracer."""
+
+    # For an external compiler: its installation's `tools`.
+    tools = ""
 
     def __init__(self, tracer: Tracer) -> None:
         self.tracer = tracer

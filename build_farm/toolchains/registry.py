@@ -1,10 +1,10 @@
 """Every toolchain. docs/internals/adding-a-toolchain.md says how to add one."""
 
-from build_farm.toolchains import flydsl, host, prebuilt, triton
+from build_farm.toolchains import clang, flydsl, host, nvrtc, prebuilt, triton
 from build_farm.toolchains.spec import ToolchainSpec
 
 # An entry goes to the first that owns it.
-TOOLCHAINS = {spec.name: spec for spec in (triton.SPEC, flydsl.SPEC, prebuilt.SPEC, host.SPEC)}
+TOOLCHAINS = {spec.name: spec for spec in (triton.SPEC, flydsl.SPEC, prebuilt.SPEC, clang.SPEC, nvrtc.SPEC, host.SPEC)}
 
 
 def toolchain_named(name: str) -> ToolchainSpec:
@@ -17,8 +17,9 @@ def toolchain_named(name: str) -> ToolchainSpec:
     return TOOLCHAINS[name]
 
 
-def toolchains_for(entry_kind: str) -> tuple[str, ...]:
-    return tuple(name for name, spec in TOOLCHAINS.items() if entry_kind in spec.entry_kinds)
+def toolchains_for(entry_kind: str, backend: str | None = None) -> tuple[str, ...]:
+    specs = (spec for spec in TOOLCHAINS.values() if backend in (None, *spec.backends))
+    return tuple(spec.name for spec in specs if entry_kind in spec.entry_kinds)
 
 
 def why_reserved(variable: str, value: str) -> str | None:

@@ -24,6 +24,8 @@ class ToolchainSpec:
         *,
         title: str,
         entry_kinds: tuple[str, ...],
+        backends: tuple[str, ...] = ("hip", "cuda"),
+        is_external: bool = False,
         decorators: tuple[str, ...] = (),
         packages: tuple[str, ...] = (),
         has_fallbacks_in_calls: bool = False,
@@ -37,6 +39,10 @@ class ToolchainSpec:
         self.title = title
         # The kinds of manifest entry whose kernels may be this toolchain's.
         self.entry_kinds = entry_kinds
+        # The vendors whose targets it is offered.
+        self.backends = backends
+        # Its compiler is not a Python package, so `installation.locate` must find it.
+        self.is_external = is_external
         # How users mark its kernels, for messages.
         self.decorators = decorators
         # The installed packages that it compiles with. Serving starts when a program imports the first.
@@ -54,6 +60,10 @@ class ToolchainSpec:
         """Identify the installed compiler, without importing it. `env` may swap in other tools."""
         installation: Installation = self._module("installation").describe(env)
         return installation
+
+    def locate(self, env: Mapping[str, str]) -> list[str]:
+        """The paths of an external compiler, found without running it. Raises UsageError if there is none."""
+        return self._module("installation").locate(env) if self.is_external else []
 
     def compiler(self) -> type[Compiler]:
         compiler: type[Compiler] = self._module("compile").COMPILER

@@ -33,7 +33,8 @@ def check_object(compiled: Compiled, specialization: Specialization, target: Tar
     usages = []
     for inner in compiled.inner_launches if isinstance(launch, abi.HostLaunch) else [launch]:
         if why := _unlaunchable(code, inner, target):
-            return _unusable(why)
+            is_given = isinstance(launch, abi.RawLaunch) and launch.threads > 0
+            return _unusable(why, "check `block`, and the kernel's launch bounds") if is_given else _unusable(why)
         usage = code.entry_points[inner.symbol].resources
         usages.append(replace(usage, lds_bytes=usage.lds_bytes + inner.dynamic_lds_bytes, threads=inner.threads))
     if isinstance(launch, abi.TypedLaunch):

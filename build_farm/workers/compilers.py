@@ -28,6 +28,8 @@ class Compilers:
         os.environ["PATH"] = emulation.path_with_tools(self._tracer.gpu, tools)
         emulation.emulate_machine(self._tracer.gpu, tools, site.native_ops)
         self.by_name = {name: toolchain_named(name).compiler()(self._tracer) for name in site.toolchains}
+        for compiler in self.by_name.values():
+            compiler.tools = site.tools
         when_imported("torch", self._tracer.emulate_torch)
 
     def expand(self, entry: Entry) -> Sequence[Binding]:

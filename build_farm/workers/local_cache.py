@@ -93,13 +93,15 @@ class LocalCache:
 
     def installation(self, env: protocol.Env, spec: ToolchainSpec) -> Installation:
         """Hashing a compiler takes long, so it is done again only if one of its files has changed."""
-        name = f"installations/{_hash(self._machine, env, spec.name)}"
+        name = f"installations/{_hash(self._machine, env, spec.name, spec.locate(dict(env)))}"
         key = _hash([self._stamp(str(folder)) for folder in (*map(folder_of, spec.packages), _OURS)])
         # Such a variable swaps in a tool from elsewhere.
-        is_swapped = any(variable.endswith("_PATH") for variable, _ in env)
+        is_swapped = not spec.is_external and any(variable.endswith("_PATH") for variable, _ in env)
         installation = None if is_swapped else self._load(name, key, Installation)
         if installation is None:
-            self._write(name, _Stamped(key, {}, installation := spec.installation(dict(env))))
+            installation = spec.installation(dict(env))
+            inputs = {f"times:{file}": self._state(f"times:{file}") for file in installation.files}
+            self._write(name, _Stamped(key, inputs, installation))
         return installation
 
     def expansion(self, site: protocol.Site, entry: Entry) -> list[Binding] | Trace | None:
@@ -164,7 +166,11 @@ class LocalCache:
             call = (entry.call, entry.fallbacks, [setting.value for setting in entry.dynamic])
             return f"traces/{_hash(self._machine, site, entry.kernel, call)}", ""
         # The entries of an op, or of a recording, share their name.
-        signatures = (entry.signatures, entry.matrix) if isinstance(entry, OpEntry) else getattr(entry, "knobs", ())
+        signatures = (
+            (entry.op.label, entry.signatures, entry.matrix)
+            if isinstance(entry, OpEntry)
+            else getattr(entry, "knobs", ())
+        )
         name = _hash(self._machine, site, entry.at.file, entry.name, entry.kernel, signatures)
         return f"bindings/{name}", _hash(entry)
 

@@ -96,6 +96,11 @@ class Pool:
                 self._installations[env, toolchain] = self.local_cache.installation(env, toolchain_named(toolchain))
             return self._installations[env, toolchain]
 
+    def located(self, site: Site) -> Site:
+        """Add where the site's external compiler is, since workers do not have the user's PATH. Raises UsageError."""
+        external = [name for name in site.toolchains if toolchain_named(name).is_external]
+        return replace(site, tools=self.installation(site.env, external[0]).tools) if external else site
+
     def expect(self, sites: Iterable[Site]) -> None:
         """Name sites before their first use, so that those whose imports start alike share a process for that part."""
         with self._lock_for(Site):

@@ -36,12 +36,15 @@ class Site(Struct, frozen=True):
     traces: bool = False
     module: str = ""
     native_ops: tuple[str, ...] = ()
+    # Where this machine has an external compiler: see `Pool.located`.
+    tools: str = ""
 
 
 def site_for(manifest: Manifest, entry: Entry, target: Target) -> Site:
     env = tuple(sorted((name, filled(text, target)) for name, text in entry.env.items()))
     setup = tuple(setting.value for setting in entry.setup)
-    where = (env, manifest.folder, manifest.python_path, target, toolchains_for(entry.kind))
+    toolchains = toolchains_for("source" if entry.cpp else entry.kind, target.backend)
+    where = (env, manifest.folder, manifest.python_path, target, toolchains)
     return Site(*where, setup, isinstance(entry, CallEntry), entry.module, entry.native_ops)
 
 

@@ -11,7 +11,10 @@ import pytest
 from build_farm import api
 from tests.support.project import REPOSITORY
 
-MANIFESTS = [REPOSITORY / "manifests", REPOSITORY / "tests/support", REPOSITORY / "manifests/models/liger.yaml"]
+MANIFESTS = [
+    REPOSITORY / path
+    for path in ("manifests", "tests/support", "manifests/models/liger.yaml", "manifests/cpp")
+]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -20,6 +20,13 @@ EXAMPLES = {
     "kernel": {"kernel": "m:k", "signature": {"x": "*fp32:16"}, "matrix": {"A": [1, 2]}, "tables": "t.json"},
     "call": {"call": "m:f", "args": ["T[M, 8].T", {"tuple": [1, "M"]}], "shapes": {"M": "1..9", "T": ["bf16"]}},
     "objects": {"objects": "*.co", "block": [64, 2]},
+    "source": {
+        "source": "k.hip",
+        "function": "k<{A}>",
+        "matrix": {"A": [1]},
+        "flags": {"hip": "-O2"},
+        "block": "A * 64",
+    },
     "recording": {"recording": "run.jsonl"},
     "op": {
         "kernel": "m:k",
@@ -48,6 +55,7 @@ def document(kind, without=None, **keys):
 def read(project, content):
     project.write("t.json", '{"M_LEQ_8": {"BLOCK": 8}, "any": {"BLOCK": 16}}')
     project.write("a.co", "")
+    project.write("k.hip", "")
     project.write("run.jsonl", json.dumps({"format": 1, "kernel": "m:k", "target": "gfx942", "config": {"A": 1}}))
     manifests, problems = read_manifests([project.write("demo.yaml", yaml.safe_dump(content, sort_keys=False))])
     (manifest,) = expand_ops(manifests, problems)

@@ -72,6 +72,16 @@ def host(x):
 
 VALUE = %d
 """
+CPP = """
+namespace {
+template <int N> __global__ void fill(int *x) {
+  static_assert(N > 0, "not positive");
+  printf("%%s", __FILE__);
+  *x = N;
+}
+}
+constexpr int VALUE = %d;
+"""
 
 
 class Sample(NamedTuple):
@@ -79,6 +89,7 @@ class Sample(NamedTuple):
     # Writes a version of the sources. Versions 1 and 2 give different code, and version 0 fails with `message`.
     write: Callable[[Project, int], object]
     message: str
+    target: str = "gfx942"
 
 
 SAMPLES = {
@@ -92,6 +103,15 @@ SAMPLES = {
         lambda project, version: project.write("ops.py", FLYDSL % version),
         "not positive",
     ),
+    **{
+        name: Sample(
+            '- {name: sample, source: fill.cu, function: "fill<VALUE>"}',
+            lambda project, version: project.write("fill.cu", CPP % version),
+            "not positive",
+            target,
+        )
+        for name, target in (("clang", "gfx942"), ("nvrtc", "sm_90"))
+    },
     "prebuilt": Sample(
         "- {name: sample, objects: fill.co}",
         lambda project, version: assemble(project.folder / "fill.co", "gfx942", "fill", lds=version * 512 or 65540),
@@ -107,7 +127,7 @@ def marked(names):
 
 def new_project(folder, name, version=1):
     project = Project(folder)
-    project.manifest(SAMPLES[name].entry)
+    project.manifest(SAMPLES[name].entry, SAMPLES[name].target)
     SAMPLES[name].write(project, version)
     return project
 

@@ -85,7 +85,6 @@ class RemotePool:
         self._checked: set[protocol.Site] = set()
         self._idle: list[Slot] = []
         self._pool = Pool(1, payload.limits.seconds)
-        self._pool.expect(map(self._site, payload.sites))
 
     def close(self) -> None:
         """Ends every process. A thread that is in `run` gets an exception."""
@@ -100,6 +99,7 @@ class RemotePool:
                 f"{k} is {there[k]:.19} there and {here[k]:.19} here" for k in here if there[k] != here[k]
             ]:
                 return f"it has another toolchain: {toolchain} {'; '.join(differing)}"
+        self._pool.expect(map(self._site, self._payload.sites))
         if differences := libraries.library_differences(self._payload.imported):
             return f"it has other versions of libraries that the kernels import: {differences}"
         return ""
@@ -144,7 +144,7 @@ class RemotePool:
     def _site(self, site: protocol.Site) -> protocol.Site:
         python_path = tuple(map(self._mirror.path, (*site.python_path, *self._payload.module_path)))
         site = replace(site, setup=tuple(map(self._name, site.setup)), module=self._name(site.module))
-        return replace(site, folder=self._mirror.path(site.folder), python_path=python_path)
+        return self._pool.located(replace(site, folder=self._mirror.path(site.folder), python_path=python_path))
 
     def _job(self, job: Job) -> Job:
         files = {digest: self._mirror.path(path) for digest, path in job.files.items()}

@@ -13,6 +13,7 @@ from build_farm.manifest.keys import (
     SCALAR,
     TEXT,
     Key,
+    Schema,
     Section,
     Type,
     integer,
@@ -47,6 +48,8 @@ class Kind(NamedTuple):
     needs_targets: bool = True
     # The default of `generalize`.
     generalizes: bool = False
+    # JSON Schema for what one key requires of another.
+    schema: Schema | None = None
 
 
 def _env(fields: Fields, node: Node, what: str) -> dict[str, str]:

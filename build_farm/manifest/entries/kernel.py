@@ -33,44 +33,52 @@ def _matrix(fields: Fields, node: Node, what: str) -> dict[str, tuple[Setting, .
     return matrix
 
 
+# The keys that list an entry's configs, here and in a `source` entry.
+CONFIG_KEYS = {
+    "configs": Key("Constexprs and compiler options, side by side.", list_of(CONFIG, allow_empty=False)),
+    "matrix": Key(
+        "A list of values for each name. Their product multiplies `configs`.", Type(CONFIG.schema, _matrix, dict)
+    ),
+    "exclude": Key("Rules. A variant is left out if it matches every key of one.", RULES),
+    "tables": TABLES,
+    "fallbacks": FALLBACKS,
+}
 _KEYS = COMMON_KEYS | {
     "kernel": place_key("A kernel whose variants are listed here"),
     "signature": Key(
         "The type of each run-time argument. A list of signatures builds each.",
         list_of(Type(mapping_of(Type({"examples": _TYPES})).schema, Fields.row)),
     ),
-    "configs": Key("Constexprs and compiler options, side by side.", list_of(CONFIG, allow_empty=False)),
-    "matrix": Key(
-        "A list of values for each name. Their product multiplies `configs`.", Type(CONFIG.schema, _matrix, dict)
-    ),
-    "exclude": Key("Rules. A variant is left out if it matches every key of one.", RULES),
+    **CONFIG_KEYS,
     "winners": KERNEL_WINNERS,
-    "tables": TABLES,
-    "fallbacks": FALLBACKS,
     **COVERAGE_KEYS,
 }
 
 
+def read_configs(keys: Section, common: Common, fields: Fields) -> tuple[Row, ...]:
+    """Return the rows of `configs` and `tables`, or one empty row if the entry has neither."""
+    if "tables" not in keys.nodes:
+        return keys["configs"] or (Row({}, keys.at),)
+    tuned = read_tables(keys, common["targets"], fields)
+    check_duplicates(tuned, fields)
+    return (*keys["configs"], *(item.row for item in tuned))
+
+
 def _read(keys: Section, common: Common, fields: Fields) -> list[KernelEntry]:
-    configs = keys["configs"] or (Row({}, keys.at),)
-    if "tables" in keys.nodes:
-        tuned = read_tables(keys, common["targets"], fields)
-        check_duplicates(tuned, fields)
-        configs = (*keys["configs"], *(item.row for item in tuned))
     entry = KernelEntry(
         **common,
         signatures=keys["signature"] or (Row({}, keys.at),),
-        configs=configs,
+        configs=read_configs(keys, common, fields),
         matrix=keys["matrix"],
         excludes=keys["exclude"],
         winners=tuple(map(pin_of, keys["winners"])),
         fallbacks=keys["fallbacks"],
     )
-    _check_overlap(entry, fields)
+    check_overlap(entry, fields)
     return [entry] if entry.kernel and entry.configs else []
 
 
-def _check_overlap(entry: KernelEntry, fields: Fields) -> None:
+def check_overlap(entry: KernelEntry, fields: Fields) -> None:
     """Report each name that is set in two places, since it would silently lose one of its values."""
     places = {
         "tables": {key: s for row in reversed(entry.configs) if row.table for key, s in row.settings.items()},

@@ -1,5 +1,7 @@
 """Reads a table's rows for an op: each with the shapes, dtypes and optional tensors that it is for."""
 
+from collections.abc import Sequence
+
 from build_farm.manifest.fields import Fields
 from build_farm.manifest.op_contract import dtype_named
 from build_farm.manifest.tables.configs import Tuned
@@ -13,7 +15,8 @@ from build_farm.model.values import Value, show_value
 _MACHINE_KEYS = ("gfx", "arch", "cu_num")
 
 
-def op_row(tuned: Tuned, contract: Contract, fields: Fields) -> OpRow:
+def op_row(tuned: Tuned, contract: Contract, fields: Fields, kernels: Sequence[str]) -> OpRow:
+    """`kernels` are the names of the op's `kernels`, or one empty name. A row that names none takes the first."""
     source, record, row, host_values = tuned
     table, sizes = record.row, contract.covers[0]
     optional = [name for name, tensor in contract.tensors.items() if tensor.optional]
@@ -50,7 +53,11 @@ def op_row(tuned: Tuned, contract: Contract, fields: Fields) -> OpRow:
         for name in (*contract.dtypes, *optional)
         if name in settings
     }
-    return OpRow(settings, row.at, table, bounds, only, host_values)
+    chosen = settings.pop("kernel", None) if kernels[0] else None
+    kernel = str(chosen.value) if chosen else kernels[0]
+    if kernel not in kernels:
+        fields.unknown(row.at, "kernel", kernel, kernels)
+    return OpRow(settings, row.at, table, bounds, only, host_values, kernel)
 
 
 def _ends(values: Values) -> tuple[int, int | None]:

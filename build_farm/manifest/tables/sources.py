@@ -1,12 +1,10 @@
 """An entry's `tables` key, the files that it names, and their rows."""
 
-import os
 from dataclasses import dataclass, field
 from itertools import chain
-from pathlib import Path
 
 from build_farm.manifest.fields import Fields, Mapping, Node, items_of
-from build_farm.manifest.input_files import find_files
+from build_farm.manifest.input_files import find_files, portable_path
 from build_farm.manifest.keys import ROW, SCALAR, TEXT, Key, Section, Type, integer, list_of, mapping_of, section_schema
 from build_farm.manifest.tables.csv_dialects import CSV_DIALECTS
 from build_farm.manifest.tables.file_names import File
@@ -63,13 +61,7 @@ def _files(fields: Fields, node: Node, what: str) -> tuple[File, ...]:
     if names and pattern.lower().endswith(_WORKBOOKS):
         fields.error("unsupported", node.at, f"`{pattern}` is a workbook", "save the sheet as CSV", path=pattern)
         return ()
-    return tuple(File(folder / name, name) for name in sorted({_relative(name, folder) for name in names}))
-
-
-def _relative(name: str, folder: Path) -> str:
-    """An absolute path outside the manifest's folder stays, as its relative form would move with the checkout."""
-    path, home = Path(os.path.normpath(name)), os.path.abspath(folder)
-    return (path.relative_to(home) if path.is_relative_to(home) else path).as_posix()
+    return tuple(File(folder / name, name) for name in sorted({portable_path(name, folder) for name in names}))
 
 
 def _dialect(fields: Fields, node: Node, what: str) -> str:

@@ -35,6 +35,8 @@ class Coverage:
     def __init__(self, op: OpSpec, target: Target) -> None:
         self.target = target
         self.reached: dict[tuple[OpRow, str], Reached] = {}
+        # The rows that some call leads to, whichever of the op's kernels they are for.
+        self.chosen: dict[OpRow, None] = {}
         # The range, over all calls, of each number that the kernel is passed.
         self.numbers: dict[str, Interval] = {}
         self._op = op
@@ -51,7 +53,9 @@ class Coverage:
             return [Problem.of("over-limit", op.at, cause, "split the op, or accept less", limit=MAX_CASES)]
         for (region, holding), choices in itertools.product(parts_in_limit, all_choices):
             try:
-                self._follow(self._row_for(region, holding, choices), region, choices)
+                self.chosen[row := self._row_for(region, holding, choices)] = None
+                if row.kernel == op.label:
+                    self._follow(row, region, choices)
             except ManifestError as error:
                 problems.setdefault(error.problems[0].at, error.problems[0])
         return list(problems.values())
@@ -74,7 +78,9 @@ class Coverage:
             remedy = f"add a row for {asked} at {show_region(region)}, or accept less"
             raise fatal("not-covered", row.at, cause, remedy, name=name, target=target)
         first = fitting[0]
-        for other in (row for row in fitting if row.bounds != first.bounds or row.values != first.values):
+        for other in (
+            row for row in fitting if (row.bounds, row.values, row.kernel) != (first.bounds, first.values, first.kernel)
+        ):
             cause = f"this row ({other.name}) and another ({first.name}) both serve {show_region(region)} on {target}"
             raise fatal("ambiguous", other.at, cause, "keep one of the two, or pick one with `where`", first=first.at)
         return first

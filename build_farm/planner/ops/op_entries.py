@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from build_farm.manifest.reader import check_variant_count
 from build_farm.model.arguments import ALIGNMENT
 from build_farm.model.errors import Problem
-from build_farm.model.manifest import Manifest, OpEntry, OpRow, OpSpec, Row, Setting
-from build_farm.model.ops import Bucket, Case, Op, element_on
+from build_farm.model.manifest import PLACEHOLDER, Manifest, OpEntry, OpRow, OpSpec, Row, Setting
+from build_farm.model.ops import Bucket, Case, Op, element_on, variables_of
 from build_farm.model.values import Config, value_key
 from build_farm.planner.ops.call_coverage import Coverage, Reached
 
@@ -40,15 +40,18 @@ def _entries(spec: OpSpec, coverage: Coverage) -> list[OpEntry]:
     taken = {*spec.constants, *literals, *(name for name in coverage.numbers if spec.passed[name].value == name)}
     # For each entry: its number, its signature, its constants and its configs.
     groups: dict[str, tuple[int, Config, Config, dict[OpRow, Row]]] = {}
-    buckets: dict[str, tuple[OpRow, list[Case]]] = {}
+    buckets = {value_key((row.rank, row.bounds)): (row, list[Case]()) for row in coverage.chosen}
+    # C++ has no type inference from tensors, so `function` may name a dtype variable.
+    filling = set(PLACEHOLDER.findall(spec.cpp.function.value)) if spec.cpp else set()
     for reached in coverage.reached.values():
-        row, constants = reached.row, reached.constants
+        row, variables = reached.row, variables_of(spec.contract, reached.choices, coverage.target.name)
+        constants = reached.constants | {name: variables[name] for name in sorted(filling & variables.keys())}
         types = {name: _type_of(name, spec, reached, coverage) for name in spec.passed}
         number, _, _, configs = groups.setdefault(value_key((types, constants)), (len(groups), types, constants, {}))
         configs[row] = Row({name: it for name, it in row.settings.items() if name not in taken}, row.at, row.table)
         config = {name: value for name, value in (row.values | literals).items() if name in read}
-        case = Case(reached.choices, row.name, config, constants, reached.large, number)
-        buckets.setdefault(value_key((row.rank, row.bounds)), (row, []))[1].append(case)
+        case = Case(reached.choices, row.name, config, reached.constants, reached.large, number)
+        buckets[value_key((row.rank, row.bounds))][1].append(case)
     ordered = sorted(buckets.values(), key=lambda pair: pair[0].rank, reverse=True)
     op = Op(
         spec.name,
@@ -57,6 +60,8 @@ def _entries(spec: OpSpec, coverage: Coverage) -> list[OpEntry]:
         tuple((name, setting.value) for name, setting in spec.constants.items()),
         tuple(setting.value for setting in spec.grid),
         tuple(Bucket(row.bounds, tuple(cases)) for row, cases in ordered),
+        spec.label,
+        len({row.kernel for row in coverage.chosen}),
     )
     common = {name: getattr(spec, name) for name in spec.__struct_fields__ if name in OpEntry.__struct_fields__}
     common["targets"] = (coverage.target,)
@@ -67,7 +72,7 @@ def _entries(spec: OpSpec, coverage: Coverage) -> list[OpEntry]:
             signatures=(Row({name: Setting(type_, spec.passed[name].at) for name, type_ in types.items()}, at),),
             configs=tuple(configs.values()),
             matrix={name: (setting,) for name, setting in spec.literals.items()}
-            | {name: (Setting(value, spec.constants[name].at),) for name, value in constants.items()},
+            | {name: (Setting(value, spec.constants.get(name, spec).at),) for name, value in constants.items()},
             op=op,
         )
         for _, types, constants, configs in groups.values()

@@ -32,7 +32,8 @@ class Proof(Struct, frozen=True):
         def label(bound: Bound) -> Bound:
             shown = {name: Values(others=(word,)) for name, word in choices.get(bound.specialization.key, {}).items()}
             shapes = tuple(filter(None, (shape | shown for shape in bound.origin.covers or [{}])))
-            return replace(bound, origin=replace(bound.origin, covers=shapes))
+            config = ({"kernel": self.op.label} if self.op.label else {}) | bound.origin.config
+            return replace(bound, origin=replace(bound.origin, covers=shapes, config=config))
 
         return list(map(label, bounds))
 

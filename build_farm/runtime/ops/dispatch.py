@@ -1,6 +1,7 @@
 """Selecting the variant for an op's validated call."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import Any
 
 from build_farm.model.errors import DamagedStoreError
@@ -10,10 +11,11 @@ from build_farm.model.values import value_key
 
 
 def dispatch(
-    op: Op, target: str, sizes: Mapping[str, int], choices: Choices, large: bool
-) -> tuple[Case, dict[str, Any]]:
-    """Return the case that serves a call, and the variables for the op's expressions."""
-    for bucket in op.buckets:
+    parts: Sequence[Op], target: str, sizes: Mapping[str, int], choices: Choices, large: bool
+) -> tuple[int, Case, dict[str, Any]]:
+    """Return the index of the part and the case that serve a call, and the variables for that part's expressions."""
+    for number, (at, op) in product(range(len(parts[0].buckets)), enumerate(parts)):
+        bucket = op.buckets[number]
         if not all(
             first <= sizes[n] and (last is None or sizes[n] <= last) for n, (first, last) in bucket.bounds.items()
         ):
@@ -31,8 +33,8 @@ def dispatch(
                 and case.constants == constants
                 and value_key(case.constants) == value_key(constants)
             ):
-                return case, variables
+                return at, case, variables
     raise DamagedStoreError(
-        f"the op `{op.name}` accepts {dict(sizes)} {show_choices(choices)}, and has no variant for that on {target}. "
-        "Build the release again."
+        f"the op `{parts[0].name}` accepts {dict(sizes)} {show_choices(choices)}, and has no variant for that on "
+        f"{target}. Build the release again."
     )

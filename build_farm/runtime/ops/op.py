@@ -5,7 +5,7 @@ from typing import Any
 
 from build_farm.model import ops
 from build_farm.model.errors import ArgumentError, NoVariantError, UnsupportedTargetError, did_you_mean, listing
-from build_farm.model.release import Shard, ShardRef
+from build_farm.model.release import Shard
 from build_farm.model.targets import target_name
 from build_farm.runtime.catalog import Catalog
 from build_farm.runtime.ops.prepared import OpOnDevice, Prepared
@@ -20,12 +20,12 @@ class Op:
     def __init__(self, catalog: Catalog, name: str) -> None:
         self.name = name
         self._catalog = catalog
-        self._refs = {ref.target: ref for ref in catalog.root.shards if name in ref.entries}
-        self.targets = tuple(self._refs)
+        self._refs = [ref for ref in catalog.root.shards if name in ref.entries]
+        self.targets = tuple(dict.fromkeys(ref.target for ref in self._refs))
         self._prepared: dict[object, Prepared] = {}
         self._devices: dict[int, OpOnDevice] = {}
         held = next((ref for ref in catalog.held() if name in ref.entries), None)
-        self._contract = self._stored(held)[1].contract if held else None
+        self._contract = self._parts(held.target)[0][1].contract if held else None
 
     def __repr__(self) -> str:
         return f"<Op {self.name} for {listing(self.targets)}>"
@@ -33,12 +33,12 @@ class Op:
     @property
     def contract(self) -> ops.Contract:
         """The op's contract. If the store holds none of its targets, raises why this GPU cannot run it."""
-        return self._contract or self._on(self._catalog.context.device()).op.contract
+        return self._contract or self._on(self._catalog.context.device()).contract
 
     @property
     def target(self) -> str:
         """The current device's target. Raises UnsupportedTargetError if the op does not list it."""
-        return self._on(self._catalog.context.device()).shard.target
+        return self._on(self._catalog.context.device()).target
 
     @cached_property
     def _signature(self) -> tuple[list[str], int, list[int]]:
@@ -79,7 +79,7 @@ class Op:
 
     def _prepare(self, key: object, device: int, values: list[Any], dtype: Any) -> Prepared:
         on_device = self._on(device)
-        contract = on_device.op.contract
+        contract = on_device.contract
         given = {name: value for name, value in zip(self._signature[0], values, strict=True) if value is not None}
         required = [name for name in contract.inputs if not getattr(contract.tensors.get(name), "optional", False)]
         required += contract.outputs if given.keys() & contract.outputs else []
@@ -94,20 +94,21 @@ class Op:
         if device not in self._devices:
             catalog = self._catalog
             target = target_name(catalog.context.driver.architecture(device))
-            if target not in self._refs:
+            if target not in self.targets:
                 raise UnsupportedTargetError(
                     f"GPU {device} is a {target}, and {catalog} has the op `{self.name}` only for "
                     f"{listing(self.targets)}."
                 )
             catalog.shards_for(device)  # It raises if this store lacks the target.
-            self._devices[device] = OpOnDevice(catalog, device, *self._stored(self._refs[target]))
+            self._devices[device] = OpOnDevice(catalog, device, self._parts(target))
         return self._devices[device]
 
-    def _stored(self, ref: ShardRef) -> tuple[Shard, ops.Op]:
-        shard = self._catalog.shard(ref)
-        if self.name not in shard.ops:
+    def _parts(self, target: str) -> list[tuple[Shard, ops.Op]]:
+        shards = (self._catalog.shard(ref) for ref in self._refs if ref.target == target)
+        parts = [(shard, op) for shard in shards for op in shard.ops.values() if op.name == self.name]
+        if not parts or len(parts) != parts[0][1].parts:
             raise NoVariantError(
                 f"`{self.name}` is not an op of {self._catalog}: it is an entry of `kernels`, or the build was "
                 "narrowed to some of its variants. Launch it with release.kernel()."
             )
-        return shard, shard.ops[self.name]
+        return parts

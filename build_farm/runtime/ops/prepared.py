@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from functools import cache
 from itertools import combinations
 from operator import itemgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from build_farm.model.abi import RawLaunch
 from build_farm.model.arguments import ALIGNMENT, SMALL_BYTES
 from build_farm.model.errors import ArgumentError
 from build_farm.model.ops import Choices, Contract, Op, element_on, elements_spanned
@@ -18,19 +19,32 @@ from build_farm.runtime.facts import address_of
 from build_farm.runtime.ops.dispatch import dispatch
 from build_farm.runtime.ops.validation import Given, checked_choices, checked_sizes, evaluated
 
+if TYPE_CHECKING:
+    from build_farm.runtime.launcher import Launcher
+    from build_farm.runtime.raw_launcher import RawLauncher
+
 
 class OpOnDevice:
-    def __init__(self, catalog: Catalog, device: int, shard: Shard, op: Op) -> None:
-        self.context, self.device, self.shard, self.op = catalog.context, device, shard, op
-        self.names = [*op.contract.inputs, *op.contract.outputs]
-        self.launcher = cache(lambda at: catalog.launcher(shard.variants[at], shard.target, device))
+    def __init__(self, catalog: Catalog, device: int, parts: Sequence[tuple[Shard, Op]]) -> None:
+        """`parts` has one item for each of the op's kernels."""
+        self._catalog, self.context, self.device = catalog, catalog.context, device
+        self.shards, self.parts = [shard for shard, _ in parts], [op for _, op in parts]
+        self.contract, self.target = self.parts[0].contract, self.shards[0].target
+        self.names = [*self.contract.inputs, *self.contract.outputs]
+        self.launcher = cache(self._load)
+
+    def _load(self, part: int, at: int) -> "Launcher | RawLauncher":
+        shard = self.shards[part]
+        if isinstance(shard.variants[at].built.launch, RawLaunch):
+            return self._catalog.raw_launcher(shard, shard.variants[at], self.device, f"`{shard.kernel.name}`")
+        return self._catalog.launcher(shard.variants[at], self.target, self.device)
 
 
 class Prepared:
     """A validated call, with its variant and grid. `values` are the inputs, then the outputs; None if absent."""
 
     def __init__(self, on_device: OpOnDevice, given: Given, dtype: object) -> None:
-        op, contract, target = on_device.op, on_device.op.contract, on_device.shard.target
+        contract, target = on_device.contract, on_device.target
         self._context, self._device, self._names = on_device.context, on_device.device, on_device.names
         self._is_on_host = _is_on_host(given, on_device.device)
         choices = checked_choices(contract, given, dtype, target)
@@ -43,7 +57,8 @@ class Prepared:
                 spans[name] = count * element_bytes(_element(contract, name, choices, target))
         # Use each tensor's span, not its storage's, so that a buffer from a pool takes the same variant.
         large = backend_of(target) == "hip" and max(spans.values()) > SMALL_BYTES
-        case, variables = dispatch(op, target, sizes, choices, large)
+        part, case, variables = dispatch(on_device.parts, target, sizes, choices, large)
+        op, kernel = on_device.parts[part], on_device.shards[part].kernel
 
         place = self._names.index
         self._masks = [(place(n), 0 if contract.tensors[n].unaligned else ALIGNMENT - 1, spans[n]) for n in spans]
@@ -60,10 +75,10 @@ class Prepared:
         self._numbers = evaluated(list(numbers.values()), variables)
         positions = {name: place(text) for name, text in op.passed.items() if name not in numbers}
         positions |= {name: len(self._names) + at for at, name in enumerate(numbers)}
-        launcher = on_device.launcher(case.variant)
+        launcher = on_device.launcher(part, case.variant)
         self._launch = launcher.on_grid(*(*evaluated(op.grid, variables), 1, 1)[:3])
         # An op passes two tensors at least, so this gives a tuple.
-        self._slots = itemgetter(*(positions[on_device.shard.kernel.parameters[at].name] for at in launcher.parameters))
+        self._slots = itemgetter(*(positions[kernel.parameters[at].name] for at in launcher.parameters))
 
     def call(self, values: list[Any]) -> Any:
         """Check what differs from call to call, and launch. Return the outputs that it allocated."""

@@ -85,7 +85,7 @@ def test_every_accepted_call_is_dispatched_to_the_row_that_a_plain_search_finds(
     for M, N, T, bias in itertools.product(range(71), range(64, 321, 64), ("bf16", "fp16"), (False, True)):
         block = (16 if M <= 4 else 256 if M >= 64 else 32) if N == 192 else 64 if M <= 16 else 128
         block = {"bf16": 512, "fp16": 8}[T] if (M, N) == (5, 192) else block
-        case, variables = dispatch(entries[0].op, "gfx942", {"M": M, "N": N}, {"T": T, "bias": bias}, False)
+        _, case, variables = dispatch([entries[0].op], "gfx942", {"M": M, "N": N}, {"T": T, "bias": bias}, False)
         entry = entries[case.variant]
         assert variables["BLOCK"] == block and block in [row.settings["BLOCK"].value for row in entry.configs]
         assert entry.matrix["EVEN"][0].value is (N % block == 0)
@@ -99,7 +99,7 @@ def test_expressions_read_keys_that_are_not_compiled_in(project):
     project.edit("demo.yaml", "tables: tables", "tables: {files: tables, ignore: SPLIT}")
     project.edit("demo.yaml", "stride: LD]\n    grid: [M,", "stride]\n    grid: [M * SPLIT,")
     entry = read(project)[0][0]
-    scopes = [dispatch(entry.op, "gfx942", {"M": M, "N": 64}, {"T": "bf16", "bias": False}, False)[1] for M in (4, 5)]
+    scopes = [dispatch([entry.op], "gfx942", {"M": M, "N": 64}, {"T": "bf16", "bias": False}, False)[2] for M in (4, 5)]
     assert [(variables["SPLIT"], variables["stride"]) for variables in scopes] == [(2, 32), (4, 48)]
     assert [list(row.settings) for row in entry.configs] == [["BLOCK"]] * 2
     assert entry.signatures[0].settings["stride"].value == "i32:16"

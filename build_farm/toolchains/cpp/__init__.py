@@ -1,0 +1,1 @@
+"""What the C++ toolchains, `clang` and `nvrtc`, share."""
