@@ -22,7 +22,7 @@ lint: $(VENV)/.lint
 	$(VENV)/bin/lint-imports
 
 bench: $(VENV)/.test
-	set -e; for name in build footprint churn trace scale fetch review; do $(VENV)/bin/python -m benchmarks.$$name; done
+	set -e; for name in build footprint churn trace scale fetch review cpp; do $(VENV)/bin/python -m benchmarks.$$name; done
 	if nvidia-smi -L 2>/dev/null; then \
 	  $(VENV)/bin/build-farm build benchmarks && $(VENV)/bin/python -m benchmarks.launch; \
 	else echo "launch: skipped, since it needs an sm_90 GPU"; fi

@@ -119,6 +119,9 @@ _ABSENT = {
     "launcher": "",
     "entry": "",
     "slots": (),
+    "types": (),
+    "names": (),
+    "block": (),
 }
 for _name, _value in _ABSENT.items():
     setattr(_Launch, _name, _value)

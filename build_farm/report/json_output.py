@@ -8,6 +8,7 @@ import msgspec
 from build_farm.analysis.coverage import stored_coverage
 from build_farm.analysis.pairing import Member, members_of
 from build_farm.model import results
+from build_farm.model.abi import RawLaunch
 from build_farm.model.errors import BuildFarmError, ManifestError, Problem
 from build_farm.model.release import Contents
 from build_farm.model.variants import Built
@@ -57,10 +58,19 @@ def built_document(built: Built) -> Document:
     )
 
 
+def signature_of(member: Member) -> dict[str, str]:
+    """The type of each run-time argument. A C++ kernel's are known only once it is built."""
+    launch = member.built and member.built.launch
+    if isinstance(launch, RawLaunch) and launch.names:
+        return dict(zip(launch.names, launch.types, strict=True))
+    return member.signature
+
+
 def variant_document(member: Member) -> Document:
     built = member.built
     assert built is not None
-    return _variant(member) | built_document(built) | {"launch": msgspec.to_builtins(built.launch.flattened())}
+    launch = {"signature": signature_of(member), "launch": msgspec.to_builtins(built.launch.flattened())}
+    return _variant(member) | built_document(built) | launch
 
 
 def contents_document(contents: Contents) -> Document:

@@ -11,7 +11,7 @@ from build_farm.analysis.pairing import Member
 from build_farm.model import abi
 from build_farm.model.shapes import show_shapes
 from build_farm.model.values import show_config
-from build_farm.report.json_output import Document, variant_document
+from build_farm.report.json_output import Document, signature_of, variant_document
 from build_farm.report.text import labelled, show_settings, table
 
 _NOT_IN_LAUNCH_LINE = ("is", "offsets", "slots", "types", "names", "launcher", "files")
@@ -75,9 +75,7 @@ def _arguments(member: Member) -> Iterator[Document]:
     if not isinstance(launch, abi.TypedLaunch):
         slots = zip(launch.offsets, launch.slots, strict=True) if isinstance(launch, abi.RawLaunch) else ()
         offsets = [at for at, code in slots if not code.endswith("x")]
-        declared = dict(zip(launch.names, launch.types, strict=False)) if isinstance(launch, abi.RawLaunch) else {}
-        shown = declared or member.signature
-        for (name, type_), offset in zip(shown.items(), chain(offsets, repeat(None)), strict=False):
+        for (name, type_), offset in zip(signature_of(member).items(), chain(offsets, repeat(None)), strict=False):
             yield {"name": name, "type": type_, "offset": offset}
         return
     slot = 0

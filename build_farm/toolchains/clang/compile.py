@@ -85,7 +85,7 @@ class ClangCompiler(CppCompiler):
         assemble = [self._tools.clang, "--no-default-config", "--target=amdgcn-amd-amdhsa", "-nogpulib", "-c"]
         assemble += ["-emit-llvm", *_for_front_end(["-disable-llvm-passes"]), "-x", "ir", "-", "-o", "controls.bc"]
         failure = _run([*command, *precompile, f"{folder}/prelude.h", "-o", "prelude.pch"], "", folder)
-        failure = failure or _run(assemble, _controls(self.target), folder)
+        failure = failure or _run(assemble, controls_module(self.target), folder)
         if failure is None or failure.kind != "compile":
             return failure
         # The user's source has no part in this, so another machine may succeed.
@@ -100,7 +100,7 @@ def _for_front_end(flags: Sequence[str]) -> list[str]:
     return [item for flag in flags for item in ("-Xclang", flag)]
 
 
-def _controls(target: Target) -> str:
+def controls_module(target: Target) -> str:
     """The module of LLVM IR that stands for ROCm's `oclc_*.bc`, with hipcc's defaults."""
     major, minor = version_of(target.name)
     stepping = int(target.name.removesuffix("-strict")[-1], 16)

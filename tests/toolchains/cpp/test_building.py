@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from build_farm import api
 from build_farm.model.errors import UsageError
 from build_farm.toolchains.registry import toolchain_named
 from tests.support.clang import CLANG
@@ -125,16 +126,16 @@ def test_each_failure_has_the_compilers_message_with_its_file_and_line(project, 
         """,
         target,
     )
-    built, *failed = project.build(expect=1)["variants"]
-    unlucky, pasted, wide, misspelled, helper, flag = (variant["failure"] for variant in failed)
-    assert built["status"] == "built"
-    assert unlucky["message"].startswith("inc/check.h:2:") and "two is unlucky" in unlucky["message"]
+    built, *failed = api.build(project.folder / "demo.yaml", store=project.store).variants
+    unlucky, pasted, wide, misspelled, helper, flag = (variant.failure for variant in failed)
+    assert built.status == "built"
+    assert unlucky.message.startswith("inc/check.h:2:") and "two is unlucky" in unlucky.message
     # The header exists, but is not in the key, so the compiler must not find it.
-    assert pasted["message"].startswith("k.cu:7:") and "#if 0" in pasted["remedy"]
-    assert "it allows 128 threads, and the launch has 256" in wide["message"]
-    assert "kk" in misspelled["message"] and "check `function`" in misspelled["remedy"]
-    assert "__global__" in helper["message"]
-    assert "no-such-flag" in flag["message"] and "check `flags`" in flag["remedy"]
+    assert pasted.message.startswith("k.cu:7:") and "#if 0" in pasted.remedy
+    assert "it allows 128 threads, and the launch has 256" in wide.message
+    assert "kk" in misspelled.message and "check `function`" in misspelled.remedy
+    assert "__global__" in helper.message
+    assert "no-such-flag" in flag.message and "check `flags`" in flag.remedy
 
 
 def test_mistakes_in_an_entry_are_reported_together(project):
