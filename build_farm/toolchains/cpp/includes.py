@@ -9,6 +9,7 @@ import hashlib
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from build_farm.model.encoding import fingerprint
@@ -47,6 +48,15 @@ def place_of(path: str) -> Place:
     return Place(os.path.normpath(ROOT + path if os.path.isabs(path) else path), os.path.abspath(path))
 
 
+_real_folder = cache(os.path.realpath)
+
+
+def resolved(path: str) -> str:
+    """Resolve the links and `..` in a file's folder. Hundreds of headers share a few folders."""
+    folder, name = os.path.split(path)
+    return os.path.join(_real_folder(folder), name)
+
+
 def read_source(path: str) -> bytes:
     """Read a file as UTF-8 with `\\n` line ends, so that how an editor saved it changes no digest."""
     with open(path, "rb") as file:
@@ -71,7 +81,7 @@ class Includes:
         # The files to copy, by name: their paths, and their content.
         self.paths: dict[str, str] = {}
         self.texts: dict[str, bytes] = {}
-        # The digest of each of the system's headers, by its real path.
+        # The digest of each of the system's headers, by its resolved path.
         self.system: dict[str, str] = {}
         self._folders = folders
         self._seen: set[tuple[Place, str]] = set()
@@ -102,7 +112,7 @@ class Includes:
 
     def _read(self, file: Place) -> list[Place]:
         """Add a file, and return those that it includes."""
-        real = os.path.realpath(file.path)
+        real = resolved(file.path)
         if file.name in self.texts or (not file.name and real in self.system):
             return []
         text = read_source(file.path)

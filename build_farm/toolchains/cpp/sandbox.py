@@ -10,7 +10,7 @@ from pathlib import Path
 from build_farm.model.encoding import fingerprint, hex_of
 from build_farm.model.variants import Failed
 from build_farm.toolchains.base import SOURCE_CHANGED
-from build_farm.toolchains.cpp.includes import Includes, Place, read_source
+from build_farm.toolchains.cpp.includes import Includes, Place, read_source, resolved
 from build_farm.toolchains.cpp.unit import Source
 
 _COMPLETE, _SYSTEM_HEADERS = ".complete", ".system-headers"
@@ -66,6 +66,6 @@ class Sandbox:
     def unlisted(self, headers: Sequence[str]) -> list[str]:
         """Return those of the headers that a compiler has read which are not in the key."""
         listed = set(map(os.fsdecode, (self._root / _SYSTEM_HEADERS).read_bytes().split(b"\0")))
-        inside = f"{self._root.resolve()}/"
-        paths = (os.path.realpath(self.folder / header) for header in headers if header not in listed)
+        inside = resolved(f"{self._root}/")
+        paths = (resolved(os.path.join(self.folder, header)) for header in headers)
         return [path for path in paths if path not in listed and not path.startswith(inside)]

@@ -28,7 +28,8 @@ from build_farm.toolchains.nvrtc.installation import Tools
 _FLAGS = ("--no-cache", "--device-as-default-execution-space", "--frandom-seed=1")
 _OUT_OF_MEMORY = 1
 _TIMESTAMP = re.compile(r"__(DATE|TIME|TIMESTAMP)__")
-_INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long"}
+# As libcu++ has them.
+_INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long long"}
 # NVRTC has no C library. HIP's headers declare these types, so a file for both vendors expects them.
 _PRELUDE = "".join(f"typedef signed {it} int{n}_t; typedef unsigned {it} uint{n}_t;\n" for n, it in _INTEGERS.items())
 _PRELUDE += PROBE + "template <class Signature> __device__ char __build_farm_kernel;\n"
@@ -56,7 +57,7 @@ class NvrtcCompiler(CppCompiler):
         return library
 
     def header_folders(self) -> list[Place]:
-        return [Place(".cuda", self._tools.headers)]
+        return [cuda := Place(".cuda", self._tools.headers), cuda.joined("cccl")]
 
     def expand(self, entry: KernelEntry) -> list[Binding]:
         (binding,) = super().expand(entry)
