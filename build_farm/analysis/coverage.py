@@ -51,7 +51,10 @@ def by_config_and_types(kernel: Kernel, specializations: Sequence[Specialization
 
 def is_coverable(variant: PlannedVariant | Member) -> bool:
     """Whether launches are matched to it by their arguments. An op's are proved instead."""
-    return variant.origin.kind not in ("op", "objects", "source", "files") and not variant.specialization.program
+    return (
+        variant.origin.kind not in ("op", "objects", "source", "files", "capture")
+        and not variant.specialization.program
+    )
 
 
 def coverage_by_kernel(variants: Iterable[PlannedVariant | Member]) -> dict[tuple[str, str, str], Coverage]:

@@ -22,6 +22,7 @@ class Overrun(Struct, frozen=True):
     label: str
     message: str
     remedy: str
+    resource: str
 
 
 def overruns(usage: Resources, target: Target, limits: Mapping[str, int]) -> list[Overrun]:
@@ -43,5 +44,5 @@ def overruns(usage: Resources, target: Target, limits: Mapping[str, int]) -> lis
     for name, limit, owner in ceilings:
         if (need := getattr(usage, name)) > limit:
             label, unit, remedy = _RESOURCES[name]
-            exceeded.append(Overrun(label, f"{label}: needs {need:,}{unit}; {owner} {limit:,}", remedy))
+            exceeded.append(Overrun(label, f"{label}: needs {need:,}{unit}; {owner} {limit:,}", remedy, name))
     return exceeded

@@ -19,6 +19,8 @@ def why_changed(pair: Pair) -> Iterator[Cause]:
     before, after = old.specialization, new.specialization
     if source_changed(old, new) and new.origin.kind == "files":
         yield Cause("source", f"the files of `{new.origin.entry}`")
+    elif source_changed(old, new) and new.origin.kind == "capture":
+        yield Cause("config", f"the arguments or the patterns of `{new.origin.entry}`")
     elif source_changed(old, new):
         reads = "" if _is_object(new) else ", or a helper or constant that it reads"
         yield Cause("source", f"{new.kernel}{reads}")
@@ -51,6 +53,8 @@ def _is_object(member: Member) -> bool:
 
 
 def other_ir(member: Member) -> Cause:
+    if member.origin.kind == "capture":
+        return Cause("source", f"a source, a flag or a compiler that {member.kernel} builds with")
     return Cause("source", f"the IR of {member.kernel}: a helper or a value that it reads changed")
 
 

@@ -101,7 +101,7 @@ def environment(
         allow_host_code=allow_host_code,
         no_cpp_compiles=no_cpp_compiles,
     )
-    return dict(os.environ) | activation.variables(activation.open_releases(policy)[0], os.environ)
+    return dict(os.environ) | activation.program_variables(policy, os.environ)
 
 
 def preload() -> int:

@@ -16,7 +16,8 @@ from build_farm.builder.history import CompileHistory
 from build_farm.builder.runner import Runner
 from build_farm.builder.workdir import WorkDir
 from build_farm.elf import InvalidObjectError, target_in
-from build_farm.model.manifest import CallEntry
+from build_farm.model.abi import HostFiles
+from build_farm.model.manifest import CallEntry, CaptureEntry
 from build_farm.model.results import PlannedVariant, Progress, VariantResult
 from build_farm.model.values import show_config
 from build_farm.model.variants import Built, Failed
@@ -41,8 +42,17 @@ class Request(Struct, frozen=True):
     def job(self, previous: Built | Failed | None) -> Job:
         entry, kernel, point = self.plan.entry, self.plan.kernel, self.variant.origin.point
         replay = (entry, point) if isinstance(entry, CallEntry) and point is not None else None
+        capture = entry if isinstance(entry, CaptureEntry) else None
         what = (kernel.toolchain, entry.kernel, kernel.source, self.variant.specialization, self.plan.binding.files)
-        return Job(*what, replay, self.plan.scope, previous, may_fail=self.may_fail, context=self.plan.binding.context)
+        return Job(
+            *what,
+            replay,
+            self.plan.scope,
+            previous,
+            may_fail=self.may_fail,
+            context=self.plan.binding.context,
+            capture=capture,
+        )
 
 
 # Each job to run, with the outcome that it may confirm.
@@ -211,4 +221,8 @@ def _misfit(plan: KernelPlan, built: Built) -> Failed | None:
     remedy = f"{exceeded[0].remedy}, or exclude this config for {target.name}"
     # The JIT's autotuner skips what the hardware refuses. It knows nothing of the manifest's limits.
     skippable = bool(overruns(built.resources, target, {}))
-    return Failed("resources", "\n".join(overrun.message for overrun in exceeded), cause, remedy, skippable=skippable)
+    lines = [overrun.message for overrun in exceeded]
+    if isinstance(built.launch, HostFiles) and (capture := built.launch.capture):
+        lines = [f"{overrun.message} ({capture.peaks[overrun.resource]})" for overrun in exceeded]
+        remedy = "change that kernel, or the entry's `limits`"
+    return Failed("resources", "\n".join(lines), cause, remedy, skippable=skippable)

@@ -1,7 +1,7 @@
 """A whole build: plan, compile, and, if all is well, publish."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import chain
 
@@ -13,9 +13,10 @@ from build_farm.builder.options import BuildOptions
 from build_farm.builder.runner import open_runner
 from build_farm.builder.shards import PlanResults, conflicts, shards_of
 from build_farm.builder.workdir import WorkDir, open_workdir
-from build_farm.model.errors import ManifestError
+from build_farm.model.abi import HostFiles
+from build_farm.model.errors import ManifestError, Problem
 from build_farm.model.release import Ref
-from build_farm.model.results import BuildResult, Progress
+from build_farm.model.results import BuildResult, Progress, VariantResult
 from build_farm.planner.plan import KernelPlan, make_plan
 from build_farm.store.backends.registry import open_storage
 from build_farm.store.publish import publish
@@ -55,11 +56,25 @@ def run_build(options: BuildOptions, progress: Progress | None) -> BuildResult:
         if options.shard:
             workdir.check_kept()
         moved = tuple(str(Ref(name, tag)) for name in releases for tag in tags)
-        warnings = (*workdir.warnings(), *planned.warnings, *chain(*map(lost_generality, plans, by_plan)))
+        warnings = (
+            *workdir.warnings(),
+            *planned.warnings,
+            *chain(*map(lost_generality, plans, by_plan)),
+            *_interruptions(results),
+        )
     phases = {"planning": planned_at - started, "compiling": compiled_at - planned_at}
     phases["publishing"] = time.monotonic() - compiled_at
     flags = [*(["--store", store.location] if options.store else []), *options.flags]
     return BuildResult(releases, moved, jobs.compiled, with_advice(results, flags), warnings, phases)
+
+
+def _interruptions(results: Sequence[VariantResult]) -> Iterator[Problem]:
+    for result in results:
+        launch, variant = result.built and result.built.launch, result.variant
+        for what in launch.capture.interruptions if isinstance(launch, HostFiles) and launch.capture else ():
+            cause = f"{variant.name} on {variant.target.name}: after native code, which is not run, the call {what}"
+            remedy = "if it would go on to compile another module, capture that one in an entry of its own"
+            yield Problem.of("not-covered", variant.at, cause, remedy, name=variant.name)
 
 
 def _share_of(plans: Sequence[KernelPlan], part: int, parts: int) -> list[KernelPlan]:

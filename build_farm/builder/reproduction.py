@@ -131,7 +131,8 @@ def _compile(
     for at, result in run_locally(
         pool, options.limits, tasks, lambda _, result: replace(result, code=b"", files=(), log="")
     ):
-        outcomes[_job_key(unique[at])] = result.outcome
+        outcome = result.outcome
+        outcomes[_job_key(unique[at])] = outcome.stored() if isinstance(outcome, Built) else outcome
         if progress:
             progress.finished(unique[at].variant, result.outcome, result.seconds)
     return outcomes

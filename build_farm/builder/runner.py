@@ -72,7 +72,7 @@ class Slot:
 
     def _can_reuse_worker(self, job: Job) -> bool:
         # LLVM keeps some settings for the life of a process.
-        is_same = (job.scope, job.specialization.knobs) == self._scope and job.mode != "reference"
+        is_same = (job.scope, job.specialization.knobs) == self._scope and job.mode != "reference" and not job.capture
         return bool(self._worker and self._worker.alive and is_same)
 
     def _attempt(self, site: protocol.Site, job: Job) -> JobResult:
@@ -105,7 +105,7 @@ class Slot:
         if self._watching and worker.alive:
             self.used = worker.ask(protocol.Used(), protocol.UsedInputs, self._pool.timeout).items
         # MLIR recovers from a failed assertion by a long jump, so trust no process that has seen a failure.
-        if failed or result.needs_restart:
+        if failed or result.needs_restart or job.capture:
             self.retire()
         return result
 

@@ -86,4 +86,6 @@ def _variant(results: list[VariantResult]) -> Variant:
     """Several entries may ask for the same thing."""
     first, *_ = ordered = sorted(results, key=lambda result: result.variant.name)
     assert first.built is not None
-    return Variant(first.variant.specialization, first.built, tuple(result.variant.origin for result in ordered))
+    return Variant(
+        first.variant.specialization, first.built.stored(), tuple(result.variant.origin for result in ordered)
+    )

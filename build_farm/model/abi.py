@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeAlias
 from msgspec import Struct
 
 from build_farm.model.arguments import Argument, Path, leaves, parse_type
+from build_farm.model.capture import Capture
 from build_farm.model.values import element_bytes
 
 POINTER = "Q"
@@ -101,6 +102,7 @@ class HostFiles(_Launch, frozen=True, kw_only=True, tag="files"):
     files: tuple[HostFile, ...]
     # What a process must have in order to use them, such as a version of torch.
     requires: dict[str, str] = {}
+    capture: Capture | None = None
 
 
 Launch: TypeAlias = TypedLaunch | RawLaunch | HostLaunch | HostFiles

@@ -228,6 +228,24 @@ class PrebuiltEntry(_Entry, frozen=True, kw_only=True, tag="objects"):
     signature: Row | None = None
 
 
+class CaptureEntry(_Entry, frozen=True, kw_only=True, tag="capture"):
+    """A host function whose library compiles for itself. Its modules are imported only once the variables are set."""
+
+    kind: ClassVar[EntryKind] = "capture"
+
+    call: Call
+    # For each variable, the patterns of the files to keep from its folder.
+    capture: dict[str, tuple[str, ...]]
+    # In place of `setup`.
+    modules: tuple[str, ...]
+    # The PATH of the build, on which the library looks for its compilers.
+    search_path: str
+
+    @property
+    def module(self) -> str:
+        return ""
+
+
 class FilesEntry(_Entry, frozen=True, kw_only=True, tag="files"):
     """Host code that exists already. No key of a manifest gives one: a recording names its files."""
 
@@ -240,7 +258,9 @@ class FilesEntry(_Entry, frozen=True, kw_only=True, tag="files"):
     files: dict[str, str]
 
 
-Entry: TypeAlias = KernelEntry | FilesEntry | RecordedEntry | SourceEntry | OpEntry | CallEntry | PrebuiltEntry
+Entry: TypeAlias = (
+    KernelEntry | CaptureEntry | FilesEntry | RecordedEntry | SourceEntry | OpEntry | CallEntry | PrebuiltEntry
+)
 
 
 class OpRow(Row, frozen=True, eq=False, dict=True):

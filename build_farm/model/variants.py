@@ -3,9 +3,11 @@
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from build_farm.model.abi import HostCodeKind, HostFile, HostFiles, HostLaunch, Launch
 from build_farm.model.arguments import Argument, Constant, parse_type, show_argument
+from build_farm.model.encoding import fingerprint
 from build_farm.model.shapes import Shape, shown_shapes
 from build_farm.model.values import Config, value_key
 
@@ -76,7 +78,7 @@ class Specialization(Struct, frozen=True, omit_defaults=True):
         return kernel.options | self.chosen(kernel)
 
 
-EntryKind: TypeAlias = Literal["kernel", "call", "recording", "objects", "source", "files", "op"]
+EntryKind: TypeAlias = Literal["kernel", "call", "recording", "objects", "source", "files", "capture", "op"]
 
 # `common`: what all of its config's variants assume. `layout`: pointers, strides and widths. `none`: nothing.
 Generality: TypeAlias = Literal["common", "layout", "none"]
@@ -146,6 +148,14 @@ class Built(Struct, frozen=True, omit_defaults=True, tag_field="is", tag="built"
     resources: Resources
     # The digest of the IR that it was compiled from. Format 1 has none.
     ir_digest: str = ""
+    # For a capture, in the build cache only: the state of each file and program that it used.
+    inputs: dict[str, str] = {}
+
+    def stored(self) -> "Built":
+        """As a release holds it, with nothing that tells one machine from another."""
+        if not (isinstance(self.launch, HostFiles) and (capture := self.launch.capture)):
+            return self
+        return replace(self, inputs={}, ir_digest=fingerprint(capture.recipes, capture.sources, capture.tools))
 
     @property
     def host_code(self) -> HostCodeKind:

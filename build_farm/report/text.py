@@ -145,7 +145,9 @@ def build_summary(result: BuildResult) -> str:
 def headline(result: VariantResult) -> str:
     assert result.failure is not None
     dropped = f", and is dropped by `{result.dropped_by}`" if result.dropped_by else ""
-    return f"{result.variant.name} on {result.variant.target.name} {_VERBS[result.failure.kind]}{dropped}"
+    is_call = (result.variant.origin.kind, result.failure.kind) == ("capture", "source")
+    verb = "cannot be captured" if is_call else _VERBS[result.failure.kind]
+    return f"{result.variant.name} on {result.variant.target.name} {verb}{dropped}"
 
 
 def failure_text(result: VariantResult) -> str:

@@ -14,7 +14,7 @@ from build_farm.model.values import show_config
 from build_farm.report.json_output import Document, signature_of, variant_document
 from build_farm.report.text import labelled, show_settings, table
 
-_NOT_IN_LAUNCH_LINE = ("is", "offsets", "slots", "types", "names", "launcher", "files")
+_NOT_IN_LAUNCH_LINE = ("is", "offsets", "slots", "types", "names", "launcher", "files", "capture")
 
 
 def inspection_document(inspection: Inspection) -> Document:
@@ -58,6 +58,7 @@ def _member_lines(member: Member) -> Iterator[str]:
             + ("" if waves is None else f"\noccupancy {waves:g} waves per SIMD"),
             "launch": show_config({name: value for name, value in launch.items() if name not in _NOT_IN_LAUNCH_LINE}),
             "host": launch.get("launcher", ""),
+            "tools": "\n".join(map(": ".join, launch.get("capture", {}).get("tools", {}).items())),
             "files": "\n".join(f"{file.digest}  {file.size:>11,}  {file.path}" for file in built.files),
         }
     )

@@ -2,14 +2,14 @@
 
 import importlib.util
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from build_farm.model.errors import UsageError
 from build_farm.runtime.catalog import Catalog
-from build_farm.serving.policy import Policy, Source, from_environment, to_environment
+from build_farm.serving.policy import CAPTURE_TARGET, Policy, Source, from_environment, to_environment
 from build_farm.serving.session import SESSION
 
 if TYPE_CHECKING:
@@ -35,6 +35,10 @@ def activate(policy: Policy, servers: "Servers") -> None:
         from build_farm.serving import cpp_compiles
 
         cpp_compiles.install()
+    if has_host_files(SESSION.catalogs):
+        from build_farm.serving import captures
+
+        captures.install()
     for server in filter(None, servers.values()):
         server.install()
 
@@ -43,6 +47,20 @@ def variables(policy: Policy, env: Mapping[str, str]) -> dict[str, str]:
     """Return the variables to add to `env` so that a Python program started in it follows `policy`."""
     paths = [path for path in env.get("PYTHONPATH", "").split(os.pathsep) if path and path != _STARTUP]
     return to_environment(policy) | {"PYTHONPATH": os.pathsep.join([_STARTUP, *paths])}
+
+
+def program_variables(policy: Policy, env: Mapping[str, str]) -> dict[str, str]:
+    """Like `variables`, but open the releases first, and restore what they have captured."""
+    policy, catalogs = open_releases(policy)
+    if not has_host_files(catalogs):
+        return variables(policy, env) | {CAPTURE_TARGET: ""}
+    from build_farm.serving import captures
+
+    return variables(policy, env) | captures.variables(policy, catalogs)
+
+
+def has_host_files(catalogs: Sequence[Catalog]) -> bool:
+    return any(ref.host_code == "files" for catalog in catalogs for ref in catalog.held())
 
 
 def open_releases(policy: Policy) -> tuple[Policy, tuple[Catalog, ...]]:

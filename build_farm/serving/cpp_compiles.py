@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 Rule = Callable[[Compile], Miss | None]
 
 _RULES: list[Rule] = []
+_ANSWERS: list[commands.Handler] = []
 _VIRTUAL: "list[ProgramTracer]" = []
 
 
@@ -31,14 +32,17 @@ def install(tracer: "ProgramTracer | None" = None) -> None:
     commands.watch(handle)
 
 
-def claim(rule: Rule) -> None:
-    """Watch this process, and ask `rule` about each compile."""
+def claim(rule: Rule, answer: commands.Handler | None = None) -> None:
+    """Watch this process, and ask `rule` about each compile. `answer` comes first, and may serve any command."""
     if rule not in _RULES:
         _RULES.append(rule)
+        _ANSWERS.extend([answer] if answer else [])
     install()
 
 
 def handle(command: Command) -> str | None:
+    if script := next(filter(None, (answer(command) for answer in _ANSWERS)), None):
+        return script
     if not (compile_ := commands.compile_in(command)):
         return None
     miss = next(filter(None, (rule(compile_) for rule in _RULES)), None)

@@ -15,6 +15,8 @@ from build_farm.store.trust import VARIABLE, Keys, key_sources
 OnMiss: TypeAlias = Literal["error", "compile"]
 # `record` and `check` describe a virtual GPU to their command in this variable.
 VIRTUAL_GPU = "BUILD_FARM_VIRTUAL_GPU"
+# The target whose captured files a process restores as Python starts. It is empty if its releases have none.
+CAPTURE_TARGET = "BUILD_FARM_CAPTURE_TARGET"
 # A file that `record` makes, and that a process removes if it loses a line: that works even on a full disk.
 RECORD_INTACT = "BUILD_FARM_RECORD_INTACT"
 

@@ -18,7 +18,7 @@ from build_farm.model.errors import LaunchError, listing
 from build_farm.model.release import HostCall, Shard, Variant
 from build_farm.model.results import Finding, FindingStatus
 from build_farm.runtime.catalog import Catalog
-from build_farm.serving import host_code
+from build_farm.serving import captures, host_code
 from build_farm.serving.activation import variables
 from build_farm.serving.host_functions import Resolver, replayable
 from build_farm.serving.policy import Policy, Source, from_environment
@@ -208,8 +208,9 @@ def _answer(servers: Servers, resolve: Resolver, device: int, sources: bool) -> 
     if not sources:
         return
     for code in host_code.find(None, shards[0].target, [catalog]):
-        detail = code.refusal or f"{len(code.files):,} verified"
-        yield _Line(VariantFinding(f"host code of {code.entry}", "mismatch" if code.refusal else "ok", detail))
+        why = code.refusal or captures.why_stale(code)
+        detail = why or f"{len(code.files):,} verified"
+        yield _Line(VariantFinding(f"host code of {code.entry}", "mismatch" if why else "ok", detail))
     # A host function's module may make kernels, or change a setting, so these come first.
     calls = {fingerprint(call): call for shard in shards for call in shard.calls.values()}
     yield _Line(calls={key: here for key, call in calls.items() if (here := replayable(call, resolve))})

@@ -16,7 +16,7 @@ from build_farm.model.errors import BuildFarmError, UsageError
 from build_farm.model.recording import Line
 from build_farm.model.results import Checked, Recorded, VirtualRun
 from build_farm.serving.activation import open_releases, variables
-from build_farm.serving.policy import RECORD_INTACT, VIRTUAL_GPU, Policy, from_environment
+from build_farm.serving.policy import CAPTURE_TARGET, RECORD_INTACT, VIRTUAL_GPU, Policy, from_environment
 from build_farm.serving.recorder import Recorder, add_source, is_recording, read_lines
 from build_farm.serving.virtual_program import Event, Machine
 from build_farm.serving.virtual_targets import GpuOptions
@@ -89,6 +89,7 @@ def _run_virtually(
         machine.events.touch()
         path = emulation.path_with_tools(Gpu(machine.target), Path(folder))
         ours = {VIRTUAL_GPU: msgspec.json.encode(machine).decode(), "PATH": path}
+        ours[CAPTURE_TARGET] = machine.target.name if machine.checks else ""
         code = _run(command, variables(policy, os.environ) | EAGER_TORCH | ours, stdout)
         # What follows the last line end is from a process that is still running, or was killed.
         events = [msgspec.json.decode(text, type=Event) for text in machine.events.read_bytes().split(b"\n")[:-1]]

@@ -38,3 +38,17 @@ if any(
         return cpp_compiles.handle(command)
 
     commands.watch(_on_command)
+# Captured files must be in place before their library is imported. Unless a parent has said whether there are any,
+# they are looked for only where they could be used.
+if os.environ.get("BUILD_FARM_RELEASE"):
+    _target = os.environ.get("BUILD_FARM_CAPTURE_TARGET")
+    if _target:
+        try:
+            _activate()
+        except Exception as _error:  # Python would go on, and the library would load files that nothing has verified.
+            os.write(2, f"build-farm: {_error}\n".encode(errors="replace"))
+            os._exit(getattr(_error, "exit_code", 1))
+    elif _target is None and os.environ.get("BUILD_FARM_ALLOW_HOST_CODE", "") not in ("", "0"):
+        _activate()
+    elif _target is None and os.environ.get("BUILD_FARM_TRUSTED_KEYS"):
+        when_imported("torch", _activate)

@@ -2,14 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from build_farm.model.abi import Launch
 from build_farm.model.errors import Position, Problem
-from build_farm.model.manifest import CallEntry, Entry
+from build_farm.model.manifest import CallEntry, CaptureEntry, Entry
 from build_farm.model.variants import Built, Failed, Kernel, Origin, Specialization, Toolchain, Tuner, Winner
 from build_farm.toolchains.common.guesses import Discovery
 from build_farm.trace.tracer import Tracer
@@ -109,6 +109,8 @@ class Job(Struct, frozen=True):
     may_fail: bool = False
     # As its binding has it.
     context: dict[str, Any] = {}
+    # Such a job uses this machine's compilers, and a worker of its own.
+    capture: CaptureEntry | None = None
 
 
 class Compiled(Struct, frozen=True):
@@ -120,8 +122,9 @@ class Compiled(Struct, frozen=True):
     # For a host launcher: each launch that it makes. A size that is not fixed is 0.
     inner_launches: tuple[Launch, ...] = ()
     ran_back_end: bool = True
-    # For `HostFiles`: the bytes of each.
+    # For `HostFiles`: the bytes of each, and what goes into `Built.inputs`.
     files: tuple[bytes, ...] = ()
+    inputs: dict[str, str] = {}
 
 
 class Ir(Struct, frozen=True):
@@ -142,11 +145,25 @@ _CHANGED = "the kernel's source changed during the build, or its host function i
 SOURCE_CHANGED = Failed("source", _CHANGED, _CHANGED, "build again", cacheable=False)
 
 
+class FileWatch(Protocol):
+    """The files that a worker has read, looked for or listed. An item is `HOW:PATH`."""
+
+    def items(self) -> list[str]: ...
+
+    def portable_state(self, item: str) -> str:
+        """Summarize an item, alike on any machine that has the same file."""
+
+    def distrust(self) -> None:
+        """The job depends on more than these, so the local cache must not vouch for it."""
+
+
 class Compiler(ABC):
     """A toolchain set up for one target, in a process that serves no other. It reports launches to the tracer."""
 
     # For an external compiler: its installation's `tools`.
     tools = ""
+    # The worker sets it.
+    watch: FileWatch
 
     def __init__(self, tracer: Tracer) -> None:
         self.tracer = tracer

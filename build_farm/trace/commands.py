@@ -53,8 +53,18 @@ class Command(NamedTuple):
     @property
     def output(self) -> str:
         """The path that follows `-o`, if any."""
-        named = [value for flag, value in zip(self.words, self.words[1:], strict=False) if flag == "-o"]
-        return self.path(named[-1]) if named else ""
+        return self.path(named[-1]) if (named := self._values("-o")) else ""
+
+    @property
+    def project(self) -> str:
+        """The folder in which a build tool works."""
+        return self.path(os.path.join("", *self._values("-C"), *self._values("--build")))
+
+    @property
+    def build_file(self) -> str:
+        """The file that holds all of a build tool's commands, if one does."""
+        names = self._values("-f") or ["build.ninja" if self.program == "ninja" else "Makefile"]
+        return os.path.join(self.project, names[-1]) if self.program in _DRY_RUNS else ""
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -78,20 +88,21 @@ class Command(NamedTuple):
             yield self._replace(words=words)
 
     def steps(self) -> list["Command"]:
-        """List the compiler commands that one of `parts` would run. A build tool is asked with a dry run."""
+        """List what one of `parts` would run. A build tool is asked with a dry run; if that fails, it is one step."""
         if not self.is_build or self.program not in _DRY_RUNS:
-            return [self] if self.is_compiler else []
-        named = [value for flag, value in zip(self.words, self.words[1:], strict=False) if flag == "-C"]
+            return [self]
         env = {**self.env, "NINJA_STATUS": ""}
         try:
             with unwatched():
                 command = [*self.words, *_DRY_RUNS[self.program]]
                 done = subprocess.run(command, cwd=self.folder, env=env, stdin=subprocess.DEVNULL, capture_output=True)
         except OSError:
-            return []
-        folder = self.path(os.path.join("", *named))
-        parts = (part for line in os.fsdecode(done.stdout).splitlines() for part in _script_parts(line, folder, env))
-        return [part for part in parts if part.is_compiler]
+            return [self]
+        lines = (line for line in os.fsdecode(done.stdout).splitlines() if not re.match(r"\w+(\[\d+\])?: ", line))
+        return [part for line in lines for part in _script_parts(line, self.project, env)]
+
+    def _values(self, flag: str) -> list[str]:
+        return [value for word, value in zip(self.words, self.words[1:], strict=False) if word == flag]
 
 
 class Compile(NamedTuple):
@@ -103,8 +114,8 @@ class Compile(NamedTuple):
     output: str
     # `MODULE:FUNCTION` for each Python frame that led to it, the innermost first.
     callers: tuple[str, ...]
-    # Each run of a compiler, those that only link too.
-    steps: tuple[Command, ...]
+    # The `parts` of its command.
+    parts: tuple[Command, ...]
 
     @property
     def modules(self) -> tuple[str, ...]:
@@ -112,13 +123,13 @@ class Compile(NamedTuple):
 
 
 def compile_in(command: Command) -> Compile | None:
-    parts = list(command.parts())
-    steps = tuple(step for part in parts for step in part.steps())
+    parts = tuple(command.parts())
+    steps = [step for part in parts for step in part.steps() if step.is_compiler or step.is_build]
     if compiling := [step for step in steps if step.sources]:
         sources = tuple(source for step in compiling for source in step.sources)
-        return Compile(compiling[0].program, sources, steps[-1].output or steps[-1].folder, _callers(), steps)
-    opaque = next((part for part in parts if part.is_build and part.program not in _DRY_RUNS), None)
-    return opaque and Compile(opaque.program, (), opaque.folder, _callers(), ())
+        return Compile(compiling[0].program, sources, steps[-1].output or steps[-1].folder, _callers(), parts)
+    opaque = next((step for step in steps if step.is_build), None)
+    return opaque and Compile(opaque.program, (), opaque.project, _callers(), parts)
 
 
 def _script_parts(script: str, folder: str, env: Mapping[str, str]) -> Iterator[Command]:

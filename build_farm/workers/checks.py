@@ -12,14 +12,13 @@ from build_farm.model.errors import listing
 from build_farm.model.targets import Target
 from build_farm.model.variants import Built, Failed, Resources, Specialization
 from build_farm.toolchains.base import Compiled
+from build_farm.workers.host_checks import check_files
 
 
 def check_object(compiled: Compiled, specialization: Specialization, target: Target) -> Built | Failed:
     launch = compiled.launch
     if isinstance(launch, abi.HostFiles):
-        return Built(
-            digest_of(compiled.code), sum(file.size for file in launch.files), launch, Resources(0, 0, 0, 0, 0)
-        )
+        return check_files(compiled, launch, target)
     try:
         code = read_object(compiled.code)
     except InvalidObjectError as error:

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import os
+import re
 import stat
 import sys
 from collections.abc import Callable, Iterator
@@ -64,6 +65,22 @@ class Inputs:
         items = (f"list:{os.path.dirname(item[5:])}" if item.startswith("find:") else item for item in self._states)
         items = (item.replace("scan:", "list:", 1) if item.startswith("scan:") else item for item in items)
         return [item for item in dict.fromkeys(items) if item not in self._before]
+
+    def items(self) -> list[str]:
+        """Like `used`, but a search for a module stays one, and timestamps do not count."""
+        self.seen()
+        items = (re.sub("^times:", "stat:", re.sub("^scan:", "list:", item)) for item in self._states)
+        return [item for item in items if item not in self._before]
+
+    def portable_state(self, item: str) -> str:
+        self._looking = True
+        try:
+            return state_of(item, by_content=True)
+        finally:
+            self._looking = False
+
+    def distrust(self) -> None:
+        self._complete = False
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" or (event == "ctypes.dlopen" and "/" in str(arguments[0])):
@@ -148,7 +165,7 @@ def _is_installed(path: str) -> bool:
     return "-packages/" in path or path.startswith(_STANDARD_LIBRARY)
 
 
-def state_of(item: str) -> str:
+def state_of(item: str, *, by_content: bool = False) -> str:
     """Summarize what a process learns from one use of a path.
 
     `read` opens it. `stat` asks for its kind or size, and `times` for its timestamps too. `list` reads a folder's
@@ -175,7 +192,7 @@ def state_of(item: str) -> str:
             return "present"
         if how == "stat":
             return str(status.st_size)
-        if status.st_size > _HASHED_BYTES or _is_installed(path):
+        if not by_content and (status.st_size > _HASHED_BYTES or _is_installed(path)):
             # The change time cannot be set back, and an installed file is not edited twice within a tick.
             return f"{status.st_size} {status.st_ctime_ns} {status.st_ino}"
         with open(path, "rb") as file:

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from build_farm.model.errors import Code
-from build_farm.model.manifest import CallEntry, Entry, Manifest
+from build_farm.model.manifest import CallEntry, CaptureEntry, Entry, Manifest
 from build_farm.model.targets import Target, filled
 from build_farm.model.variants import Failed
 from build_farm.toolchains.base import Binding, Job
@@ -44,8 +44,10 @@ def site_for(manifest: Manifest, entry: Entry, target: Target) -> Site:
     env = tuple(sorted((name, filled(text, target)) for name, text in entry.env.items()))
     setup = tuple(setting.value for setting in entry.setup)
     toolchains = toolchains_for("source" if entry.cpp else entry.kind, target.backend)
+    if isinstance(entry, CaptureEntry):  # Its function may launch any toolchain's kernels, which must be intercepted.
+        toolchains += toolchains_for("call", target.backend)
     where = (env, manifest.folder, manifest.python_path, target, toolchains)
-    return Site(*where, setup, isinstance(entry, CallEntry), entry.module, entry.native_ops)
+    return Site(*where, setup, isinstance(entry, CallEntry | CaptureEntry), entry.module, entry.native_ops)
 
 
 class Preload(Struct, tag=True):

@@ -107,6 +107,8 @@ class _Server:
                 self._inputs = Inputs(self._scratch)
                 use_sources(site.folder, site.python_path)
                 self._compilers = Compilers(site)
+                for compiler in self._compilers.by_name.values():
+                    compiler.watch = self._inputs
             case protocol.Import(module):
                 import_module(module)
                 self._inputs.seen()  # Once here, and not in each process that is forked from this one.

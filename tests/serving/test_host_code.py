@@ -27,7 +27,7 @@ print(json.dumps([str(folder), files]))
 """
 
 
-def with_files(project, files, function=api.build):
+def with_files(project, files, function=api.build, **options):
     """Run a function of the API on the project's manifest, with one more entry that holds `files`."""
     paths = {name: str(project.write(f"recorded/{name}", text)) for name, text in files.items()}
     read = plan.read_manifests
@@ -40,7 +40,7 @@ def with_files(project, files, function=api.build):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plan, "read_manifests", read_with_files)
-        return function([project.folder / "demo.yaml"], store=project.store)
+        return function([project.folder / "demo.yaml"], store=project.store, **options)
 
 
 @pytest.fixture(scope="module")

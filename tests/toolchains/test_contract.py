@@ -82,6 +82,14 @@ template <int N> __global__ void fill(int *x) {
 }
 constexpr int VALUE = %d;
 """
+HOST = """
+import os, pathlib, subprocess
+
+def build():
+    source = pathlib.Path(os.environ["OPS_DIR"], "fill.c")
+    source.write_text('enum { VALUE = %d }; _Static_assert(VALUE, "not positive"); int value = VALUE;')
+    subprocess.run(["cc", "-shared", source, "-o", source.with_suffix(".so")], check=True)
+"""
 
 
 class Sample(NamedTuple):
@@ -112,6 +120,11 @@ SAMPLES = {
         )
         for name, target in (("clang", "gfx942"), ("nvrtc", "sm_90"))
     },
+    "host": Sample(
+        '- {name: sample, call: "ops:build", capture: {OPS_DIR: "*.so"}}',
+        lambda project, version: project.write("ops.py", HOST % version),
+        "not positive",
+    ),
     "prebuilt": Sample(
         "- {name: sample, objects: fill.co}",
         lambda project, version: assemble(project.folder / "fill.co", "gfx942", "fill", lds=version * 512 or 65540),
@@ -138,7 +151,7 @@ def only_variant(project):
     return shard.kernel, variant.built
 
 
-@pytest.fixture(scope="module", params=marked(name for name in TOOLCHAINS if name != "host"))
+@pytest.fixture(scope="module", params=marked(TOOLCHAINS))
 def name(request):
     return request.param
 

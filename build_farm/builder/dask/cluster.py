@@ -30,17 +30,22 @@ def cluster_runner(pool: Pool, limits: JobLimits, address: str) -> Iterator[Runn
     wait_seconds, warn = _wait_seconds(), cache(partial(logging.getLogger("build_farm").warning, "warning: %s"))
 
     def run(tasks: Sequence[Task], store: Store) -> Iterator[tuple[int, JobResult]]:
+        """A capture reads files and runs compilers that nothing lists in advance, so it stays on this machine."""
+        for is_local, runner in ((False, run_on_cluster), (True, partial(run_locally, pool, limits))):
+            if places := [at for at, (_, job) in enumerate(tasks) if bool(job.capture) == is_local]:
+                yield from _run_some(runner, tasks, places, store)
+
+    def run_on_cluster(tasks: Sequence[Task], store: Store) -> Iterator[tuple[int, JobResult]]:
         payload, inputs = payload_for(pool, limits, tasks)
         dispatcher = Dispatcher(client, payload, tasks, wait_seconds, warn)
         for index, result in dispatcher.results(store):
             yield index, replace(result, inputs=inputs.local(tasks[index][1].scope, result.inputs))
         # A returned job that also fails here was not the cluster's fault, so it needs no warning.
-        returned, reasons = sorted(dispatcher.returned), []
-        local = [tasks[index] for index in returned]
-        for at, result in run_locally(pool, limits, local, lambda at, result: store(returned[at], result)):
+        reasons = []
+        for index, result in _run_some(partial(run_locally, pool, limits), tasks, sorted(dispatcher.returned), store):
             if isinstance(result.outcome, Built):
-                reasons.append(dispatcher.returned[returned[at]])
-            yield returned[at], result
+                reasons.append(dispatcher.returned[index])
+            yield index, result
         if reasons:
             warn(f"the cluster left {len(reasons):,} of {len(tasks):,} compiles to this machine: {reasons[0]}")
 
@@ -51,6 +56,13 @@ def cluster_runner(pool: Pool, limits: JobLimits, address: str) -> Iterator[Runn
         finally:
             with suppress(OSError):  # The scheduler may be gone.
                 client.close(_CLOSE_SECONDS)
+
+
+def _run_some(
+    runner: Runner, tasks: Sequence[Task], places: list[int], store: Store
+) -> Iterator[tuple[int, JobResult]]:
+    for at, result in runner([tasks[index] for index in places], lambda at, result: store(places[at], result)):
+        yield places[at], result
 
 
 def _wait_seconds() -> float:

@@ -1,21 +1,31 @@
 """A `call:` entry: a host function, with the arguments and shapes to trace it at."""
 
 import math
+import os
 import re
 
 from build_farm.manifest.entries.common import COMMON_KEYS, COVERAGE_KEYS, FALLBACKS, Common, Kind, place_key
 from build_farm.manifest.entries.winners import CALL_WINNERS
 from build_farm.manifest.fields import Fields, Mapping, Node, Scalar, Sequence, alternatives, items_of
-from build_farm.manifest.keys import BOOLEAN, ROW, Key, Section, Type
+from build_farm.manifest.keys import BOOLEAN, ROW, TEXT, Key, Section, Type, list_of, mapping_of, text_where
 from build_farm.manifest.notation import SHAPES, parse_tensor
 from build_farm.model.calls import AnyOperand, Call, Collection, Operand, TensorOperand
 from build_farm.model.errors import Position
 from build_farm.model.expressions import FUNCTIONS, parse_formula
-from build_farm.model.manifest import CallEntry
+from build_farm.model.manifest import CallEntry, CaptureEntry
 from build_farm.model.shapes import MAX_POINTS, Shape, size
 from build_farm.model.values import TORCH_DTYPES
 
 _ARITHMETIC = f"use shape variables, numbers, + - * / // %, and {', '.join(FUNCTIONS)}"
+_PATTERN = 'write a pattern inside the folder, such as "*.so"'
+# A build needs these for itself.
+_NOT_CAPTURED = ("PATH", "PYTHONPATH", "TMPDIR")
+
+
+def _is_pattern(text: str) -> bool:
+    return bool(text.strip("/.")) and ".." not in text.split("/")
+
+
 _KEYS = COMMON_KEYS | {
     "call": place_key("A host function, which is traced for the variants that it launches"),
     "args": Key('Named or positional arguments, such as "bf16[M, K]".', Type({"type": ["object", "array"]})),
@@ -24,12 +34,16 @@ _KEYS = COMMON_KEYS | {
     "backward": Key("Also follow autograd from the outputs.", BOOLEAN),
     "data": Key("The values to try where host code reads a tensor's data.", Type({})),
     "winners": CALL_WINNERS,
+    "capture": Key(
+        "Variables that say where the library's own JIT builds, each with patterns of the files to keep as host code.",
+        mapping_of(list_of(text_where(TEXT.schema, _is_pattern, "pattern", _PATTERN), allow_empty=False)),
+    ),
     "fallbacks": FALLBACKS,
     **COVERAGE_KEYS,
 }
 
 
-def _read(keys: Section, common: Common, fields: Fields) -> list[CallEntry]:
+def _read(keys: Section, common: Common, fields: Fields) -> list[CallEntry | CaptureEntry]:
     before, args, data = len(fields.problems), keys["args"], keys["data"]
     shapes = tuple(shape.value for shape in keys["shapes"]) or ({},)
     reader = _Operands(shapes, fields)
@@ -50,8 +64,33 @@ def _read(keys: Section, common: Common, fields: Fields) -> list[CallEntry]:
     if len(fields.problems) > before or keys.invalid - {"targets"}:
         return []
     call = Call(positional, operands, shapes, bool(keys["backward"]), values)
+    if "capture" in keys.nodes:
+        return _capture_entries(keys, common, call, fields)
     winners = tuple(pin for pins in keys["winners"] for pin in pins)
     return [CallEntry(**common, call=call, fallbacks=keys["fallbacks"], winners=winners)]
+
+
+def _capture_entries(keys: Section, common: Common, call: Call, fields: Fields) -> list[CallEntry | CaptureEntry]:
+    before = len(fields.problems)
+    if not keys["capture"]:
+        remedy = 'name a variable, as in {MY_JIT_DIR: "*.so"}'
+        fields.error("empty", keys.position("capture"), "`capture` is empty", remedy, name="capture")
+    for name, setting in keys["capture"].items():
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or name in _NOT_CAPTURED:
+            remedy = "name the variable that says where the library builds"
+            fields.invalid(setting.at, f"`capture` cannot use the variable `{name}`", remedy, name=name)
+    for name in (name for name in ("fallbacks", "winners", *COVERAGE_KEYS) if keys[name]):
+        cause, remedy = f"`{name}` does not apply with `capture`", "trace the kernels in a `call` entry of their own"
+        fields.error("unsupported", keys.position(name), cause, remedy, name=name)
+    shared: Common = common | {"setup": (), "generalize": False}
+    entry = CaptureEntry(
+        **shared,
+        call=call,
+        capture={name: setting.value for name, setting in sorted(keys["capture"].items())},
+        modules=tuple(setting.value for setting in common["setup"]),
+        search_path=os.environ.get("PATH", ""),
+    )
+    return [] if len(fields.problems) > before else [entry]
 
 
 class _Operands:

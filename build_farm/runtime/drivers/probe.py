@@ -13,7 +13,7 @@ from build_farm.runtime.drivers.libraries import find_driver
 
 def first_architecture(wanted: Collection[Backend]) -> str:
     """The architecture of GPU 0. Raises NoDeviceError."""
-    env = dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path))
+    env = dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path), BUILD_FARM_RELEASE="")  # Activating may ask too.
     done = subprocess.run([sys.executable, "-m", __name__, *wanted], env=env, capture_output=True, text=True)
     if done.returncode:
         raise NoDeviceError(done.stderr.strip())

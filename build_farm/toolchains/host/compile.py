@@ -7,17 +7,21 @@ from pathlib import Path
 from build_farm.model.abi import HostFiles
 from build_farm.model.encoding import fingerprint
 from build_farm.model.errors import Problem
-from build_farm.model.manifest import Entry, FilesEntry
+from build_farm.model.manifest import CaptureEntry, Entry, FilesEntry
 from build_farm.model.variants import Failed, Kernel, Origin, Specialization
 from build_farm.toolchains.base import SOURCE_CHANGED, Binding, Bound, Compiler, Ir, Job, KeepIr
+from build_farm.toolchains.host.capture import capture
 from build_farm.toolchains.host.files import as_output, listed
+from build_farm.trace.recipes import abi_versions
 
 
 class HostCompiler(Compiler):
     def owns(self, entry: Entry) -> bool:
         return True
 
-    def expand(self, entry: FilesEntry) -> list[Binding]:
+    def expand(self, entry: FilesEntry | CaptureEntry) -> list[Binding]:
+        if isinstance(entry, CaptureEntry):
+            return [_capture_binding(entry)]
         try:
             source = fingerprint(entry.folder, listed(_read(entry.files)))
         except OSError as error:
@@ -31,6 +35,8 @@ class HostCompiler(Compiler):
         return [Binding(Kernel("host", "host-code", entry.folder, source, (), {}), (bound,), files=files)]
 
     def front_end(self, job: Job, keep_ir: KeepIr) -> Ir | Failed:
+        if job.capture:
+            return capture(job, job.capture, self.tracer, self.watch)
         requires = dict(job.specialization.options)
         try:
             contents = _read(job.files)
@@ -43,6 +49,15 @@ class HostCompiler(Compiler):
 
 
 COMPILER = HostCompiler
+
+
+def _capture_binding(entry: CaptureEntry) -> Binding:
+    """Nothing is imported or compiled to plan a capture. What it reads is checked when its job runs."""
+    module, _, function = entry.kernel.rpartition(":")
+    source = fingerprint(entry.kernel, entry.call, entry.capture, entry.modules, entry.native_ops)
+    origin = Origin(entry.name, abi_versions(), entry.kind)
+    bound = Bound(Specialization((), abi_versions()), origin, entry.at)
+    return Binding(Kernel("host", module, function, source, (), {}), (bound,))
 
 
 def _read(files: Mapping[str, str]) -> dict[str, bytes]:

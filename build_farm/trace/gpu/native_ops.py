@@ -70,6 +70,11 @@ class _Result(_Member):
         next((value for value in values if isinstance(value, cls)), cls("a native function"))._refuse()
 
 
+def stand_in_for(module: str) -> Any:
+    """An object that has any name as a function, whose result may not be used."""
+    return _Member(module)
+
+
 class _StandInModules:
     def __init__(self, names: Collection[str]) -> None:
         self._prefixes = tuple(f"{name}." for name in names)

@@ -12,7 +12,7 @@ from build_farm._patch import is_importing_torch
 from build_farm.trace.branches import BRANCHES
 from build_farm.trace.gpu.products import Gpu
 
-_TOOLS = "rocminfo|rocm_agent_enumerator|amdgpu-arch|offload-arch|hipconfig|rocm-smi|amd-smi|nvidia-smi"
+TOOLS = "rocminfo|rocm_agent_enumerator|amdgpu-arch|offload-arch|hipconfig|rocm-smi|amd-smi|nvidia-smi"
 _DRIVERS = r"lib(cuda|nvidia-ml|amdhip64|hsa-runtime64|amd_smi|rocm_smi64)\.so"
 _PYTHON = r"(?:\S*sh -c )?(\S*/)?python[\d.]*\s"
 _NVIDIA_SMI = """
@@ -43,7 +43,7 @@ _ANSWERED = re.compile(rf"^hipconfig --version|\s(-L|--list-gpus|--query-gpu=(({
 
 def write_tools(gpu: Gpu, folder: Path) -> None:
     """Write the tools into a folder that will come first on PATH. Those that we cannot answer fail."""
-    scripts = {name: f"echo '{name}: not found on the virtual GPU' >&2; exit 127" for name in _TOOLS.split("|")}
+    scripts = {name: f"echo '{name}: not found on the virtual GPU' >&2; exit 127" for name in TOOLS.split("|")}
     for name, script in (scripts | _scripts(gpu)).items():
         (folder / name).write_text(f"#!/bin/sh\n{script}\n")
         (folder / name).chmod(0o755)
@@ -113,7 +113,7 @@ def watch(gpu: Gpu, folder: Path) -> None:
             command = " ".join(map(os.fsdecode, words))
             if not BRANCHES.is_program and re.match(_PYTHON, command):
                 BRANCHES.warn("starts another Python, which is not on the virtual GPU and is not traced")
-            if tool := re.match(rf"(?:\S*sh -c )?(\S*/)?({_TOOLS})(\s|$)", command):
+            if tool := re.match(rf"(?:\S*sh -c )?(\S*/)?({TOOLS})(\s|$)", command):
                 is_ours = not tool[1] or Path(tool[1]) == folder
                 is_answered = (
                     is_ours

@@ -1,0 +1,194 @@
+"""Runs a library's own JIT, by calling its host function on the virtual GPU, and keeps the files that it makes."""
+
+import fcntl
+import os
+import re
+import shutil
+import tempfile
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from build_farm.model.abi import HostFiles
+from build_farm.model.capture import CAPTURED, Capture, Recipe
+from build_farm.model.encoding import digest_of, fingerprint, hex_of
+from build_farm.model.errors import NotImportableError, listing
+from build_farm.model.manifest import CaptureEntry
+from build_farm.model.shapes import size
+from build_farm.model.variants import Built, Failed
+from build_farm.toolchains.base import SOURCE_CHANGED, FileWatch, Ir, Job
+from build_farm.toolchains.common.imports import import_module, import_object
+from build_farm.toolchains.host.capture_inputs import CaptureInputs
+from build_farm.toolchains.host.files import as_output, listed
+from build_farm.trace import commands, recipes
+from build_farm.trace.branches import BRANCHES
+from build_farm.trace.gpu.native_files import stand_in_under
+from build_farm.trace.tracer import Tracer
+
+_COMPILER_ERROR = re.compile(
+    r"\S+(?::\d+(?::\d+)?|\(\d+\)): (?:fatal |catastrophic )?error\b.*|\bl?ld(?:\.\w+)?: (?:error|cannot find).*"
+)
+_COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
+_MOST_ERRORS, _LOG_BYTES = 8, 2**22
+
+
+def capture(job: Job, entry: CaptureEntry, tracer: Tracer, watch: FileWatch) -> Ir | Failed:
+    """The whole capture is the front end, for only then are its inputs known. It needs a process of its own."""
+    watch.distrust()
+    if "PATH" not in entry.env:
+        tools, _, rest = os.environ["PATH"].partition(os.pathsep)
+        os.environ["PATH"] = os.pathsep.join(filter(None, [tools, entry.search_path, rest]))
+    inputs = CaptureInputs(watch)
+    if isinstance(job.previous, Built) and job.previous.inputs and inputs.are_current(job.previous.inputs):
+        return Ir(job.previous.ir_digest, lambda: SOURCE_CHANGED)
+    with _build_folder(fingerprint(job.source, tracer.target.name)) as root, _one_log():
+        run = _Run(entry, tracer, inputs, root)
+        if failure := run.call():
+            return failure
+        contents: dict[str, bytes] = {}
+        for variable, patterns in entry.capture.items():
+            if not (paths := _matching(root / variable, patterns)):
+                return _nothing_matches(root / variable, patterns)
+            contents |= {str(path.relative_to(root)): path.read_bytes() for path in paths}
+        states = inputs.states(root)
+    kept = (
+        recipe for recipe in run.recipes.values() if any(Path(path).is_relative_to(recipe.place) for path in contents)
+    )
+    facts = Capture(
+        tuple(entry.capture),
+        tuple(sorted(kept, key=lambda recipe: recipe.place)),
+        inputs.tools,
+        dict(_library_sources(inputs)),
+        interruptions=tuple(sorted(run.interruptions)),
+    )
+    launch = HostFiles(folder=CAPTURED, files=listed(contents), requires=recipes.abi_versions(), capture=facts)
+    # Where the inputs are not all known, only equal files show that nothing has changed.
+    digest = fingerprint(states, launch.files if "unknown:" in states else ())
+    return Ir(digest, lambda: as_output(launch, contents, states))
+
+
+class _Run:
+    def __init__(self, entry: CaptureEntry, tracer: Tracer, inputs: CaptureInputs, root: Path) -> None:
+        self.recipes: dict[str, Recipe] = {}
+        self.interruptions: set[str] = set()
+        self._entry, self._tracer, self._inputs, self._root = entry, tracer, inputs, root
+        # Whether native code has been loaded or called since this call, or its last compile, began.
+        self._is_after_native_code = False
+
+    def call(self) -> Failed | None:
+        from build_farm.trace.host_calls import call_over
+
+        entry, tracer = self._entry, self._tracer
+        for variable in entry.capture:
+            (self._root / variable).mkdir()
+            os.environ[variable] = str(self._root / variable)
+        self._inputs.watch_children()
+        commands.watch(self._note_command)
+        stand_in_under(self._root, self._note_native_code)
+        BRANCHES.reset()
+        tracer.gpu.is_initialized = True
+        try:
+            for module in entry.modules:
+                import_module(module)
+            tracer.function = import_object(entry.kernel)
+            numbers = range(sum(map(size, entry.call.shapes)))
+            for *_, errors in call_over(self._call_once, entry.call, tracer.target, numbers, tracer, import_object):
+                tracer.groups.clear()
+                for error in errors:
+                    traceback.print_exception(error.__cause__ or error)
+                    return _failure(": ".join(filter(None, [str(error), error.example])), error.remedy)
+        except NotImportableError as error:
+            return _failure(str(error), error.remedy)
+        return None
+
+    def _call_once(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Native code is not run, so an error that follows its call is no failure of the build."""
+        function: Any = self._tracer.function
+        self._tracer.launches += 1
+        self._is_after_native_code = False
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+            cause = str(BRANCHES.refusal or "").partition(" ")[2]
+            cause = cause or f"raises {type(error).__name__} in {frame.f_code.co_qualname}"
+            if not (self._is_after_native_code or cause in self.interruptions):
+                raise
+            self.interruptions.add(cause)
+            BRANCHES.refusal = None
+            return None
+
+    def _note_native_code(self) -> None:
+        self._is_after_native_code = True
+
+    def _note_command(self, command: commands.Command) -> None:
+        for part in command.parts():
+            self._inputs.note(part)
+            if part.is_build or part.sources:
+                self._is_after_native_code = False
+            if recipe := recipes.recipe_of(part, self._root):
+                self.recipes[recipe.place] = recipe
+
+
+@contextmanager
+def _one_log() -> Iterator[None]:
+    """Keep descriptor 2 clear. A library tries flags that the compiler rejects, so a printed error is no failure."""
+    saved = os.dup(2)
+    os.dup2(1, 2)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 2)
+
+
+@contextmanager
+def _build_folder(key: str) -> Iterator[Path]:
+    """An empty folder. Compilers write its path into their output, so that is the same in every build if it can be."""
+    folder = Path(tempfile.gettempdir()).parent / f"build-farm-capture-{hex_of(key)[:16]}"
+    lock = None
+    with suppress(OSError):
+        folder.mkdir(0o700, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        status = os.fstat(descriptor)
+        if status.st_uid == os.getuid() and os.path.samestat(status, folder.lstat()):
+            lock = descriptor
+    root = (Path(tempfile.mkdtemp()) if lock is None else folder) / "files"
+    shutil.rmtree(root, ignore_errors=True)  # A build that was killed may have left it.
+    root.mkdir()
+    try:
+        yield root
+    finally:
+        shutil.rmtree(root.parent, ignore_errors=True)
+
+
+def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    """A pattern matches at any depth, unless it starts with `/`."""
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return [path for path in files if any(map(PurePosixPath("/", path.relative_to(folder)).match, patterns))]
+
+
+def _nothing_matches(folder: Path, patterns: tuple[str, ...]) -> Failed:
+    made = sorted(str(path.relative_to(folder)) for path in _matching(folder, ("*",)))
+    cause = f"no file under ${folder.name} matches {listing(patterns)}"
+    if made:
+        return _failure(f"{cause}; it holds {listing(made, 8)}", "fix the pattern")
+    return _failure(f"{cause}: the call left it empty", "check the variable's name, and that these `args` compile")
+
+
+def _failure(message: str, remedy: str) -> Failed:
+    """If a compiler has reported errors, they are the cause."""
+    log = os.pread(1, _LOG_BYTES, max(os.fstat(1).st_size - _LOG_BYTES, 0)).decode(errors="replace")
+    errors = list(dict.fromkeys(_COMPILER_ERROR.findall(_COLOUR.sub("", log))))[:_MOST_ERRORS]
+    if errors:
+        return Failed("compile", "\n".join([*errors, message]), errors[0], "fix the source, or the flags in `env`")
+    return Failed("source", message, message, remedy, cacheable=False)
+
+
+def _library_sources(inputs: CaptureInputs) -> Iterator[tuple[str, str]]:
+    folders = sorted(inputs.module_path, key=len, reverse=True)
+    for path in map(Path, sorted(inputs.sources)):
+        if (folder := next(filter(path.is_relative_to, folders), None)) and path.is_file():
+            yield str(path.relative_to(folder)), digest_of(path.read_bytes())

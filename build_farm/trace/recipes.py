@@ -1,0 +1,88 @@
+"""What decides whether captured files fit a process. The build and serving both compute it here, with no compiler."""
+
+import importlib.util
+import os
+import re
+import shlex
+import sysconfig
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from build_farm.model.capture import Recipe
+from build_farm.model.encoding import digest_of
+from build_farm.model.errors import listing
+from build_farm.trace.commands import SOURCE_SUFFIXES, Command
+
+_INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]', re.MULTILINE)
+# An absolute path, alone or after a flag.
+_PATH = re.compile(r"(^|^-[ILB]|^-isystem|[=,])/")
+_BEFORE_PATHS = ("-I", "-isystem", "-ccbin")
+
+
+def abi_versions() -> dict[str, str]:
+    """What a native module is built against. It imports nothing, and gives no version for a missing torch."""
+    versions = {"python": str(sysconfig.get_config_var("SOABI"))}
+    with suppress(OSError, ValueError):
+        if (spec := importlib.util.find_spec("torch")) and spec.origin:
+            text = Path(spec.origin).with_name("version.py").read_text()
+            (versions["torch"],) = re.findall(r"""(?m)^__version__ = ['"](.+)['"]""", text)
+    return versions
+
+
+def place_of(command: Command, root: Path) -> str | None:
+    """Where inside `root` one of a command's `parts` compiles, if it does."""
+    path = Path(command.project if command.is_build else command.output if command.sources else "/")
+    return str(path.relative_to(root)) if path.is_relative_to(root) else None
+
+
+def recipe_of(command: Command, root: Path) -> Recipe | None:
+    """Describe one of a command's `parts`, if it compiles inside `root`. A build tool's file is read, and not run."""
+    if (place := place_of(command, root)) is None:
+        return None
+    words = list(command.words[1:])
+    if command.is_build:
+        try:
+            words = _words_in(Path(command.build_file).read_text(errors="surrogateescape"))
+        except (OSError, ValueError):
+            return None
+        command = command._replace(folder=command.project)
+    folders = [word[2:] or after for word, after in zip(words, [*words[1:], ""], strict=True) if word.startswith("-I")]
+    sources = [command.path(word) for word in words if word.endswith(SOURCE_SUFFIXES)]
+    digests = {
+        (os.path.basename(path), digest_of(data.replace(os.fsencode(root), b"")))
+        for path, data in _with_headers(sources, list(map(command.path, folders)))
+    }
+    flags = (
+        word
+        for word in words
+        if not (_PATH.search(word) or word in _BEFORE_PATHS or command._replace(words=(word,)).is_compiler)
+    )
+    return Recipe(place, tuple(sorted(flags)), tuple(sorted(digests)))
+
+
+def recipe_difference(built: Recipe, wanted: Recipe) -> str:
+    """Say why what one recipe made does not serve another. A header that this machine lacks is no difference."""
+    if changed := [name for name, digest in wanted.sources if (name, digest) not in built.sources]:
+        return f"{listing(changed, 4)} changed"
+    if wanted.flags == built.flags:
+        return ""
+    sides = (("has", wanted.flags, built.flags), ("lacks", built.flags, wanted.flags))
+    extra = ((verb, [flag for flag in ours if ours.count(flag) > theirs.count(flag)]) for verb, ours, theirs in sides)
+    return "the command now " + " and ".join(f"{verb} {listing(flags, 6, ' ')}" for verb, flags in extra if flags)
+
+
+def _words_in(build_file: str) -> list[str]:
+    words = shlex.split(re.sub(r"[$\\]\n", " ", build_file).replace("$ ", "\0"), comments=True)
+    return [word.replace("\0", " ") for word in words]
+
+
+def _with_headers(sources: Sequence[str], folders: Sequence[str]) -> Iterator[tuple[str, bytes]]:
+    pending, seen = list(filter(os.path.isfile, sources)), set[str]()
+    while pending:
+        if (path := pending.pop()) not in seen:
+            seen.add(path)
+            yield path, (data := Path(path).read_bytes())
+            for name in map(os.fsdecode, _INCLUDE.findall(data)):
+                places = (os.path.normpath(os.path.join(folder, name)) for folder in (os.path.dirname(path), *folders))
+                pending += list(filter(os.path.isfile, places))[:1]
