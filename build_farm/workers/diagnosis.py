@@ -22,7 +22,7 @@ _SUSPECT = re.compile(rb"LLVM ERROR: |error: |Assertion |UNREACHABLE")
 _ECHOES = ("Failures have been detected while processing", "target emulation unknown")
 _NO_MEMORY = re.compile(
     r"^.{0,200}(bad_alloc|out of memory|Allocation failed|[Cc]annot allocate memory|MemoryError"
-    r"|Memory allocation failure).*",
+    r"|Memory allocation failure|failed to map segment).*",
     re.M,
 )
 _MACHINE_ERRORS = (

@@ -66,7 +66,7 @@ class ClangCompiler(CppCompiler):
             for library in (*tools.bitcode, f"{prepared}/controls.bc"):
                 front_end += ["-mlink-builtin-bitcode", library]
             command += [f"-ffile-prefix-map={prepared}=.", *(f"-I{folder}" for folder in source.include)]
-            command += [*_for_front_end(front_end), "-", "-o", str(output)]
+            command += [*_for_front_end(front_end), "-Xoffload-linker", "--threads=1", "-", "-o", str(output)]
             if failure := _run(command, text + _INSTANCE.format(function), sandbox.folder):
                 return failure
             if not (output.exists() and dependencies.exists()):

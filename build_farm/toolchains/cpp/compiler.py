@@ -23,8 +23,9 @@ from build_farm.toolchains.cpp.sandbox import Sandbox
 from build_farm.toolchains.cpp.unit import FUNCTION_FILE, Source, instance, unit
 
 _MAX_ERRORS, _MAX_LINE = 3, 400
+# A diagnostic of clang, lld, NVRTC or ptxas, but no line of the source that one quotes.
 _ERROR = re.compile(
-    r"^(?!\s*\d*\s\|)\S*(?:\S.*?: |ptxas )?(?:fatal |catastrophic |LLVM )?(?:error|ERROR) *(?:#\S+)?: .*", re.M
+    r"^(?!\s|\d+ \||\S+ (?:warning|note)\b)(?:.*?[:;] |ptxas )?(?:\w+ )?(?:error|ERROR|fatal) *(?:#\S+)?: .*", re.M
 )
 _NOT_FOUND = re.compile(r"file not found|cannot open source file")
 
@@ -49,6 +50,9 @@ class CppCompiler(Compiler):
         r"--offload-arch|--?(cuda-)?gpu-arch|-arch|-mcpu": "list the architecture under `targets`",
     }
 
+    # The same for code. Sources are copied as text, which would change a binary file.
+    refused_code: ClassVar[dict[str, str]] = {r"#[ \t]*embed\b": "write the data as an array in a header"}
+
     @abstractmethod
     def header_folders(self) -> list[Place]:
         """Where it looks for headers, after the entry's folders."""
@@ -69,7 +73,9 @@ class CppCompiler(Compiler):
                 cause = f"unsupported flag `{flag.value}`"
                 refused.append(Problem.of("unsupported", flag.at, cause, remedy, value=flag.value))
         try:
-            binding = Expander(entry, self.target, self.toolchain, self.header_folders(), self.implicit).expand()
+            expander = Expander(entry, self.target, self.toolchain, self.header_folders(), self.implicit)
+            binding = expander.expand()
+            refused += expander.unsupported(self.refused_code)
         except OSError as error:
             cause = f"{error.filename} cannot be read: {error.strerror}"
             binding = Binding(problems=(Problem.of("unreadable", entry.kernel_at, cause, "check the file"),))

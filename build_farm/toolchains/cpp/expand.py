@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import product
 
 import msgspec
 from msgspec.structs import replace
@@ -19,7 +20,7 @@ from build_farm.model.values import Config, show_config
 from build_farm.model.variants import Kernel, Origin, Parameter, Specialization
 from build_farm.toolchains.base import Binding, Bound
 from build_farm.toolchains.common.table_checks import TableChecks
-from build_farm.toolchains.cpp.declarations import parameter_names
+from build_farm.toolchains.cpp.declarations import code_in, parameter_names
 from build_farm.toolchains.cpp.includes import Includes, Place, header_names, place_of
 from build_farm.toolchains.cpp.unit import Source, spelled
 
@@ -48,7 +49,7 @@ class Expander:
         searched = [*map(place_of, entry.cpp.include), *folders]
         hints = header_names({*flags, *(it.value for row in rows for it in row.values() if isinstance(it.value, str))})
         self._includes = includes = Includes(main, searched, implicit, hints)
-        self._texts = [text.decode(errors="replace") for text in includes.texts.values()]
+        self._texts = {name: text.decode(errors="replace") for name, text in includes.texts.items()}
         name = without_template_arguments(entry.cpp.function.value).strip()
         self._source = source = Source(
             main.name,
@@ -59,7 +60,7 @@ class Expander:
             includes.digest,
             includes.system_digest,
             tuple(self._keys),
-            parameter_names(name.rpartition("::")[2], self._texts),
+            parameter_names(name.rpartition("::")[2], self._texts.values()),
             _written(entry),
         )
         # Only an op says what it passes. Otherwise the compiler tells, in the variant's launch.
@@ -90,6 +91,14 @@ class Expander:
             warnings=tuple(self._unused_keys()),
             context=msgspec.to_builtins(self._source),
         )
+
+    def unsupported(self, remedies: Mapping[str, str]) -> Iterator[Problem]:
+        """Report each place in the sources that matches one of these patterns."""
+        for (name, text), (pattern, remedy) in product(self._texts.items(), remedies.items()):
+            code = code_in(text) if re.search(pattern, text) else ""
+            for match in re.finditer(pattern, code):
+                at = Position(self._includes.paths[name], code.count("\n", 0, match.start()) + 1)
+                yield Problem.of("unsupported", at, f"`{match[0]}` is unsupported", remedy, name=match[0])
 
     def _note(self, code: Code, at: Position, cause: str, remedy: str, **fields: str) -> None:
         self._problems.add(self._tables.located(Problem.of(code, at, cause, remedy, **fields)))
@@ -167,15 +176,23 @@ class Expander:
 
     @cached_property
     def _words(self) -> set[str]:
-        return {word for text in (self._source.function, *self._texts) for word in _IDENTIFIER.findall(text)}
+        return {word for text in (self._source.function, *self._texts.values()) for word in _IDENTIFIER.findall(text)}
 
     def _unused_keys(self) -> Iterator[Problem]:
-        """A misspelled macro would compile, with the source's default. An op's keys may be for its grid alone."""
-        sizes = (*self._cpp.block, self._cpp.dynamic_lds_bytes)
-        read = self._filling.union(*(parse_formula(setting.value)[1] for setting in sizes))
-        read.update(_IDENTIFIER.findall(" ".join(it.value for it in self._settings() if isinstance(it.value, str))))
+        """A misspelled macro would compile, with the source's default."""
+        settings = (
+            *self._cpp.block,
+            self._cpp.dynamic_lds_bytes,
+            *self._cpp.flags[self._target.backend],
+            *self._settings(),
+        )
+        texts = [setting.value for setting in settings if isinstance(setting.value, str)]
+        if isinstance(entry := self._entry, OpEntry):
+            texts += [*entry.op.passed.values(), *entry.op.grid, *dict(entry.op.constants).values()]
+            texts += {name for bucket in entry.op.buckets for case in bucket.cases for name in case.config}
+        read = set(_IDENTIFIER.findall(" ".join(texts)))
         unused = [name for name in self._keys if name not in read and name not in self._words]
-        for name in () if isinstance(self._entry, OpEntry) else unused[:_MAX_UNUSED]:
+        for name in unused[:_MAX_UNUSED]:
             cause = f"the macro `{name}` is not used in {self._entry.kernel} or its headers"
             remedy = did_you_mean(name, filter(str.isupper, self._words), "remove it, or `ignore` it in its table")
             yield Problem.of("unused", self._keys[name], cause, remedy, name=name)

@@ -20,7 +20,7 @@ ROOT = ".root"
 
 _GAP = rb"(?:\s|/\*.*?\*/)*"
 _INCLUDE = re.compile(
-    rb"(?:#[ \t]*(?:include(?:_next)?|import|embed)|__has_include(?:_next)?\s*\()"
+    rb"(?:#[ \t]*(?:include(?:_next)?|import)|__has_include(?:_next)?\s*\()"
     + _GAP
     + rb'(?:"([^"\n\0]+)"|<([^>\n\0]+)>|(\w))'
 )

@@ -4,22 +4,17 @@ import contextlib
 import ctypes
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_size_t, c_void_p
 from functools import cached_property
 from typing import Any, ClassVar
 
 import msgspec
-from msgspec.structs import replace
 
-from build_farm.model.errors import Position, Problem
-from build_farm.model.manifest import KernelEntry
 from build_farm.model.targets import version_of
 from build_farm.model.variants import Failed
-from build_farm.toolchains.base import Binding
 from build_farm.toolchains.cpp.compiler import CppCompiler, Output, failure_in
-from build_farm.toolchains.cpp.declarations import code_in
-from build_farm.toolchains.cpp.includes import Place, read_source
+from build_farm.toolchains.cpp.includes import Place
 from build_farm.toolchains.cpp.sandbox import Sandbox
 from build_farm.toolchains.cpp.unit import FUNCTION_FILE, PROBE, Source
 from build_farm.toolchains.nvrtc.installation import Tools
@@ -27,7 +22,6 @@ from build_farm.toolchains.nvrtc.installation import Tools
 # The seed goes into the names in anonymous namespaces.
 _FLAGS = ("--no-cache", "--device-as-default-execution-space", "--frandom-seed=1")
 _OUT_OF_MEMORY = 1
-_TIMESTAMP = re.compile(r"__(DATE|TIME|TIMESTAMP)__")
 # As libcu++ has them.
 _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long long"}
 # NVRTC has no C library. HIP's headers declare these types, so a file for both vendors expects them.
@@ -45,6 +39,11 @@ class NvrtcCompiler(CppCompiler):
         r"(-G|--device-debug|-lineinfo|--generate-line-info)$": "remove it, since NVRTC would put paths into the cubin",
     }
 
+    # NVRTC ignores SOURCE_DATE_EPOCH, and does not let these macros be redefined.
+    refused_code: ClassVar = CppCompiler.refused_code | {
+        r"__(DATE|TIME|TIMESTAMP)__": "remove it, since each build with NVRTC would give other bytes"
+    }
+
     @cached_property
     def _tools(self) -> Tools:
         return msgspec.json.decode(self.tools, type=Tools)
@@ -58,11 +57,6 @@ class NvrtcCompiler(CppCompiler):
 
     def header_folders(self) -> list[Place]:
         return [cuda := Place(".cuda", self._tools.headers), cuda.joined("cccl")]
-
-    def expand(self, entry: KernelEntry) -> list[Binding]:
-        (binding,) = super().expand(entry)
-        problems = [problem for path in binding.files.values() for problem in _timestamps(path)]
-        return [replace(binding, problems=(*binding.problems, *problems))]
 
     def run(self, sandbox: Sandbox, source: Source, text: str, function: str) -> Output | Failed:
         # As Triton does, allow the instructions that only this one architecture has.
@@ -106,16 +100,6 @@ class NvrtcCompiler(CppCompiler):
 
 
 COMPILER = NvrtcCompiler
-
-
-def _timestamps(path: str) -> Iterator[Problem]:
-    """NVRTC ignores SOURCE_DATE_EPOCH, and does not let these macros be redefined."""
-    text = read_source(path).decode(errors="replace")
-    code = code_in(text) if _TIMESTAMP.search(text) else ""
-    for match in _TIMESTAMP.finditer(code):
-        at = Position(path, code.count("\n", 0, match.start()) + 1)
-        cause = f"`{match[0]}` is unsupported with NVRTC, since each build would give other bytes"
-        yield Problem.of("unsupported", at, cause, "remove it", name=match[0])
 
 
 def _strings(texts: Sequence[str]) -> Any:

@@ -109,7 +109,7 @@ def test_each_failure_has_the_compilers_message_with_its_file_and_line(project, 
         """\
         #include <check.h>
         template <int n> __global__ void __launch_bounds__(128) k(int *x) { *x = sizeof(Check<n>); }
-        __device__ void helper() {}
+        __device__ void helper() {} extern __device__ void missing(); template <int> __global__ void u() { missing(); }
         #if N == 3
         #define TEXT(x) #x
         #define HEADER(n) TEXT(pasted_##n.h)
@@ -123,11 +123,12 @@ def test_each_failure_has_the_compilers_message_with_its_file_and_line(project, 
         - {name: b, source: k.cu, include: inc, function: "kk<1>"}
         - {name: c, source: k.cu, include: inc, function: helper}
         - {name: d, source: k.cu, include: inc, function: "k<1>", flags: --no-such-flag}
+        - {name: e, source: k.cu, include: inc, function: "u<1>"}
         """,
         target,
     )
     built, *failed = api.build(project.folder / "demo.yaml", store=project.store).variants
-    unlucky, pasted, wide, misspelled, helper, flag = (variant.failure for variant in failed)
+    unlucky, pasted, wide, misspelled, helper, flag, undefined = (variant.failure for variant in failed)
     assert built.status == "built"
     assert unlucky.message.startswith("inc/check.h:2:") and "two is unlucky" in unlucky.message
     # The header exists, but is not in the key, so the compiler must not find it.
@@ -136,11 +137,12 @@ def test_each_failure_has_the_compilers_message_with_its_file_and_line(project, 
     assert "kk" in misspelled.message and "check `function`" in misspelled.remedy
     assert "__global__" in helper.message
     assert "no-such-flag" in flag.message and "check `flags`" in flag.remedy
+    assert "missing" in undefined.cause
 
 
 def test_mistakes_in_an_entry_are_reported_together(project):
     project.write("k.cu", "template <int N> __global__ void k() { UNROLL; }")
-    project.write("dated.cu", "// __DATE__\nchar when[] = __TIME__;")
+    project.write("dated.cu", "// __DATE__\nchar when[] = __TIME__;\n#embed <x>")
     project.manifest(
         """
         - {name: a, source: kk.cu, function: k}
@@ -154,7 +156,8 @@ def test_mistakes_in_an_entry_are_reported_together(project):
         "sm_90",
     )
     assert [problem.partition(" |")[0][:52] for problem in project.problems()] == [
-        "2: `__TIME__` is unsupported with NVRTC, since each ",
+        "2: `__TIME__` is unsupported",
+        "3: `#embed` is unsupported",
         "6: unknown source file `kk.cu`",
         "7: invalid function 'k(int)'",
         "7: unknown include folder `nowhere`",

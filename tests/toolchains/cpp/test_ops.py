@@ -53,6 +53,12 @@ def test_arguments_are_passed_by_name_in_the_types_that_the_kernel_declares(op, 
         assert variants[launch["digest"]] == {"HAS_BIAS": given is not None, "T": {"dtype": element}}
 
 
+def test_a_constant_that_neither_the_source_nor_an_expression_reads_is_a_warning(op):
+    op.edit("demo.yaml", "{HAS_BIAS: bias}", "{HAS_BAIS: bias, STEP: 128}")
+    op.edit("demo.yaml", "cdiv(N, 128)", "cdiv(N, STEP)")
+    assert [warning["remedy"] for warning in op.json("plan", "demo.yaml")["warnings"]] == ["did you mean `HAS_BIAS`?"]
+
+
 def test_a_kernel_that_cannot_take_what_the_contract_passes_fails_the_build(op):
     op.edit("scale.cu", "int n, float alpha, T *out, const T *x", "short n, int alpha, const T *out, const int *x")
     op.edit("scale.cu", "*out =", "")
