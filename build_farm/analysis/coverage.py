@@ -53,6 +53,7 @@ def is_coverable(variant: PlannedVariant | Member) -> bool:
     """Whether launches are matched to it by their arguments. An op's are proved instead."""
     return (
         variant.origin.kind not in ("op", "objects", "source", "files", "capture")
+        and not variant.origin.direct
         and not variant.specialization.program
     )
 

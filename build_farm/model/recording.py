@@ -12,6 +12,8 @@ from build_farm.model.values import Config, Value
 RECORDING_FORMAT, NEWEST_RECORDING_FORMAT = 1, 2
 # Beside a recording: the sources of the kernels that no build could import.
 SOURCES_FOLDER = "recorded_kernels"
+# Beside a recording: its host code. Each file is named by its SHA-256.
+HOST_FOLDER = "recorded_host_code"
 
 
 def is_recorded_copy(module: str) -> bool:
@@ -30,7 +32,7 @@ class Occurrence(Struct, frozen=True):
 
 
 class Line(Struct, frozen=True, omit_defaults=True):
-    """A variant (`config`), an autotune winner (`when` and `winner`), or a compile that cannot be served."""
+    """A variant (`config`), an autotune winner (`when` and `winner`), a file of host code, or what cannot be served."""
 
     format: int
     kernel: str
@@ -48,6 +50,9 @@ class Line(Struct, frozen=True, omit_defaults=True):
     compiler: str = ""
     # The program called `triton.compile` for it, or chose the winner among such calls, as torch.compile does.
     direct: bool = False
+    # A file of host code for the toolchain that `kernel` names: its name in a release, and its path from the recording.
+    host_file: str = ""
+    content: str = ""
     # It did not compile or did not fit, and the program went on.
     fails: bool = False
     # In a miss log. It stays the last field: lines that differ only in it count as one.

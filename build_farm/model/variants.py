@@ -107,6 +107,8 @@ class Origin(Struct, frozen=True, omit_defaults=True):
     point: int | None = None
     # Set where `generalize` added it: what it still assumes.
     general: Generality | None = None
+    # It was recorded from a call of `triton.compile`, and not from a launch.
+    direct: bool = False
 
     @property
     def shapes(self) -> tuple[Config, ...]:

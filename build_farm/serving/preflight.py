@@ -13,6 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from build_farm.analysis.tuning import timed
+from build_farm.model.abi import HostFiles
 from build_farm.model.encoding import fingerprint
 from build_farm.model.errors import LaunchError, listing
 from build_farm.model.release import HostCall, Shard, Variant
@@ -218,9 +219,15 @@ def _answer(servers: Servers, resolve: Resolver, device: int, sources: bool) -> 
     for name in sorted(used - {*servers}):
         yield _Line(VariantFinding(name, "mismatch", "unknown toolchain; upgrade build-farm"))
     for name, server in servers.items():
-        if server and name in used:
-            for finding in server.preflight(catalog, [shard for shard in shards if shard.kernel.toolchain == name]):
+        if server and (own := [shard for shard in shards if _is_for(name, shard)]):
+            for finding in server.preflight(catalog, own):
                 yield _Line(VariantFinding(*msgspec.structs.astuple(finding)))
+
+
+def _is_for(toolchain: str, shard: Shard) -> bool:
+    """Whether a toolchain's server uses a shard: it holds its kernels, or host code in a folder of its name."""
+    launches = (variant.built.launch for variant in shard.variants[:1])
+    return toolchain in (shard.kernel.toolchain, *(it.folder for it in launches if isinstance(it, HostFiles)))
 
 
 def speed_note(names: Collection[str]) -> str:

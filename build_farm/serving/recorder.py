@@ -99,12 +99,13 @@ def recorder_of(path: str) -> Recorder:
     return recorder
 
 
-def add_source(recording: str, path: str, text: str) -> None:
-    """Write a kernel's source beside a recording. Its folder is a package, which gives its module a known name."""
+def add_source(recording: str, path: str, content: str | bytes) -> None:
+    """Write a kernel's source, or a file of host code, beside a recording."""
     file = Path(recording).parent / path
     file.parent.mkdir(exist_ok=True)
-    file.with_name("__init__.py").touch()
-    write_atomically(file, text.encode())
+    if file.suffix == ".py":  # A package gives the module a known name.
+        file.with_name("__init__.py").touch()
+    write_atomically(file, content.encode() if isinstance(content, str) else content)
 
 
 def is_recording(path: str) -> bool:
@@ -134,7 +135,9 @@ def _lock(file: BinaryIO) -> bool:
 
 
 def _subject(text: str) -> str:
-    """What a line is about: a winner replaces the one that has the same `when`, and a miss its earlier one."""
+    """What a line is about: a winner replaces the one with the same `when`, and a miss or a file its earlier one."""
+    if ', "host_file": ' in text:
+        return text.partition(', "content": ')[0]
     if ', "when": ' in text:
         return text.partition(', "winner": ')[0]
     before, separator, _ = text.rpartition(', "seen": {"time": ')

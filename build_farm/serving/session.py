@@ -91,11 +91,11 @@ class Session:
         if self._is_new(message, None):
             _warn(message)
 
-    def record_source(self, path: str, text: str) -> None:
+    def record_source(self, path: str, content: str | bytes) -> None:
         from build_farm.serving.recorder import add_source
 
         try:
-            add_source(self.policy.record, path, text)
+            add_source(self.policy.record, path, content)
         except OSError as error:
             self._lost(self.policy.record, f"cannot write {error.filename} ({error.strerror})")
 

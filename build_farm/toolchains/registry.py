@@ -1,10 +1,13 @@
 """Every toolchain. docs/internals/adding-a-toolchain.md says how to add one."""
 
-from build_farm.toolchains import clang, flydsl, host, nvrtc, prebuilt, triton
+from build_farm.toolchains import clang, flydsl, host, inductor, nvrtc, prebuilt, triton
 from build_farm.toolchains.spec import ToolchainSpec
 
 # An entry goes to the first that owns it.
-TOOLCHAINS = {spec.name: spec for spec in (triton.SPEC, flydsl.SPEC, prebuilt.SPEC, clang.SPEC, nvrtc.SPEC, host.SPEC)}
+TOOLCHAINS = {
+    spec.name: spec
+    for spec in (triton.SPEC, flydsl.SPEC, prebuilt.SPEC, clang.SPEC, nvrtc.SPEC, host.SPEC, inductor.SPEC)
+}
 
 
 def toolchain_named(name: str) -> ToolchainSpec:

@@ -79,7 +79,7 @@ def app(_built, project, rocm, _rocm_library, monkeypatch, tmp_path):
 
 
 def test_every_server_is_in_this_suite_and_installs_without_importing_a_compiler(project):
-    assert {name for name, spec in TOOLCHAINS.items() if spec.server()} == PROGRAMS.keys()
+    assert {name for name, spec in TOOLCHAINS.items() if spec.server() and spec.entry_kinds} == PROGRAMS.keys()
     script = """
         import sys
         from build_farm.api.serve import servers

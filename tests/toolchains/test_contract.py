@@ -151,7 +151,7 @@ def only_variant(project):
     return shard.kernel, variant.built
 
 
-@pytest.fixture(scope="module", params=marked(TOOLCHAINS))
+@pytest.fixture(scope="module", params=marked(name for name, spec in TOOLCHAINS.items() if spec.entry_kinds))
 def name(request):
     return request.param
 

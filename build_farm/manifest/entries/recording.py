@@ -7,29 +7,36 @@ from pathlib import Path
 import msgspec
 
 from build_farm.manifest.entries.common import COMMON_KEYS, COVERAGE_KEYS, Common, Kind
+from build_farm.manifest.entries.recorded_files import host_entries
 from build_farm.manifest.fields import Fields
 from build_farm.manifest.input_files import read_text
-from build_farm.manifest.keys import TEXT, Key, Section
+from build_farm.manifest.keys import BOOLEAN, TEXT, Key, Section
 from build_farm.manifest.target_keys import find_target
 from build_farm.model.errors import ManifestError, Position, listing
-from build_farm.model.manifest import Pin, RecordedEntry, Row, Setting
+from build_farm.model.manifest import FilesEntry, Pin, RecordedEntry, Row, Setting
 from build_farm.model.recording import NEWEST_RECORDING_FORMAT, SOURCES_FOLDER, Line
 from build_farm.model.targets import Target
 from build_farm.model.values import Config
 
 MAX_BYTES = 256 * 2**20
-_KEYS = COMMON_KEYS | COVERAGE_KEYS | {"recording": Key("A file that `build-farm record` wrote.", TEXT, required=True)}
+_KEYS = (COMMON_KEYS | COVERAGE_KEYS) | {
+    "recording": Key("A file that `build-farm record` wrote.", TEXT, required=True),
+    "host_code": Key("Whether to include torch.compile's graph entries and C++ kernels. The default is true.", BOOLEAN),
+}
 
 
-def _read(keys: Section, common: Common, fields: Fields) -> list[RecordedEntry]:
+def _read(keys: Section, common: Common, fields: Fields) -> list[RecordedEntry | FilesEntry]:
     if "recording" in keys.invalid:
         return []
     before, path, key_at = len(fields.problems), fields.folder / keys["recording"], keys.position("recording")
     by_target: dict[str, list[tuple[Line, Position]]] = {}
+    host_lines: list[tuple[Line, Position]] = []
     for line, at in read_lines(path, key_at, fields):
         if line.compiler:
             continue
-        if line.unservable:
+        if line.host_file:
+            host_lines += [(line, at)] if keys["host_code"] is not False else []
+        elif line.unservable:
             cause, module = f"{line.kernel} is not built: {line.unservable}", line.kernel.partition(":")[0]
             fields.warn("unsupported", at, cause, f"run with `--allow {module}`", name=line.kernel)
         elif fields.is_place(line.kernel, at):
@@ -37,11 +44,12 @@ def _read(keys: Section, common: Common, fields: Fields) -> list[RecordedEntry]:
                 beside = os.path.dirname(os.path.relpath(path, fields.folder))
                 line = msgspec.structs.replace(line, kernel=os.path.join(beside, line.kernel))
             by_target.setdefault(line.target, []).append((line, at))
+    host_code = list(host_entries(common, path.parent, host_lines, fields))
     if not by_target:
-        if len(fields.problems) == before:
+        if len(fields.problems) == before and not host_code:
             cause = f"{path} holds no variant, so the entry yields nothing"
             fields.error("empty", key_at, cause, "record a run that launches kernels", path=path)
-        return []
+        return [*host_code]
 
     targets = common["targets"] or [find_target(fields, name, lines[0][1]) for name, lines in by_target.items()]
     sources = {target: by_target[target.name] for target in targets if target and target.name in by_target}
@@ -54,7 +62,7 @@ def _read(keys: Section, common: Common, fields: Fields) -> list[RecordedEntry]:
                 "may choose other configs and dtypes, and miss"
             )
             fields.warn("not-covered", key_at, cause, f"record on {target.name}", target=target.name)
-    return [entry for target, lines in sources.items() for entry in _entries(common, target, lines)]
+    return [*(entry for target, lines in sources.items() for entry in _entries(common, target, lines)), *host_code]
 
 
 def read_lines(path: Path, key_at: Position, fields: Fields) -> Iterator[tuple[Line, Position]]:

@@ -24,7 +24,7 @@ def _pins(fields: Fields, node: Node, what: str) -> list[Pin]:
     pins = [
         Pin(row_of(line.when, at), row_of(line.winner, at), line.kernel, line.target)
         for line, at in read_lines(path, node.at, fields)
-        if line.winner is not None
+        if line.winner is not None and not line.direct
     ]
     if not pins and len(fields.problems) == before:
         fields.error("empty", node.at, f"{path} holds no autotune winner", "record on a real GPU", path=path)

@@ -121,6 +121,7 @@ class Expander:
         arguments = tuple(self._argument(p, settings.get(p.name), at) for p in self._parameters.values())
         options = self._compiler_options(settings, at)
         origin = Origin(self._entry.name, self._shown(config), self._entry.kind, self._heuristics, pre_hook)
+        origin = replace(origin, direct=self._is_direct)
         exact = [Specialization(sized, options, knobs=self._knobs) for sized in self._sized(arguments)]
         if not self._entry.dynamic or self._problems:
             return [Bound(specialization, origin, at) for specialization in exact]

@@ -28,6 +28,8 @@ import types as _types
 import triton as _triton
 '''
 _INDUCTOR = "torch._inductor."
+# Of a file. Inductor names a kernel after every op in it, which may be more than a file system takes.
+_LONGEST_NAME = 80
 _JIT_OPTIONS = ("version", "do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
 
 
@@ -75,7 +77,7 @@ def _written(jit: Any, identity: str) -> tuple[str, str] | None:
         module = _Module()
         module.bind(jit.__name__, jit)
         text = "\n".join([_HEADER.format(name=jit.__qualname__), *module.statements, ""])
-        path = f"{SOURCES_FOLDER}/{jit.__name__}_{hex_of(digest_of(text.encode()))[:12]}.py"
+        path = f"{SOURCES_FOLDER}/{jit.__name__[:_LONGEST_NAME]}_{hex_of(digest_of(text.encode()))[:12]}.py"
         linecache.cache[path] = (len(text), None, text.splitlines(keepends=True), path)
         exec(compile(text, path, "exec"), namespace := {"__name__": SOURCES_FOLDER})
     except Exception:  # Writing it may also run into whatever its values' own code raises.

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from build_farm._patch import UnsupportedVersionError, patch
 from build_farm.model.release import Shard, Variant
 from build_farm.runtime.catalog import Catalog
+from build_farm.toolchains.common.dynamo import hide_from_dynamo
 from build_farm.toolchains.common.import_hooks import when_imported
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ def _patch_triton() -> None:
 
     if not compat.SUPPORTED:
         raise UnsupportedVersionError("triton")
-    from build_farm.toolchains.triton.serve import autotuner, driver, guards, launch, warmup
+    from build_farm.toolchains.triton.serve import autotuner, compiled_kernel, driver, guards, launch, warmup
 
     guards.install()
     # A driver that is already active has compiled its shim, and stays.
@@ -53,3 +54,5 @@ def _patch_triton() -> None:
     patch(triton.JITFunction, "create_binder", launch.create_binder)
     autotuner.install()
     warmup.install()
+    tuner, kernel = triton.runtime.Autotuner, compiled_kernel.ServedKernel
+    hide_from_dynamo(launch.run, tuner.run, tuner.warmup, triton.compile, kernel.run, kernel._call)

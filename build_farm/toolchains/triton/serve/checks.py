@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 import triton
+from msgspec.structs import replace
 
 from build_farm.model.errors import NotImportableError, listing
 from build_farm.model.matching import differing_settings
@@ -29,6 +30,7 @@ from build_farm.toolchains.triton.serve.index import Index
 _LANGUAGE = ("triton.language", "triton.experimental.gluon.language")
 _NO_DIGEST = "only its identity was compared, since a release of format 1 holds no digest of the IR"
 _COPY: Verdict = ("unchecked", "it was built from a recording's copy of its source. Run `check` on the program")
+_GENERATED: Verdict = ("unchecked", "each is compared with its recorded source when the program generates it")
 
 
 def findings(catalog: Catalog, shards: Sequence[Shard]) -> Iterator[Finding]:
@@ -52,7 +54,10 @@ def findings(catalog: Catalog, shards: Sequence[Shard]) -> Iterator[Finding]:
                 _COPY if is_recorded_copy(module) else None if jit else _why_absent(shard, modules[module], unbuilt)
             )
             for variant in shard.variants:
-                yield check.finding(shard, variant, absent or _compare_ir(jit, shard, variant, target))
+                if absent is _COPY and variant.origins[0].direct:  # A model has hundreds, so they share one finding.
+                    yield replace(check.finding(shard, variant, _GENERATED), subject="generated kernels")
+                else:
+                    yield check.finding(shard, variant, absent or _compare_ir(jit, shard, variant, target))
 
 
 def _imported(module: str) -> ModuleType | BaseException:

@@ -12,7 +12,7 @@ import triton
 from msgspec.structs import replace
 
 from build_farm.model.arguments import Argument, BadTypeError, Constant, Group, Path, parse_type
-from build_farm.model.errors import CompileRefusedError, LaunchError
+from build_farm.model.errors import CompileRefusedError, LaunchError, StaleKernelError
 from build_farm.model.matching import EXACT
 from build_farm.model.recording import NEWEST_RECORDING_FORMAT, Line, is_recorded_copy
 from build_farm.model.release import IDENTITY
@@ -51,7 +51,8 @@ class KernelForTarget:
         self.jit, self.target, self.policy = jit, target, SESSION.policy
         self.identity = identify(jit)
         self.modules = (jit.__module__, module_name(jit.__module__))
-        self.name = f"{self.modules[1]}:{jit.__name__}"
+        # Inductor's module for a kernel is named by a hash, which would differ in the counts of each rank.
+        self.name = f"{self.modules[1].partition('.runtime.compile_tasks.')[0]}:{jit.__name__}"
         self.kernel = describe(jit, self.identity.digest, target)
         self._same_name = [
             (catalog, ref)
@@ -90,7 +91,9 @@ class KernelForTarget:
                 return _compiler().error(str(self), catalog)
         for catalog, ref in () if self.indexes else self._same_name:
             if is_recorded_copy(ref.module) and not standalone.importable_as(self.jit):
-                return misses.stale_copy(str(self), catalog)
+                why = f"it differs from each kernel of that name that was recorded for {catalog}"
+                cause = "The program, its input shapes or its libraries have changed"
+                return StaleKernelError(f"{self} is stale: {why}. {cause}: record and build again.")
             if ref.module.rpartition(".")[2] == self.modules[1].rpartition(".")[2]:
                 return misses.stale_source(str(self), catalog)
         return None
