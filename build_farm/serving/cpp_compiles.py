@@ -52,7 +52,7 @@ def handle(command: Command) -> str | None:
     if _VIRTUAL:
         _VIRTUAL[0].add_compile(line, miss)
         return None
-    SESSION.record(line)
+    SESSION.record(miss.line() if miss else line)  # A toolchain gives no line for what it records itself.
     if miss:
         decide_miss(miss)
         miss.report_compiled()

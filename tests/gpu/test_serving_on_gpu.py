@@ -61,7 +61,7 @@ def test_torch_compile_is_refused_unless_it_is_allowed(project, env, gpu_store):
         try:
             torch.testing.assert_close(torch.compile(lambda x: x.sin() + 1)(x.float()), x.float().sin() + 1)
         except Exception as error:
-            print("refused" if "CompileRefusedError" in str(error) else error)
+            print("refused" if isinstance(error, build_farm.CompileRefusedError) else error)
         print(build_farm.counts().hits)
     """
     command = ["--store", gpu_store, "--", sys.executable, project.write("s.py", script)]

@@ -26,11 +26,13 @@ def is_generating_code() -> bool:
     return not isinstance(inductor("virtualized.V").graph, inductor("virtualized.NullHandler"))
 
 
-def live_function(tuner: Any) -> Any:
-    """Return a tuner's `JITFunction`. One that comes from a compile worker has to be loaded again."""
-    if tuner.fn.fn is None:
-        tuner.fn = private(tuner, "_reload_kernel")().fn
-    return tuner.fn
+def as_written(tuner: Any) -> Any:
+    """Return a tuner as this process reads it from its source. One that a compile worker sent has lost its function."""
+    if (reload := vars(tuner).get("_reload_kernel")) is None:
+        return tuner
+    fresh = reload()
+    tuner.fn = fresh.fn
+    return fresh
 
 
 def pin(tuner: Any, config: dict[str, Any]) -> None:
@@ -57,10 +59,9 @@ def config_dict(config: Any) -> dict[str, Any]:
 
 def compile_arguments(tuner: Any, config: Any) -> tuple[Any, dict[str, Any]]:
     """Return the source and the options with which a tuner calls `triton.compile` for a config."""
-    function = live_function(tuner)
     meta = private(tuner, "_create_compile_meta")(config)
     make_source = inductor("runtime.triton_compat.ASTSource")
-    source = make_source(function, meta["signature"], meta["constants"], meta["configs"][0])
+    source = make_source(tuner.fn, meta["signature"], meta["constants"], meta["configs"][0])
     return source, private(tuner, "_create_compile_options")(config, meta)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from build_farm._patch import patch, private
 from build_farm.model.encoding import fingerprint, hex_of
+from build_farm.model.recording import RECORDING_FORMAT, Line
 from build_farm.serving import cpp_compiles
 from build_farm.serving.misses import Miss
 from build_farm.serving.session import SESSION
@@ -22,6 +23,9 @@ _INSTRUCTION_SETS = ("sse", "ssse", "avx", "amx", "fma", "f16c", "bmi", "gfni", 
 
 def patch_cache(codecache: Any) -> None:
     def load_async(cache: Any, main_code: str, *args: Any, **kwargs: Any) -> Callable[[], Any]:
+        if issubclass(cache, wrappers):
+            _note_wrapper()
+            return load.__func__(cache, main_code, *args, **kwargs)  # type: ignore[no-any-return]
         inputs = {name: value for name, value in sorted(kwargs.items()) if name != "submit_fn"}
         key = hex_of(fingerprint(cache.__name__, main_code, repr((args, inputs)), _abi()))[:32]
         name = f"cpp/{key}/{_cpu()}.so"
@@ -34,8 +38,17 @@ def patch_cache(codecache: Any) -> None:
             policy.refuse(f"torch.compile would compile a C++ kernel that {why}. {remedy}")
         return _recording(name, load.__func__(cache, main_code, *args, **kwargs))
 
+    wrappers = private(codecache, "CppWrapperCodeCache")
     load = patch(private(codecache, "CppCodeCache"), "load_async", classmethod(load_async))
     cpp_compiles.claim(_miss_of)
+
+
+def _note_wrapper() -> None:
+    why = "`cpp_wrapper` compiles the paths of the kernels' files into each graph"
+    if target := host_files.current_target():
+        SESSION.record(Line(RECORDING_FORMAT, f"{policy.NAME}:cpp_wrapper", target, unservable=why))
+    if policy.is_refused():
+        policy.refuse(f"torch.compile would compile a graph that cannot be served: {why}.")
 
 
 def _recording(name: str, load: Callable[[], Any]) -> Callable[[], Any]:
@@ -52,7 +65,9 @@ def _miss_of(command: Compile) -> Miss | None:
     """Claim every compile that Inductor starts, also its tests of the compiler and its CUTLASS kernels."""
     if not any(module.startswith("torch._inductor") for module in command.modules):
         return None
-    return policy.miss_of(f"torch.compile would run {command.compiler}, and a release is active.")
+    # What its C++ builder makes is recorded as host code, or is needed only to generate code.
+    line = None if "torch._inductor.cpp_builder" in command.modules else cpp_compiles.line_of(command)
+    return policy.miss_of(f"torch.compile would run {command.compiler}, and a release is active.", line)
 
 
 def patch_code_generator(cpp: Any) -> None:

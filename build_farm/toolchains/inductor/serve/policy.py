@@ -1,6 +1,7 @@
 """Whether Inductor may compile or time anything, and the miss if it may not."""
 
 from build_farm.model.errors import CompileRefusedError
+from build_farm.model.recording import Line
 from build_farm.serving.misses import Miss, decide_miss
 from build_farm.serving.session import SESSION
 
@@ -20,8 +21,8 @@ def is_timing_refused() -> bool:
     return (SESSION.policy.strict or SESSION.policy.no_autotune) and not SESSION.policy.allows(MODULE)
 
 
-def miss_of(message: str) -> Miss:
-    return Miss([MODULE], lambda: None, lambda: CompileRefusedError(f"{message} {_ALLOW}"), kernel=NAME)
+def miss_of(message: str, line: Line | None) -> Miss:
+    return Miss([MODULE], lambda: line, lambda: CompileRefusedError(f"{message} {_ALLOW}"), kernel=NAME)
 
 
 def refuse(message: str) -> None:

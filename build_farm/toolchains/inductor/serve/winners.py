@@ -1,6 +1,7 @@
 """The config of each of Inductor's kernels: pinned from a release, or else recorded at its first launch.
 
 Inductor compiles every candidate, mostly in its workers. Only the winner is recorded, by the process that launches it.
+So it does not matter whether the workers have our hooks: torch gives them a PYTHONPATH of its own.
 """
 
 from collections.abc import Iterator
@@ -22,7 +23,7 @@ from build_farm.toolchains.triton import constants, launches
 from build_farm.toolchains.triton.serve import guards
 from build_farm.toolchains.triton.serve.direct import DirectCompile, KernelForTarget, target_of
 
-# Keys that we add to a tuner's `inductor_meta`, which travels from a compile worker with it.
+# Keys that we add to a tuner's `inductor_meta`.
 _CANDIDATES, _IS_PINNED = "build_farm_candidates", "build_farm_is_pinned"
 # The winners of this process, by kernel and `when`. Two graphs that share a kernel must not record two.
 _RECORDED: dict[tuple[str, str, str], Config] = {}
@@ -36,13 +37,17 @@ class _Tuning:
         self._target = target_of(tuner.device_props.type, tuner.device_props.cc)
 
     @cached_property
+    def _written(self) -> Any:
+        return compat.as_written(self._tuner)
+
+    @cached_property
     def _known(self) -> KernelForTarget:
-        return KernelForTarget.of(compat.live_function(self._tuner), self._target)
+        return KernelForTarget.of(self._written.fn, self._target)
 
     @cached_property
     def _when(self) -> Config:
         """All that the choice depends on beside the kernel and the GPU. Ranks share it."""
-        tuner, meta = self._tuner, self._tuner.inductor_meta
+        tuner, meta = self._written, self._written.inductor_meta
         inputs = {name: value for name, value in tuner.triton_meta.items() if name != "device"}
         facts = (inputs, tuner.size_hints, meta.get(_CANDIDATES), bool(meta.get("coordinate_descent_tuning")))
         return {"inductor": hex_of(fingerprint(repr(facts)))[:16]}
@@ -133,7 +138,7 @@ def _prepare(tuner: Any) -> bool:
     A graph may hold a kernel that it never launches, and that no recording has. So a miss waits for the launch.
     """
     if hasattr(tuner, "_build_farm_tuning"):  # Its first launch compiles it, or it has been given a recorded winner.
-        return True
+        return not is_refused()
     tuner._build_farm_tuning = tuning = _Tuning(tuner)
     if SESSION.catalogs and not tuner.compile_results and tuning.pin_from_release():
         return True
@@ -143,7 +148,7 @@ def _prepare(tuner: Any) -> bool:
 
 def _first_run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
     is_trial = kwargs.get("benchmark_run") or compat.is_generating_code()
-    if is_trial or "run" not in vars(tuner):
+    if (is_trial and not is_refused()) or "run" not in vars(tuner):
         return type(tuner).run(tuner, *args, **kwargs)
     return tuner._build_farm_tuning.launch_first(*args, **kwargs)
 
