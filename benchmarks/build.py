@@ -12,7 +12,7 @@ from benchmarks import workloads
 from benchmarks.contenders import Builders
 from benchmarks.measuring import contest, spread, timed
 from benchmarks.workloads import ROOT, Workload
-from build_farm.workers.pool import usable_cores
+from build_farm.workers.machine import usable_cores
 
 
 def small(work: Path, rounds: int) -> None:

@@ -19,7 +19,7 @@ from benchmarks.workloads import ROOT
 from build_farm.model.targets import TARGETS
 from build_farm.toolchains.clang.compile import controls_module
 from build_farm.toolchains.clang.installation import DEVICE_ONLY, Tools, describe
-from build_farm.workers.pool import usable_cores
+from build_farm.workers.machine import usable_cores
 
 TARGET = "gfx942"
 MATRIX = {"TILE_M": [16, 32, 48, 64, 80], "COLUMNS": [16, 32, 48, 64], "TILE_WAVES": [1, 2, 3, 4, 8]}

@@ -25,13 +25,18 @@ def environment(**more: object) -> dict[str, str]:
 
 
 def run(module: str, *arguments: object, given: object = None, **variables: object) -> Any:
+    """Run a module whose last line of output is JSON."""
+    return json.loads(output_of(module, *arguments, given=given, **variables).splitlines()[-1])
+
+
+def output_of(module: str, *arguments: object, given: object = None, **variables: object) -> str:
     command = [sys.executable, "-m", module, *map(str, arguments)]
     done = subprocess.run(
         command, input=json.dumps(given), env=environment(**variables), capture_output=True, text=True
     )
     if done.returncode:
         sys.exit(f"{' '.join(command)} failed:\n{done.stderr[-3000:]}")
-    return json.loads(done.stdout.splitlines()[-1])
+    return done.stdout
 
 
 def spread(seconds: list[float]) -> str:

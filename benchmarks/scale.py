@@ -1,58 +1,91 @@
-"""Plan, no-op build, open and lookup at 10,000 and 100,000 variants.
+"""Plan, rebuild, open and lookup at 2,000 and 100,000 variants.
 
-The kernels, the plan and the store are real. The code objects are synthetic: random bytes take the compiler's place.
+The kernels, their tables, the plan and the store are real. In the first build, random bytes take the compiler's place.
 """
 
 import argparse
+import itertools
 import json
 import random
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from benchmarks.measuring import run, spread
+from benchmarks.measuring import output_of, run, spread
 
-VARIANTS_PER_KERNEL = 100
 KERNEL = """
 @triton.jit
 def k{0}(x, n, A: tl.constexpr):
     at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
     tl.store(x + at, A * tl.load(x + at, mask=at < n) + {0}, mask=at < n)
 """
+ENTRY = """\
+- name: k{0}
+  kernel: many:k{0}
+  signature: {{x: "*fp32:16:small", n: i32}}
+  tables: tables/k{0}.csv
+"""
 
 
-def write_project(folder: Path, variants: int) -> None:
-    numbers = range(variants // VARIANTS_PER_KERNEL)
-    (folder / "many.py").write_text(
-        "import triton\nimport triton.language as tl\n" + "".join(map(KERNEL.format, numbers))
-    )
-    common = {
-        "signature": {"x": "*fp32:16:small", "n": "i32"},
-        "matrix": {"A": list(range(2, 2 + VARIANTS_PER_KERNEL))},
-    }
-    entries = [{"name": f"k{number}", "kernel": f"many:k{number}"} | common for number in numbers]
-    top = {"version": 1, "name": "many", "targets": ["gfx942"], "python_path": ["."], "kernels": entries}
-    (folder / "many.yaml").write_text(json.dumps(top))
+class Project:
+    """Kernels in one module, each with an entry and a tuned table."""
+
+    def __init__(self, folder: Path, variants: int, rows: int) -> None:
+        self.folder, self._variants, self._rows = folder, variants, min(rows, variants)
+        self._fresh = itertools.count(10**6)
+        numbers = range(variants // self._rows)
+        (folder / "tables").mkdir(parents=True)
+        imports = "import triton\nimport triton.language as tl\n"
+        (folder / "many.py").write_text(imports + "".join(map(KERNEL.format, numbers)))
+        top = "version: 1\nname: many\ntargets: [gfx942]\npython_path: [.]\nkernels:\n"
+        (folder / "many.yaml").write_text(top + "".join(map(ENTRY.format, numbers)))
+        for number in numbers:
+            self._write_table(number, 1)
+
+    def step(self, name: str) -> tuple[float, float]:
+        """The seconds and the peak MiB of one of STEPS, in a process of its own."""
+        memory = self.folder / (f"memory-{next(self._fresh)}" if name == "plan" else "memory")
+        seconds, peak = run("benchmarks.scale", "--step", name, self.folder, XDG_CACHE_HOME=memory)
+        return seconds, peak
+
+    def rebuild(self, *, edited: bool) -> tuple[float, None]:
+        """Time the whole command."""
+        if edited:
+            self._write_table(0, next(self._fresh))
+        command = ("build", self.folder / "many.yaml", "--store", self.folder / "store")
+        started = time.perf_counter()
+        printed = output_of("build_farm", *command, XDG_CACHE_HOME=self.folder / "memory")
+        seconds = time.perf_counter() - started
+        if f": {edited:d} built, {self._variants - edited:,} cached, 0 failed" not in printed:
+            raise SystemExit(f"the build did other work than expected:\n{printed}")
+        return seconds, None
+
+    def _write_table(self, number: int, first: int) -> None:
+        rows = "".join(f"{row},{row}\n" for row in range(2, self._rows + 1))
+        (self.folder / f"tables/k{number}.csv").write_text(f"M,A\n1,{first}\n{rows}")
 
 
 def fill(folder: Path) -> None:
+    from msgspec.structs import replace
+
     from build_farm.builder import runner
-    from build_farm.model.abi import TypedLaunch
     from build_farm.model.encoding import digest_of
-    from build_farm.model.variants import Built, Resources
 
-    def synthetic(pool: object, limits: object, jobs: runner.Jobs, keep: runner.Keep) -> Iterator[Any]:
-        for index in range(len(jobs)):
+    def synthetic(pool: Any, limits: Any, tasks: Sequence[runner.Task], store: runner.Store) -> Iterator[Any]:
+        """One real compile gives the launch, and the files that a front end reads."""
+        real = runner.Slot(pool, limits).run(*tasks[0])
+        reported = set()
+        for index, (_, job) in enumerate(tasks):
             code = random.Random(index).randbytes(400).ljust(5000, b"\0")
-            built = Built(
-                digest_of(code), len(code), TypedLaunch("k", 256, 0, (0, 8, 16, 24)), Resources(0, 256, 8, 0, 0)
-            )
-            yield index, keep(index, runner.Attempt(built, code)), 0.0
+            built = replace(real.outcome, digest=digest_of(code), size=len(code), ir_digest=digest_of(code[:9])[-32:])
+            inputs = {} if job.scope in reported else real.inputs
+            reported.add(job.scope)
+            yield index, store(index, replace(real, outcome=built, code=code, inputs=inputs))
 
-    runner.run_jobs = synthetic
+    runner.run_locally = synthetic
     command(folder, "build", "--store", str(folder / "store"))
 
 
@@ -69,7 +102,7 @@ def look_up(folder: Path) -> float:
 
     started = time.perf_counter()
     catalog = Catalog("many", folder / "store")
-    shard = catalog.shard(next(ref for ref in catalog.root.shards if "k57" in ref.entries))
+    shard = catalog.shard(next(ref for ref in catalog.root.shards if "k0" in ref.entries))
     catalog.code(next(v for v in shard.variants if v.origins[0].config["A"] == 50).built, "gfx942")
     return time.perf_counter() - started
 
@@ -77,36 +110,35 @@ def look_up(folder: Path) -> float:
 STEPS: dict[str, Callable[[Path], float | None]] = {
     "first build": fill,
     "plan": lambda folder: command(folder, "plan"),
-    "no-op build": lambda folder: command(folder, "build", "--store", str(folder / "store")),
     "open and lookup": look_up,
 }
 
 
-def measure(sizes: list[int], rounds: int) -> None:
+def measure(sizes: list[int], rows: int, rounds: int) -> None:
+    work: list[tuple[str, Callable[[Project], tuple[float, float | None]], int]] = [
+        ("first build", lambda project: project.step("first build"), 1),
+        ("plan, with an empty local cache", lambda project: project.step("plan"), 1),
+        ("nothing changed", lambda project: project.rebuild(edited=False), rounds),
+        ("one row changed", lambda project: project.rebuild(edited=True), rounds),
+        ("open and lookup", lambda project: project.step("open and lookup"), rounds),
+    ]
     with TemporaryDirectory() as scratch:
-        folders = {size: Path(scratch, str(size)) for size in sizes}
-        for size, folder in folders.items():
-            folder.mkdir()
-            write_project(folder, size)
-        for step in STEPS:
-            results: dict[int, list[list[float]]] = {size: [] for size in sizes}
-            for number in range({"first build": 1, "open and lookup": 5 * rounds}.get(step, rounds)):
-                for size, folder in folders.items():
-                    # A plan is of a machine that remembers nothing.
-                    memory = folder / (f"memory-{number}" if step == "plan" else "memory")
-                    results[size].append(run("benchmarks.scale", "--step", step, folder, XDG_CACHE_HOME=memory))
-            medians = [statistics.median(seconds for seconds, _ in own) for own in results.values()]
-            cells = (
-                f"{size:,}: {spread([seconds for seconds, _ in own])}, {max(peak for _, peak in own):.0f} MiB"
-                for size, own in results.items()
-            )
-            print(f"{step}: {'; '.join(cells)}; last to first {medians[-1] / medians[0]:.1f}x", flush=True)
+        projects = [Project(Path(scratch, str(size)), size, rows) for size in sizes]
+        for title, step, count in work:
+            by_size = list(zip(*([step(project) for project in projects] for _ in range(count)), strict=True))
+            cells, medians = [], []
+            for size, results in zip(sizes, by_size, strict=True):
+                seconds, peaks = zip(*results, strict=True)
+                medians.append(statistics.median(seconds))
+                cells.append(f"{size:,}: {spread(list(seconds))}" + (f", {max(peaks):.0f} MiB" if peaks[0] else ""))
+            print(f"{title}: {'; '.join(cells)}; last to first {medians[-1] / medians[0]:.1f}x", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--sizes", type=int, nargs="+", default=[10_000, 100_000])
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--sizes", type=int, nargs="+", default=[2_000, 100_000])
+    parser.add_argument("--rows", type=int, default=100, help="of each kernel's table")
     parser.add_argument("--step", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.step:
@@ -116,4 +148,4 @@ if __name__ == "__main__":
         peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 2**10
         print(json.dumps([own or time.perf_counter() - begun, peak]))
     else:
-        measure(options.sizes, options.rounds)
+        measure(options.sizes, options.rows, options.rounds)

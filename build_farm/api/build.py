@@ -67,9 +67,13 @@ def build(
     cache_read_only: bool = False,
     shard: str | None = None,
     scheduler: str | None = None,
+    all_variants: bool = True,
     progress: Progress | None = None,
 ) -> BuildResult:
-    """Build, check and publish. A variant that fails is a value in the result, not an exception."""
+    """Build, check and publish. A variant that fails is a value in the result, not an exception.
+
+    Without `all_variants`, the result may only count a cached variant that does not spill, which is quicker.
+    """
     with full_install():
         from build_farm.builder.options import BuildOptions
         from build_farm.builder.pipeline import run_build
@@ -88,8 +92,10 @@ def build(
         cache_read_only=cache_read_only,
         shard=shard,
         scheduler=scheduler,
+        all_variants=all_variants,
     )
-    return run_build(options, progress)
+    with full_install():  # The builder imports its stages only if it needs them.
+        return run_build(options, progress)
 
 
 def reproduce(

@@ -10,12 +10,13 @@ from build_farm.analysis.variant_counts import explain, share_key
 from build_farm.builder import cache_keys
 from build_farm.builder.options import BuildOptions
 from build_farm.builder.probes import could_be_dynamic
+from build_farm.manifest.reader import read_manifests
 from build_farm.model.encoding import fingerprint
 from build_farm.model.errors import ReleaseNotFoundError, StoreError, UsageError, listing
 from build_farm.model.release import Contents
 from build_farm.model.results import Forecast, IncompletePlanError, Plan, PlanProgress, Timed
 from build_farm.model.variants import Built
-from build_farm.planner.plan import KernelPlan, make_plan
+from build_farm.planner.plan import KernelPlan, plan_manifests
 from build_farm.store.backends.base import Storage
 from build_farm.store.backends.files import FileRemote
 from build_farm.store.backends.registry import open_storage
@@ -23,13 +24,15 @@ from build_farm.store.cache import Cache
 from build_farm.store.claims import Claim
 from build_farm.store.publish import Objects
 from build_farm.store.store import Location, Store
-from build_farm.workers.pool import Pool, usable_cores
+from build_farm.toolchains.registry import why_reserved
+from build_farm.workers.pool import Pool
 
 
 def run_plan(options: BuildOptions, against: str | None, progress: PlanProgress | None) -> Plan:
-    with Pool(options.jobs or usable_cores(), options.timeout) as pool:
+    with Pool(options.threads, options.timeout) as pool:
         selection = (options.targets, options.only, options.warnings_as_errors)
-        planned = make_plan(options.manifests, pool, *selection, keep_going=True, progress=progress)
+        manifests, problems = read_manifests(options.manifests, why_reserved)
+        planned = plan_manifests(manifests, problems, pool, *selection, keep_going=True, progress=progress)
         advice = could_be_dynamic(planned.kernel_plans, pool, options.limits)
     forecast = _forecast_for(planned.kernel_plans, options.store, against)
     variants = tuple(variant for plan in planned.kernel_plans for variant in plan.variants)

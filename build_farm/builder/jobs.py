@@ -65,7 +65,8 @@ class Jobs:
     The local cache remembers such a check for as long as no input of the front end changes.
     """
 
-    def __init__(self, pool: Pool, workdir: WorkDir, runner: Runner, progress: Progress | None) -> None:
+    def __init__(self, pool: Pool, workdir: WorkDir, runner: Runner, progress: Progress | None, reused: int) -> None:
+        """`reused` counts the build's other variants, for its progress."""
         self.compiled = 0
         self._pool = pool
         self._workdir = workdir
@@ -76,7 +77,9 @@ class Jobs:
         self._done: dict[JobKey, JobResult] = {}
         # Those of them that did not come from the cache.
         self._fresh: set[JobKey] = set()
-        self._requested = self._to_compile = 0
+        self._requested, self._to_compile, self._is_announced = reused, 0, False
+        # By the plan's identity.
+        self._keys: dict[int, set[JobKey]] = {}
 
     def results(self, requests: Sequence[Request]) -> list[VariantResult]:
         """Each is built, cached or failed. The drop rules come later."""
@@ -85,6 +88,7 @@ class Jobs:
         keys = [(groups[id(r.plan)], cache_keys.job_key(r.variant.specialization), r.plan.scope) for r in requests]
         new: dict[JobKey, Request] = {}
         for key, request in zip(keys, requests, strict=True):
+            self._keys.setdefault(id(request.plan), set()).add(key)
             if key not in self._done and (key not in new or not request.may_fail):
                 new[key] = request
         hits, pending = self._cached({key[:2] for key in new}), {}
@@ -97,8 +101,8 @@ class Jobs:
                 self._workdir.results[key[:2]] = hit
             else:
                 pending[key] = request, hit if hit and self._is_for_target(hit, request) else None
-        is_first, self._requested = not self._requested, self._requested + len(requests)
-        if (missing := len({key[:2] for key, (_, hit) in pending.items() if hit is None})) or is_first:
+        self._requested += len(requests)
+        if (missing := len({key[:2] for key, (_, hit) in pending.items() if hit is None})) or not self._is_announced:
             self._announce(missing)
         # Where several scopes need one job, the first compiles it, and the others only check its IR.
         firsts = {key[:2]: key for key in reversed(pending)}
@@ -110,6 +114,17 @@ class Jobs:
         for group, results in by_group({key[:2]: known[key[:2]] for key in new if key[:2] in known}).items():
             self._cache.merge(group, results)
         return [self._result(request, key) for key, request in zip(keys, requests, strict=True)]
+
+    def keys_of(self, plan: KernelPlan) -> set[Key]:
+        """The build cache's key of each job of the plan, its fallbacks included."""
+        return {key[:2] for key in self._keys[id(plan)]}
+
+    def inputs_of(self, plan: KernelPlan) -> dict[str, str] | None:
+        """The state of each file that the plan's front ends used. None if they used more than files."""
+        return self._verified(plan.scope).inputs
+
+    def has_new_failure(self, plan: KernelPlan) -> bool:
+        return any(isinstance(self._done[key].outcome, Failed) for key in self._keys[id(plan)] & self._fresh)
 
     def _cached(self, keys: Collection[Key]) -> Results:
         segments = {group: self._cache.read(group) for group in {group for group, _ in keys}}
@@ -131,6 +146,7 @@ class Jobs:
 
     def _announce(self, compiles: int) -> None:
         self._to_compile += compiles
+        self._is_announced = True
         if self._progress:
             self._progress.planned(self._requested, self._to_compile)
 

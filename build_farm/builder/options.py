@@ -8,10 +8,15 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from build_farm.builder.defaults import DEFAULT_MEMORY_GIB, DEFAULT_TIMEOUT
-from build_farm.builder.runner import JobLimits
 from build_farm.model.errors import UsageError
 from build_farm.model.release import NAME_RULE, is_name
 from build_farm.store.backends.registry import Location
+from build_farm.workers.machine import usable_cores
+
+
+class JobLimits(Struct, frozen=True):
+    seconds: float
+    memory_bytes: int
 
 
 class BuildOptions(Struct, frozen=True):
@@ -30,6 +35,7 @@ class BuildOptions(Struct, frozen=True):
     cache_read_only: bool = False
     shard: str | None = None
     scheduler: str | None = None
+    all_variants: bool = True
 
     def __post_init__(self) -> None:
         if self.tag is not None and not is_name(self.tag):
@@ -51,6 +57,10 @@ class BuildOptions(Struct, frozen=True):
         """The flags, beside --store, that a rebuild of one variant must repeat."""
         limits = (("--timeout", self.timeout, DEFAULT_TIMEOUT), ("--memory", self.memory_gib, DEFAULT_MEMORY_GIB))
         return [word for flag, value, default in limits if value != default for word in (flag, f"{value:g}")]
+
+    @property
+    def threads(self) -> int:
+        return self.jobs or usable_cores()
 
     @property
     def limits(self) -> JobLimits:

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 from build_farm.analysis.coverage import dynamic_savings
 from build_farm.builder import cache_keys
 from build_farm.builder.jobs import Request
-from build_farm.builder.runner import JobLimits, Task, run_locally
+from build_farm.builder.options import JobLimits
+from build_farm.builder.runner import Task, run_locally
 from build_farm.model.arguments import Constant, dynamic_type
 from build_farm.model.encoding import fingerprint
 from build_farm.model.results import PlannedVariant

@@ -4,7 +4,8 @@ import os
 from collections.abc import Sequence
 
 from build_farm.builder.defaults import DEFAULT_MEMORY_GIB, DEFAULT_TIMEOUT
-from build_farm.builder.runner import JobLimits, Task, run_locally
+from build_farm.builder.options import JobLimits
+from build_farm.builder.runner import Task, run_locally
 from build_farm.model.encoding import fingerprint
 from build_farm.model.errors import NotImportableError, Position, listing
 from build_farm.model.manifest import CallEntry
@@ -16,7 +17,8 @@ from build_farm.serving.preflight import STALE, Check, speed_note
 from build_farm.toolchains.base import SOURCE_CHANGED, Job
 from build_farm.toolchains.registry import toolchains_for, why_reserved
 from build_farm.trace.results import Trace
-from build_farm.workers.pool import Pool, usable_cores
+from build_farm.workers.machine import usable_cores
+from build_farm.workers.pool import Pool
 from build_farm.workers.processes import EndedError, clean_environment
 from build_farm.workers.protocol import Site, TraceCalls
 

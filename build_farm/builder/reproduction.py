@@ -20,10 +20,10 @@ from build_farm.model.results import Difference, PlannedVariant, Progress, Recom
 from build_farm.model.targets import target_name
 from build_farm.model.values import value_key
 from build_farm.model.variants import Built, Failed, Specialization
-from build_farm.planner.plan import KernelPlan, make_plan, planned
+from build_farm.planner.plan import KernelPlan, plan_manifests, planned
 from build_farm.store.store import open_store
 from build_farm.toolchains.registry import toolchain_named, why_reserved
-from build_farm.workers.pool import Pool, usable_cores
+from build_farm.workers.pool import Pool
 
 _DETAILS = {
     "source": "the source of the kernel, or of something that it reads, has changed",
@@ -52,9 +52,9 @@ def run_reproduction(
         assert member.built is not None
         for digest in member.built.blobs:
             releases[name].blob(digest, member.target.name)  # This checks the bytes against their digest.
-    with Pool(options.jobs or usable_cores(), options.timeout, cached=False) as pool:
+    with Pool(options.threads, options.timeout, cached=False) as pool:
         _check_compilers(pool, chosen)
-        plans = make_plan(options.manifests, pool, options.targets).kernel_plans
+        plans = plan_manifests(*read_manifests(options.manifests, why_reserved), pool, options.targets).kernel_plans
         requests: dict[str, list[Request]] = {}
         for request in _requests(plans):
             variant = request.variant

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from msgspec import Struct
 from msgspec.structs import replace
 
+from build_farm.builder.options import JobLimits
 from build_farm.model.errors import NotImportableError, UsageError
 from build_farm.model.variants import Failed
 from build_farm.toolchains.base import SOURCE_CHANGED, Job, JobResult
@@ -23,11 +23,6 @@ Task = tuple[protocol.Site, Job]
 Store = Callable[[int, JobResult], JobResult]
 # Starts the tasks in the order given, and yields each index and stored result as it ends.
 Runner = Callable[[Sequence[Task], Store], Iterator[tuple[int, JobResult]]]
-
-
-class JobLimits(Struct, frozen=True):
-    seconds: float
-    memory_bytes: int
 
 
 class Slot:

@@ -55,7 +55,7 @@ def build(github: bool, junit: str | None, html: str | None, as_json: bool, **op
     A partial build (--target, --only or --shard) never moves the untagged NAME.
     """
     with _reporting_errors(github, junit, html), shown_progress() as progress:
-        result = api.build(**options, progress=progress)
+        result = api.build(**options, all_variants=bool(as_json or github or junit or html), progress=progress)
     if as_json:
         emit_error("\n".join(text.build_lines(result)))
     emit(as_json, lambda: json_output.build_document(result), lambda: text.build_lines(result))

@@ -7,6 +7,7 @@ import os
 import re
 from pathlib import Path
 
+from build_farm.manifest import lookups
 from build_farm.manifest.fields import Fields, fatal
 from build_farm.model.errors import Position, did_you_mean
 
@@ -18,7 +19,7 @@ def read_text(path: Path, limit: int) -> str:
     """Read UTF-8, or UTF-16 that starts with a byte order mark. Line ends become `\\n`. Raises ManifestError."""
     at = Position(str(path), 0)
     try:
-        with path.open("rb") as file:
+        with lookups.open_file(path) as file:
             data = file.read(limit + 1)
     except OSError as error:
         raise fatal("unreadable", at, f"cannot be read: {error.strerror}", "check the path", path=path) from None
@@ -44,14 +45,14 @@ def find_files(pattern: str, at: Position, suffixes: tuple[str, ...], fields: Fi
     for count, limit, unit in ((pattern.count("/"), 100, "folders"), (pattern.count("**"), 4, "`**`")):
         if not fields.is_within(count, limit, "this path", unit, at):
             return []
-    if os.path.isfile(folder / pattern):
+    if lookups.is_file(folder / pattern):
         return [pattern]
-    is_folder = os.path.isdir(folder / pattern)
+    is_folder = lookups.is_folder(folder / pattern)
     globs = [glob.escape(pattern) if is_folder else pattern]
     if is_folder or descend:
         globs.append(os.path.join(globs[0], "**", "*"))
-    matches = (name for one in globs for name in glob.glob(one, root_dir=folder, recursive=True))
-    names = [name for name in matches if name.lower().endswith(suffixes) and os.path.isfile(folder / name)]
+    matches = (name for one in globs for name in lookups.matches(one, folder))
+    names = [name for name in matches if name.lower().endswith(suffixes) and lookups.is_file(folder / name)]
     if not names:
         nearby = set(glob.glob(os.path.join(glob.escape(os.path.dirname(pattern)), "*"), root_dir=folder))
         remedy = did_you_mean(pattern, nearby - {pattern}, "give a file, a folder or a glob, relative to the manifest")

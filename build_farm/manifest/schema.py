@@ -1,7 +1,9 @@
 """A manifest's top-level keys, and the JSON Schema from which editors complete them. The reader checks more."""
 
 import os
+from pathlib import Path
 
+from build_farm.manifest import lookups
 from build_farm.manifest.entries import KINDS
 from build_farm.manifest.entries.common import COMMON_KEYS, COVERAGE_KEYS, INHERITED, name_key
 from build_farm.manifest.fields import Fields, Node
@@ -15,7 +17,7 @@ KERNEL_KINDS = {kind.key: kind for kind in KINDS.values() if kind.under == "kern
 
 def _folder(fields: Fields, node: Node, what: str) -> str | None:
     folder, text = fields.folder.absolute(), fields.text(node, what)
-    if os.path.isdir(path := os.path.join(os.path.normpath(folder), text)):
+    if lookups.is_folder(path := Path(os.path.normpath(folder), text)):
         return os.path.normpath(path)
     nearby = [path.name for path in folder.glob("*/")]
     fields.unknown(node.at, "`python_path` folder", text, nearby, "give a folder relative to the manifest")

@@ -310,6 +310,23 @@ class OpSpec(_Entry, frozen=True, kw_only=True):
         return {name for setting in expressions for name in parse_formula(setting.value)[1]}
 
 
+class Outline(Struct, frozen=True):
+    """What the rest of a manifest must know of one entry as it is written. It stands in for one that is not read."""
+
+    name: str
+    # Of the entry and the top-level keys. It stays the same if either only moves to other lines.
+    digest: str
+    # The line of the entry, and then that of each top-level key.
+    lines: tuple[int, ...]
+    targets: tuple[str, ...]
+    is_recording: bool
+    warnings: tuple[Problem, ...]
+    # The state of each file or variable that reading it looked at.
+    inputs: dict[str, str]
+    # Set where it was not read: how many variants it lists.
+    skipped: int | None = None
+
+
 class Manifest(Struct, frozen=True):
     name: str
     at: Position
@@ -319,3 +336,10 @@ class Manifest(Struct, frozen=True):
     warnings: tuple[Problem, ...] = ()
     # The planner replaces these with entries.
     ops: tuple[OpSpec, ...] = ()
+    outlines: tuple[Outline, ...] = ()
+    # As an outline's, for the file itself and its top-level keys.
+    inputs: dict[str, str] = {}
+
+    @property
+    def skipped(self) -> list[Outline]:
+        return [outline for outline in self.outlines if outline.skipped is not None]

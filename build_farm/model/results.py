@@ -176,6 +176,8 @@ class BuildResult(Struct, frozen=True):
     warnings: tuple[Problem, ...]
     # The seconds that planning, compiling and publishing took, by the clock.
     phases: dict[str, float] = {}
+    # The cached variants that `all_variants=False` left out of `variants`.
+    unlisted: int = 0
 
     @property
     def failures(self) -> list[VariantResult]:

@@ -1,7 +1,6 @@
 """From manifests to the variants to build. Users' code is imported by templates, never here."""
 
-import os
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from itertools import compress
 
@@ -9,7 +8,6 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from build_farm.manifest.reader import read_manifests
 from build_farm.model.encoding import digest_of
 from build_farm.model.errors import ManifestError, Position, Problem, UsageError, did_you_mean, listing
 from build_farm.model.manifest import CallEntry, Entry, Manifest, OpEntry
@@ -23,7 +21,7 @@ from build_farm.planner.ops.op_entries import expand_ops
 from build_farm.planner.ops.proof import Proof, prove, with_op_remedies
 from build_farm.toolchains.base import Binding, Bound, Installation
 from build_farm.toolchains.common.packages import shared_folder
-from build_farm.toolchains.registry import toolchain_named, why_reserved
+from build_farm.toolchains.registry import toolchain_named
 from build_farm.workers import protocol
 from build_farm.workers.pool import Pool
 
@@ -55,16 +53,32 @@ class KernelPlan(Struct, frozen=True, dict=True):
         return digest_of(msgspec.json.encode((self.site, self.entry.kernel, call)))
 
 
+class Expanded(Struct, frozen=True):
+    """One entry on one target, whether or not it has variants there."""
+
+    manifest: Manifest
+    entry: Entry
+    site: protocol.Site
+    # The state of each file that it depends on; None if it depends on more than files.
+    inputs: dict[str, str] | None
+    warnings: list[Problem]
+
+
 class Planned(Struct, frozen=True):
+    manifests: list[Manifest]
+    expanded: list[Expanded]
     kernel_plans: list[KernelPlan]
     warnings: tuple[Problem, ...]
     traced: int
+    # Several distributions have installed one compiler.
+    has_mixed_installation: bool
     # Of the entries that are left out, if the caller asked to go on without them.
     problems: tuple[Problem, ...] = ()
 
 
-def make_plan(
-    paths: Iterable[str | os.PathLike[str]],
+def plan_manifests(
+    manifests: list[Manifest],
+    problems: list[Problem],
     pool: Pool,
     targets: Collection[str],
     only: str | None = None,
@@ -73,11 +87,10 @@ def make_plan(
     keep_going: bool = False,
     progress: PlanProgress | None = None,
 ) -> Planned:
-    """Raises ManifestError with every problem of every manifest.
+    """Raises ManifestError with every problem of every manifest, those of reading them included.
 
     With `keep_going`, entries whose import or trace failed are left out, if that is all that is wrong.
     """
-    manifests, problems = read_manifests(paths, why_reserved)
     manifests = expand_ops(manifests, problems)
     tolerated = {"trace-failed", "import-failed", "not-found"} if keep_going and not problems else set()
     wanted = set() if problems else _wanted(targets, manifests)
@@ -91,16 +104,17 @@ def make_plan(
     ]
     work = [item for item in work if item[1].name == only] or work
     work = list(_with_compilers(work, pool, problems))
-    bindings, traced = expand(pool, [(site, entry) for _, entry, site in work], progress)
+    expansions, traced = expand(pool, [(site, entry) for _, entry, site in work], progress)
 
     kernel_plans: list[KernelPlan] = []
-    settled = set()
+    expanded, settled = [], set()
     warnings = {warning for manifest in manifests for warning in manifest.warnings}
-    proofs = _proofs(work, bindings, problems)
-    for (manifest, entry, site), entry_bindings in zip(work, bindings, strict=True):
-        for binding in entry_bindings:
+    proofs = _proofs(work, [expansion.bindings for expansion in expansions], problems)
+    for (manifest, entry, site), expansion in zip(work, expansions, strict=True):
+        expanded.append(Expanded(manifest, entry, site, expansion.inputs, its_warnings := list[Problem]()))
+        for binding in expansion.bindings:
             problems += with_op_remedies(entry, binding) if isinstance(entry, OpEntry) else binding.problems
-            warnings.update(binding.warnings)
+            its_warnings += binding.warnings
             if binding.problems or binding.variants or wanted:
                 settled.add(id(entry))
             if (kernel := binding.kernel) and binding.variants:
@@ -109,7 +123,7 @@ def make_plan(
                 if entry.generalize and toolchain_named(kernel.toolchain).generalizes:
                     bounds += tuple(general_variants(kernel, bounds))
                 variants = tuple(planned(manifest, site.target, kernel, bound) for bound in bounds)
-                warnings.update(_gap_warnings(entry, kernel, binding.gaps))
+                its_warnings += _gap_warnings(entry, kernel, binding.gaps)
                 installation = pool.installation(site.env, kernel.toolchain)
                 plan = KernelPlan(manifest, entry, site, kernel, installation, binding, bounds, variants, proof)
                 kernel_plans.append(plan if only in (None, entry.name) else plan.narrowed([only]))
@@ -119,15 +133,16 @@ def make_plan(
         problems.append(Problem(entry.at, cause, "loosen `exclude`, or remove the entry", "empty"))
     if not (problems or wanted or only):
         problems += _unknown_names(kernel_plans)
-    warnings.update(_installation_warnings(kernel_plans))
+    mixed = list(_installation_warnings(kernel_plans))
+    warnings.update(mixed, *(item.warnings for item in expanded))
     if warnings_as_errors:
         problems += warnings
     can_go_on = kernel_plans and {item.code for item in problems} <= tolerated
     if problems and not can_go_on:
         raise ManifestError(problems)
-    if not kernel_plans:
+    if not (kernel_plans or any(manifest.skipped for manifest in manifests)):
         raise _nothing_selected(only, manifests)
-    return Planned(kernel_plans, tuple(sorted(warnings)), traced, tuple(problems))
+    return Planned(manifests, expanded, kernel_plans, tuple(sorted(warnings)), traced, bool(mixed), tuple(problems))
 
 
 def _with_compilers(
@@ -157,6 +172,7 @@ def _proofs(
 
 def _wanted(targets: Collection[str], manifests: Sequence[Manifest]) -> set[str]:
     listed = {target.name for manifest in manifests for entry in manifest.entries for target in entry.targets}
+    listed.update(name for manifest in manifests for outline in manifest.skipped for name in outline.targets)
     for text in targets:
         if target_name(text) not in listed:
             raise UsageError(f"--target {text}: no entry lists this target; {target_hint(text, sorted(listed))}")
@@ -173,15 +189,16 @@ def _nothing_selected(only: str | None, manifests: Sequence[Manifest]) -> UsageE
 
 def _unknown_names(kernel_plans: Sequence[KernelPlan]) -> Iterator[Problem]:
     """A misspelled `known_failures` rule. Its names can be checked only against the kernels that were found."""
-    kernels: dict[Position, tuple[Entry, list[Kernel]]] = {}
+    by_entry: dict[tuple[Position, str], list[KernelPlan]] = {}
     for kernel_plan in kernel_plans:
-        kernels.setdefault(kernel_plan.entry.at, (kernel_plan.entry, []))[1].append(kernel_plan.kernel)
-    for entry, kernels_of_entry in kernels.values():
+        by_entry.setdefault((kernel_plan.entry.at, kernel_plan.entry.name), []).append(kernel_plan)
+    for its_plans in by_entry.values():
+        entry, kernels_of_entry = its_plans[0].entry, [plan.kernel for plan in its_plans]
         known = {"target", "kernel"}.union(*((*k.options, *k.foreign_options) for k in kernels_of_entry))
         known |= {
             parameter.name for kernel in kernels_of_entry for parameter in kernel.parameters if parameter.constexpr
         }
-        plans = [plan for plan in kernel_plans if plan.entry.at == entry.at] if entry.dynamic else []
+        plans = its_plans if entry.dynamic else []
         dynamic = {name for plan in plans for it in plan.bounds for name in it.specialization.dynamic(plan.kernel)}
         for setting in (setting for setting in entry.dynamic if setting.value not in dynamic):
             constexprs = {p.name for k in kernels_of_entry for p in k.parameters if p.constexpr}

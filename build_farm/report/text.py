@@ -136,10 +136,10 @@ def build_lines(result: BuildResult) -> Iterator[str]:
 
 
 def build_summary(result: BuildResult) -> str:
-    counts = Counter(variant.status for variant in result.variants)
+    counts = Counter(variant.status for variant in result.variants) + Counter(cached=result.unlisted)
     summary = ", ".join(f"{counts[status]:,} {status}" for status in ("built", "cached", "failed"))
     summary += f", {counts['dropped']:,} dropped" if counts["dropped"] else ""
-    return f"{counted(len(result.variants), 'variant')}: {summary}"
+    return f"{counted(counts.total(), 'variant')}: {summary}"
 
 
 def headline(result: VariantResult) -> str:

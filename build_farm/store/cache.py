@@ -54,6 +54,12 @@ class Cache:
             for name in segments - {self.add(group, results | dict(fresh))}:
                 self._storage.delete(name)
 
+    def segments(self, group: str) -> list[str]:
+        return [f"cache/{hex_of(group)}/{name}" for name in self._storage.scan(f"cache/{hex_of(group)}")]
+
+    def is_intact(self, segment: str) -> bool:
+        return _matches_name(segment, self._storage.read(segment))
+
     def _read(self, group: str) -> tuple[dict[str, Built | Failed], set[str]]:
         folder = f"cache/{hex_of(group)}"
         results: dict[str, Built | Failed] = {}
@@ -80,7 +86,7 @@ def by_group(results: Results) -> dict[str, dict[str, Built | Failed]]:
 def segment_results(name: str, data: bytes | None) -> dict[str, Built | Failed] | None:
     """Decode the segment `…/GROUP/HEX`. None if it is of a newer format, which must be neither merged nor removed."""
     try:
-        if data and name.endswith(hex_of(digest_of(data))):
+        if data and _matches_name(name, data):
             segment = decode(decompress(data, name), _Segment, name, RELEASE_FORMAT)
             return segment.results if segment.group in ("", name.split("/")[-2]) else {}
     except NewerFormatError:
@@ -88,6 +94,10 @@ def segment_results(name: str, data: bytes | None) -> dict[str, Built | Failed] 
     except DamagedStoreError:
         pass
     return {}
+
+
+def _matches_name(name: str, data: bytes | None) -> bool:
+    return data is not None and name.endswith(hex_of(digest_of(data)))
 
 
 class SharedCache:

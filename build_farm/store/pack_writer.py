@@ -63,6 +63,13 @@ class PackWriter:
         present = self.store.has_packs(set(placed.values()))
         return {digest: name for digest, name in placed.items() if name in present}
 
+    def claim_intact(self, names: Collection[str]) -> bool:
+        """Claim these packs, and return whether all are present and intact."""
+        self.claim.keep(f"packs/{name}" for name in names)
+        with suppress(NewerFormatError, DamagedStoreError):
+            return all(self._is_intact(self.opened(name)) for name in names)
+        return False
+
     def share_indexes(self, local: Remote, names: Iterable[str]) -> None:
         """Open these packs with the indexes of their intact copies in `local`, to save downloading those."""
 

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 
 import zstandard
+from msgspec import Struct
 
 from build_farm.model.encoding import digest_of, hex_of
 from build_farm.model.errors import DamagedStoreError
@@ -13,10 +14,10 @@ from build_farm.model.variants import Toolchain
 from build_farm.store.backends.base import Storage
 from build_farm.store.backends.files import FileRemote
 from build_farm.store.claims import Claim
-from build_farm.store.documents import damaged, decompress, encode
+from build_farm.store.documents import damaged, decode, decompress, encode
 from build_farm.store.pack_copier import merge_small_packs
 from build_farm.store.pack_writer import PackWriter
-from build_farm.store.releases import write_release
+from build_farm.store.releases import blobs_of_shard, write_release
 
 
 class Objects(PackWriter):
@@ -58,6 +59,26 @@ class Objects(PackWriter):
         return None
 
 
+class Published(Struct, frozen=True):
+    """The documents of a release."""
+
+    root: bytes
+    packs: dict[str, set[str]]
+    messages: dict[str, str]
+
+    @property
+    def digest(self) -> str:
+        return digest_of(self.root)
+
+    def shards(self) -> tuple[ShardRef, ...]:
+        return decode(self.root, Root, self.digest).shards
+
+    def write(self, objects: Objects) -> "Published":
+        """Write those that are missing or damaged. The packs must be there."""
+        write_release(objects.store, objects.claim, self.root, self.packs, self.messages)
+        return self
+
+
 def publish(
     objects: Objects,
     *,
@@ -68,16 +89,22 @@ def publish(
     messages: Mapping[str, str],
     threads: int,
     libraries: Mapping[str, str] = {},
-) -> str:
-    """Store a release whose code objects are all staged or packed, and return its digest. No ref is moved."""
+    reused: Collection[ShardRef] = (),
+) -> Published:
+    """Store a release whose code objects are all staged or packed. No ref is moved.
+
+    Beside `shards` it has the `reused` ones, which are in packs that `objects` has claimed.
+    """
     ordered = tuple(sorted({target.stored() for target in targets}, key=lambda target: target.name))
     refs: list[ShardRef] = []
     packs = {}
     for target in ordered:
         indexed = sorted((_index(shard) for shard in shards if shard.target == target.name), key=lambda item: item[0])
-        refs += [ref for ref, _, _ in indexed]
+        kept = [ref for ref in reused if ref.target == target.name]
+        refs += (its_refs := sorted([*kept, *(ref for ref, _, _ in indexed)]))
+        kept_code = [blob for ref in kept for blob in blobs_of_shard(ref.digest, objects.read(ref.digest))]
         code = list(dict.fromkeys(d for _, shard, _ in indexed for v in shard.variants for d in v.built.blobs))
-        packed = objects.locate({*code, *(ref.digest for ref, _, _ in indexed)})
+        packed = objects.locate({*code, *kept_code, *(ref.digest for ref in its_refs)})
         # A shard has a frame to itself, so that reading it decompresses no code.
         groups: list[Iterable[bytes]] = [[data] for ref, _, data in indexed if ref.digest not in packed]
         groups.append(objects.read(digest) for digest in code if digest not in packed)
@@ -85,8 +112,7 @@ def publish(
         objects.unstage(code)
     compilers = tuple(sorted(set(toolchains)))
     root = encode(Root(RELEASE_FORMAT, name, compilers, ordered, tuple(refs), IDENTITY, dict(libraries)))
-    write_release(objects.store, objects.claim, root, packs, messages)
-    return digest_of(root)
+    return Published(root, packs, dict(messages)).write(objects)
 
 
 def _index(shard: Shard) -> tuple[ShardRef, Shard, bytes]:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,7 +12,9 @@ from build_farm.model.errors import Position, Problem
 from build_farm.model.manifest import CallEntry, CaptureEntry, Entry
 from build_farm.model.variants import Built, Failed, Kernel, Origin, Specialization, Toolchain, Tuner, Winner
 from build_farm.toolchains.common.guesses import Discovery
-from build_farm.trace.tracer import Tracer
+
+if TYPE_CHECKING:  # The coordinator imports this module, and never traces.
+    from build_farm.trace.tracer import Tracer
 
 
 class Installation(Struct, frozen=True):
@@ -165,7 +167,7 @@ class Compiler(ABC):
     # The worker sets it.
     watch: FileWatch
 
-    def __init__(self, tracer: Tracer) -> None:
+    def __init__(self, tracer: "Tracer") -> None:
         self.tracer = tracer
         self.target = tracer.target
 

@@ -1,5 +1,6 @@
 """The files on which a trace or a binding depends: those it read or looked for, and the folders that it listed."""
 
+import glob
 import hashlib
 import itertools
 import os
@@ -108,7 +109,7 @@ class Inputs:
         """An import lists a folder, but depends only on one name in it. A build's own output may lie there too."""
 
         def find_spec(finder: FileFinder, name: str, target: Any = None) -> Any:
-            if not _is_installed(f"{finder.path}/"):
+            if not is_installed(f"{finder.path}/"):
                 self._note("find", f"{finder.path}/{name.rpartition('.')[2]}")
                 self._searching = finder.path
             try:
@@ -161,7 +162,7 @@ def _asks_for_version(command: Any) -> bool:
     return isinstance(command, list | tuple) and list(command[1:]) == ["--version"] and os.path.isabs(command[0])
 
 
-def _is_installed(path: str) -> bool:
+def is_installed(path: str) -> bool:
     return "-packages/" in path or path.startswith(_STANDARD_LIBRARY)
 
 
@@ -169,10 +170,14 @@ def state_of(item: str, *, by_content: bool = False) -> str:
     """Summarize what a process learns from one use of a path.
 
     `read` opens it. `stat` asks for its kind or size, and `times` for its timestamps too. `list` reads a folder's
-    names, and `scan` their timestamps too. `find` looks for a module in a folder.
+    names, and `scan` their timestamps too. `find` looks for a module in a folder. `glob` has a pattern for
+    its path, and `variable` the name of an environment variable.
     """
     how, _, path = item.partition(":")
     try:
+        if how in ("glob", "variable"):
+            answer = sorted(glob.glob(path, recursive=True)) if how == "glob" else os.environ.get(path)
+            return hashlib.sha256(ascii(answer).encode()).hexdigest()[:24]
         if how == "find":
             folder, module = os.path.split(os.fsencode(path))
             names = sorted(name for name in os.listdir(folder) if name.partition(b".")[0] == module)
@@ -192,7 +197,7 @@ def state_of(item: str, *, by_content: bool = False) -> str:
             return "present"
         if how == "stat":
             return str(status.st_size)
-        if not by_content and (status.st_size > _HASHED_BYTES or _is_installed(path)):
+        if not by_content and (status.st_size > _HASHED_BYTES or is_installed(path)):
             # The change time cannot be set back, and an installed file is not edited twice within a tick.
             return f"{status.st_size} {status.st_ctime_ns} {status.st_ino}"
         with open(path, "rb") as file:

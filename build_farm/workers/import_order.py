@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from importlib.machinery import PathFinder
 
-from build_farm.workers.processes import module_path
+from build_farm.workers.machine import module_path
 from build_farm.workers.protocol import Site
 
 _DEPTH = 2

@@ -27,16 +27,17 @@ from build_farm.toolchains.spec import ToolchainSpec
 from build_farm.trace.results import Trace
 from build_farm.workers import protocol
 from build_farm.workers.dependencies import state_of
-from build_farm.workers.processes import module_path
+from build_farm.workers.machine import module_path
 
 T = TypeVar("T")
 
-_OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _MOST_HISTORY = 50_000
 _LIMIT_VARIABLE, _DEFAULT_LIMIT_MIB = "BUILD_FARM_LOCAL_CACHE_MIB", 512
 # Only these are ever removed. `logs` holds those of builds into a remote store.
 _CONTENTS = (
     "installations/*",
+    "receipts/*",
     "verified/*",
     "history/*",
     "traces/*",
@@ -74,6 +75,11 @@ def cache_folder() -> str:
     return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "build-farm")
 
 
+def tool_variables(env: protocol.Env) -> protocol.Env:
+    """Those of a manifest's `env` that may choose a compiler's tools. The others may be secret."""
+    return tuple((name, value) for name, value in env if name == "PATH" or name.endswith("_PATH"))
+
+
 def _size_limit() -> int:
     text = os.environ.get(_LIMIT_VARIABLE, "").strip() or str(_DEFAULT_LIMIT_MIB)
     if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", text):
@@ -86,26 +92,28 @@ class LocalCache:
         self._enabled = enabled
         self._files = Directory(cache_folder())
         self._limit, self._opened = _size_limit(), time.time()
-        self._state = cache(state_of)
+        # Each input's state when this build first asked.
+        self.state = cache(state_of)
         self._stamp = cache(_stamp)
         # Our modules and the compilers' are among the inputs of all that is kept, so no version number is needed.
-        self._machine = (sys.version, module_path(), _OURS)
+        self._machine = (sys.version, module_path(), OUR_FOLDER)
 
     def installation(self, env: protocol.Env, spec: ToolchainSpec) -> Installation:
         """Hashing a compiler takes long, so it is done again only if one of its files has changed."""
+        env = tool_variables(env)
         name = f"installations/{_hash(self._machine, env, spec.name, spec.locate(dict(env)))}"
-        key = _hash([self._stamp(str(folder)) for folder in (*map(folder_of, spec.packages), _OURS)])
+        key = _hash([self._stamp(str(folder)) for folder in (*map(folder_of, spec.packages), OUR_FOLDER)])
         # Such a variable swaps in a tool from elsewhere.
         is_swapped = not spec.is_external and any(variable.endswith("_PATH") for variable, _ in env)
-        installation = None if is_swapped else self._load(name, key, Installation)
-        if installation is None:
-            installation = spec.installation(dict(env))
-            inputs = {f"times:{file}": self._state(f"times:{file}") for file in installation.files}
-            self._write(name, _Stamped(key, inputs, installation))
+        if not is_swapped and (loaded := self._load(name, key, Installation)):
+            return loaded[0]
+        installation = spec.installation(dict(env))
+        inputs = {f"times:{file}": self.state(f"times:{file}") for file in installation.files}
+        self._write(name, _Stamped(key, inputs, installation))
         return installation
 
-    def expansion(self, site: protocol.Site, entry: Entry) -> list[Binding] | Trace | None:
-        """An entry's trace or bindings, if no file that they depend on has changed."""
+    def expansion(self, site: protocol.Site, entry: Entry) -> tuple[list[Binding] | Trace, dict[str, str]] | None:
+        """An entry's trace or bindings and their inputs, if no file that they depend on has changed."""
         return self._load(*self._expansion_place(site, entry), list[Binding] | Trace)  # type: ignore[arg-type]
 
     def keep_expansion(
@@ -114,6 +122,14 @@ class LocalCache:
         if inputs:
             name, key = self._expansion_place(site, entry)
             self._write(name, _Stamped(key, inputs, expansion))
+
+    def receipt(self, place: object, kind: type[T]) -> T | None:
+        """What a build left at this place, if it ran this same code."""
+        loaded = self._load(f"receipts/{_hash(self._machine, place)}", self._stamp(OUR_FOLDER), kind)
+        return loaded[0] if loaded else None
+
+    def keep_receipt(self, place: object, receipt: object) -> None:
+        self._write(f"receipts/{_hash(self._machine, place)}", _Stamped(self._stamp(OUR_FOLDER), {}, receipt))
 
     def verified(self, scope: str) -> Verified:
         """The outcomes that the front end has confirmed in this scope, if none of its inputs has changed since."""
@@ -174,15 +190,15 @@ class LocalCache:
         name = _hash(self._machine, site, entry.at.file, entry.name, entry.kernel, signatures)
         return f"bindings/{name}", _hash(entry)
 
-    def _load(self, name: str, key: str, kind: type[T]) -> T | None:
+    def _load(self, name: str, key: str, kind: type[T]) -> tuple[T, dict[str, str]] | None:
         stamped = self._read(name, _Stamped[msgspec.Raw])
         if stamped and stamped.key == key and self._is_current(stamped):
             with contextlib.suppress(msgspec.DecodeError):
-                return msgspec.json.decode(stamped.value, type=kind)
+                return msgspec.json.decode(stamped.value, type=kind), stamped.inputs
         return None
 
     def _is_current(self, stamped: _Stamped[Any]) -> bool:
-        return all(self._state(item) == state for item, state in stamped.inputs.items())
+        return all(self.state(item) == state for item, state in stamped.inputs.items())
 
     def _read(self, name: str, kind: type[T]) -> T | None:
         with contextlib.suppress(StoreError, zstandard.ZstdError, msgspec.DecodeError):

@@ -1,12 +1,9 @@
 """The processes and threads of one build: started when first needed, and again if they die."""
 
-import math
-import os
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Self, TypeVar
 
 from msgspec.structs import replace
@@ -34,19 +31,6 @@ class ClosedError(Exception):
     """The build is being stopped."""
 
 
-def usable_cores() -> int:
-    """The cores that this process may run on, capped by its container's CPU quota."""
-    cores = len(os.sched_getaffinity(0))
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = map(int, " ".join(Path("/sys/fs/cgroup", f).read_text() for f in files).split())
-        except (OSError, ValueError):
-            continue
-        if quota > 0:
-            return min(cores, math.ceil(quota / period))
-    return cores
-
-
 def retried(attempt: Callable[[], T]) -> T:
     """Run again what was killed from outside: that says nothing about the kernel."""
     for _ in range(TRIES - 1):
@@ -59,12 +43,16 @@ def retried(attempt: Callable[[], T]) -> T:
 
 
 class Pool:
-    def __init__(self, jobs: int, timeout: float = 0, *, cached: bool = True) -> None:
+    def __init__(
+        self, jobs: int, timeout: float = 0, *, cached: bool = True, local_cache: LocalCache | None = None
+    ) -> None:
+        """The pool opens the local cache and trims it at the end, unless it is given one."""
         self.jobs = jobs
         # For one import, or one step of a trace. Importing torch from a cold disk outlasts a short compile timeout.
         self.timeout = max(timeout, _LEAST_TIMEOUT)
         self.threads = ThreadPoolExecutor(jobs, "build-farm")
-        self.local_cache = LocalCache(enabled=cached)
+        self.local_cache = local_cache or LocalCache(enabled=cached)
+        self._trims = local_cache is None
         self._closed = False
         self._lock = threading.Lock()
         self._starting: defaultdict[Hashable, threading.Lock] = defaultdict(threading.Lock)
@@ -88,7 +76,8 @@ class Pool:
         self.threads.shutdown(cancel_futures=True)
         for template in self._templates.values():
             template.forget()
-        self.local_cache.trim()
+        if self._trims:
+            self.local_cache.trim()
 
     def installation(self, env: Env, toolchain: str) -> Installation:
         with self._lock_for((env, toolchain)):

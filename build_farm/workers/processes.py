@@ -13,7 +13,6 @@ import sys
 import tempfile
 import threading
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import BinaryIO, TypeVar, cast
 
 import msgspec
@@ -23,6 +22,7 @@ from build_farm.toolchains.registry import TOOLCHAINS
 from build_farm.trace.gpu import EAGER_TORCH
 from build_farm.workers import protocol
 from build_farm.workers.diagnosis import ending, read_log
+from build_farm.workers.machine import module_path
 
 T = TypeVar("T")
 
@@ -184,13 +184,6 @@ def _kill_descendants(pid: int) -> None:
         for child in psutil.Process(pid).children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 child.kill()
-
-
-def module_path() -> list[str]:
-    """Ours, less the current and the script's folder: a build must not depend on where it was started."""
-    ours = str(Path(__file__).absolute().parents[2])
-    local = {os.getcwd(), os.path.dirname(os.path.realpath(sys.argv[0]))} - {ours}
-    return [*(path for path in map(os.path.abspath, sys.path) if path not in local), ours]
 
 
 def clean_environment(scratch: str) -> dict[str, str]:

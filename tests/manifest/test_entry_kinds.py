@@ -75,6 +75,36 @@ def test_the_example_is_read_and_survives_json(project, kind):
     assert msgspec.json.decode(msgspec.json.encode(entry), type=Entry) == entry
 
 
+def test_reading_looks_at_no_file_or_variable_that_it_does_not_report(project, kind):
+    """A build would miss a change of any other."""
+    read(project, document(kind))
+    script = """
+        import os, tempfile
+        from build_farm.manifest.outlines import LastBuild
+        from build_farm.manifest.top_level import read_manifest
+        from build_farm.workers.dependencies import Inputs
+        from pathlib import Path
+
+        def reported():
+            manifest = read_manifest(Path("demo.yaml"), [], lambda *_: None, LastBuild())
+            return {item.partition(":")[2] for part in (manifest, *manifest.outlines) for item in part.inputs}
+
+        class Watched(dict):
+            def get(self, name, default=None):
+                variables.add(name)
+                return super().get(name, default)
+            __getitem__ = get
+
+        reported()  # Its imports are not inputs.
+        variables, files, os.environ = set(), Inputs(tempfile.mkdtemp(dir=".")), Watched(os.environ)
+        known = reported()
+        folders = {os.path.dirname(path) for path in known if "*" in path}
+        seen = {os.path.normpath(item.partition(":")[2]) for item in files.used()}
+        print(sorted((seen | variables) - known - folders), len(seen) > 0)
+    """
+    assert project.python(script).stdout == "[] True\n"
+
+
 def test_the_top_level_is_inherited(project, kind):
     (entry,) = read(project, document(kind))[0].entries
     assert ([target.name for target in entry.targets], entry.env, entry.limits) == (

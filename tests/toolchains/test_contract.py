@@ -8,7 +8,8 @@ import pytest
 from msgspec.structs import replace
 
 from build_farm import api
-from build_farm.builder.runner import JobLimits, Slot
+from build_farm.builder.options import JobLimits
+from build_farm.builder.runner import Slot
 from build_farm.model.errors import UsageError
 from build_farm.model.targets import TARGETS
 from build_farm.model.variants import Specialization

@@ -13,7 +13,8 @@ from msgspec.structs import replace
 
 from build_farm.builder.dask.dispatcher import Dispatcher
 from build_farm.builder.dask.payload import payload_for
-from build_farm.builder.runner import JobLimits, Runner, Store, Task, run_locally
+from build_farm.builder.options import JobLimits
+from build_farm.builder.runner import Runner, Store, Task, run_locally
 from build_farm.model.errors import UsageError
 from build_farm.model.variants import Built
 from build_farm.toolchains.base import JobResult

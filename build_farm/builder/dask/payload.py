@@ -12,15 +12,17 @@ from msgspec.structs import asdict, replace
 from build_farm.builder.dask import libraries
 from build_farm.builder.dask.inputs import JobInputs, reported
 from build_farm.builder.dask.mirror import Mirror, Sources, pack, split
-from build_farm.builder.runner import JobLimits, Slot, Task
+from build_farm.builder.options import JobLimits
+from build_farm.builder.runner import Slot, Task
 from build_farm.model.errors import NotImportableError, UsageError
 from build_farm.model.manifest import CallEntry
 from build_farm.model.variants import Failed
 from build_farm.toolchains.base import Installation, Job, JobResult
 from build_farm.trace.results import Trace
 from build_farm.workers import protocol
+from build_farm.workers.machine import module_path
 from build_farm.workers.pool import Pool, retried
-from build_farm.workers.processes import EndedError, module_path
+from build_farm.workers.processes import EndedError
 
 
 class Payload(Struct):

@@ -1,9 +1,9 @@
 """A `call:` entry: a host function, with the arguments and shapes to trace it at."""
 
 import math
-import os
 import re
 
+from build_farm.manifest import lookups
 from build_farm.manifest.entries.common import COMMON_KEYS, COVERAGE_KEYS, FALLBACKS, Common, Kind, place_key
 from build_farm.manifest.entries.winners import CALL_WINNERS
 from build_farm.manifest.fields import Fields, Mapping, Node, Scalar, Sequence, alternatives, items_of
@@ -88,7 +88,7 @@ def _capture_entries(keys: Section, common: Common, call: Call, fields: Fields) 
         call=call,
         capture={name: setting.value for name, setting in sorted(keys["capture"].items())},
         modules=tuple(setting.value for setting in common["setup"]),
-        search_path=os.environ.get("PATH", ""),
+        search_path=lookups.variable("PATH"),
     )
     return [] if len(fields.problems) > before else [entry]
 

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 
+from build_farm.manifest import lookups
 from build_farm.manifest.entries.common import COMMON_KEYS, CONFIG, Common, Kind
 from build_farm.manifest.entries.kernel import CONFIG_KEYS, check_overlap, read_configs
 from build_farm.manifest.fields import Fields, Mapping, Node, items_of
@@ -20,7 +21,7 @@ def _path(fields: Fields, node: Node, what: str, *, is_folder: bool) -> str:
     before, text = len(fields.problems), fields.text(node, what)
     if len(fields.problems) > before:
         return ""
-    if not text or not (os.path.isdir if is_folder else os.path.isfile)(fields.folder / text):
+    if not text or not (lookups.is_folder if is_folder else lookups.is_file)(fields.folder / text):
         beside = os.path.dirname(text)
         names = os.listdir(fields.folder / beside) if os.path.isdir(fields.folder / beside) else []
         noun = "include folder" if is_folder else "source file"

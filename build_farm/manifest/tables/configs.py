@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from build_farm.manifest import lookups
 from build_farm.manifest.fields import Fields
 from build_farm.manifest.input_files import read_text
 from build_farm.manifest.keys import Section
@@ -103,7 +104,7 @@ def _targets_of(file: File, source: Source, on: Sequence[Target]) -> list[str | 
         if file.target == target.name.removesuffix("-strict") or file.target == target.name:
             return True
         own_file = file.path.parent / file.path.name.replace(MHC_FALLBACK, target.name)
-        return file.is_named_for(target) or (has_fallback and not own_file.exists())
+        return file.is_named_for(target) or (has_fallback and not lookups.is_file(own_file))
 
     return [target.name for target in on if opens(target)]
 

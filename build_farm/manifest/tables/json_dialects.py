@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+from build_farm.manifest import lookups
 from build_farm.manifest.fields import Mapping, Node, is_absent
 from build_farm.manifest.tables.file_names import File
 from build_farm.model.errors import Position, did_you_mean, listing
@@ -119,7 +120,8 @@ def _aiter_mhc(table: Table) -> Iterator[Bucket]:
 def _mhc_channels(file: File, target: str | None) -> Values:
     """The values of C for which the host opens this file, and not one of its neighbours."""
     patterns = (f"{prefix}-{glob.escape(file.family)}-C=*.json" for prefix in (target, file.target, MHC_FALLBACK))
-    neighbours = [File(path, path.name) for pattern in patterns for path in file.path.parent.glob(pattern)]
+    folder = file.path.parent
+    neighbours = [File(folder / name, name) for pattern in patterns for name in lookups.matches(pattern, folder)]
     first = file.sizes.get("C", 1)
     above = [other.sizes["C"] for other in neighbours if other.sizes.get("C", 0) > first]
     return span(first, min(above) - 1 if above else None)

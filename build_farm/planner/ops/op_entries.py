@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from build_farm.manifest.reader import check_variant_count
+from build_farm.manifest.outlines import check_variant_count
 from build_farm.model.arguments import ALIGNMENT
 from build_farm.model.errors import Problem
 from build_farm.model.manifest import PLACEHOLDER, Manifest, OpEntry, OpRow, OpSpec, Row, Setting

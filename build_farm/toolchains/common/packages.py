@@ -5,7 +5,7 @@ import importlib.util
 import mmap
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from build_farm.model.encoding import fingerprint
 from build_farm.model.errors import UsageError, listing
 from build_farm.model.variants import Toolchain
 
+RECORDS = "*.dist-info/RECORD"
 _VERSION = re.compile(rb"""(?<=^__version__ = ["']).+(?=["'])""", re.MULTILINE)
 # FlyDSL's module that holds a digest of its native files, which differ between Python versions.
 _IGNORED = "_native_digest.py"
@@ -69,12 +70,14 @@ def shared_folder(package: str) -> tuple[str, str] | None:
     return cause, f"run `pip uninstall {names}`, then install only the one that you serve with"
 
 
-def distributions_with(folder: Path, files: Iterable[str]) -> Iterator[tuple[str, str]]:
+def distributions_with(
+    folder: Path, files: Iterable[str], read: Callable[[Path], bytes] = Path.read_bytes
+) -> Iterator[tuple[str, str]]:
     """Yield the name and version of each distribution that has installed one of these files in `folder`."""
     lines = [f"\n{file},".encode() for file in files]
-    for record in sorted(folder.glob("*.dist-info/RECORD")):
-        text = b"\n" + record.read_bytes()
-        if any(line in text for line in lines):
+    for record in sorted(folder.glob(RECORDS)):
+        text = read(record)
+        if any(text.startswith(line[1:]) or line in text for line in lines):
             name, _, version = record.parent.stem.rpartition("-")
             yield name.replace("_", "-").lower(), version
 

@@ -1,0 +1,54 @@
+"""Every look that reading a manifest takes outside it: at files, folders and variables.
+
+A build skips an entry while these give the same answers, so no other module of this package may look for itself.
+"""
+
+import glob
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import BinaryIO
+
+_observer: ContextVar[Callable[[str], object] | None] = ContextVar("observer", default=None)
+
+
+@contextmanager
+def observed(observer: Callable[[str], object]) -> Iterator[None]:
+    """Call `observer` before each look, with an input as `workers.dependencies.state_of` takes it."""
+    token = _observer.set(observer)
+    try:
+        yield
+    finally:
+        _observer.reset(token)
+
+
+def open_file(path: Path) -> BinaryIO:
+    _note(f"read:{path.absolute()}")
+    return path.open("rb")
+
+
+def is_file(path: Path) -> bool:
+    _note(f"stat:{path.absolute()}")
+    return os.path.isfile(path)
+
+
+def is_folder(path: Path) -> bool:
+    _note(f"stat:{path.absolute()}")
+    return os.path.isdir(path)
+
+
+def matches(pattern: str, folder: Path) -> list[str]:
+    _note(f"glob:{os.path.join(glob.escape(str(folder.absolute())), pattern)}")
+    return glob.glob(pattern, root_dir=folder, recursive=True)
+
+
+def variable(name: str) -> str:
+    _note(f"variable:{name}")
+    return os.environ.get(name, "")
+
+
+def _note(item: str) -> None:
+    if observer := _observer.get():
+        observer(item)
