@@ -8,8 +8,8 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from io import BufferedReader
 from pathlib import Path
-from typing import BinaryIO
 
 _observer: ContextVar[Callable[[str], object] | None] = ContextVar("observer", default=None)
 
@@ -24,7 +24,7 @@ def observed(observer: Callable[[str], object]) -> Iterator[None]:
         _observer.reset(token)
 
 
-def open_file(path: Path) -> BinaryIO:
+def open_file(path: Path) -> BufferedReader:
     _note(f"read:{path.absolute()}")
     return path.open("rb")
 

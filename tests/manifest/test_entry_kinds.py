@@ -1,5 +1,6 @@
 """What every kind of entry must do. A new kind needs only an example here."""
 
+import hashlib
 import json
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from build_farm.manifest.entries import KINDS
 from build_farm.manifest.entries.common import COMMON_KEYS
 from build_farm.manifest.reader import read_manifests
 from build_farm.model.manifest import Entry
+from build_farm.model.recording import HOST_FOLDER
 from build_farm.planner.ops.op_entries import expand_ops
 
 EXAMPLES = {
@@ -77,7 +79,10 @@ def test_the_example_is_read_and_survives_json(project, kind):
 
 def test_reading_looks_at_no_file_or_variable_that_it_does_not_report(project, kind):
     """A build would miss a change of any other."""
-    read(project, document(kind))
+    read(project, document(kind, **{"capture": {"JIT_DIR": "*.so"}} if kind == "call" else {}))
+    content = project.write(f"{HOST_FOLDER}/{hashlib.sha256().hexdigest()}", "").relative_to(project.folder)
+    line = {"format": 2, "kernel": "inductor", "target": "gfx942", "host_file": "a", "content": str(content)}
+    project.write("run.jsonl", json.dumps(line))
     script = """
         import os, tempfile
         from build_farm.manifest.outlines import LastBuild

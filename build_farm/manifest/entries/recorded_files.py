@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from build_farm.manifest import lookups
 from build_farm.manifest.entries.common import Common
 from build_farm.manifest.fields import Fields
 from build_farm.manifest.target_keys import find_target
@@ -41,7 +42,7 @@ def _is_intact(folder: Path, line: Line, at: Position, fields: Fields) -> bool:
         fields.error("syntax", at, "invalid line in a recording: it names a file outside its folder", "delete the line")
         return False
     try:
-        with path.open("rb") as file:
+        with lookups.open_file(path) as file:
             if hashlib.file_digest(file, "sha256").hexdigest() == path.name:
                 return True
         cause = f"{path} has changed since it was recorded"
