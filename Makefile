@@ -27,7 +27,7 @@ bench: $(VENV)/.test
 	  $(VENV)/bin/build-farm build benchmarks && $(VENV)/bin/python -m benchmarks.launch; \
 	else echo "launch: skipped, since it needs an sm_90 GPU"; fi
 
-$(VENV)/.build: pyproject.toml
+$(VENV)/.build: pyproject.toml build_farm/runtime/plans/c_executor.c
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
 	$(PIP) -e .
 	touch $@

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from build_farm.model.abi import TypedLaunch
 from build_farm.model.arguments import ALIGNMENT, SMALL_BYTES, Constant, leaves, parse_type
@@ -11,6 +11,9 @@ from build_farm.model.matching import integer_range
 from build_farm.runtime.catalog import Catalog
 from build_farm.runtime.facts import observe
 from build_farm.runtime.selection import Candidate, by_arguments, by_config, candidates_in, launch_kind
+
+if TYPE_CHECKING:
+    from build_farm.runtime.plans.plan import Guard
 
 
 class CallClassifier:
@@ -34,9 +37,23 @@ class CallClassifier:
         self.integer_limit = min(item.stop for item in ranges)
         self.has_sizes = target.startswith("gfx")
 
-    def alignment_matters(self, position: int) -> bool:
+    def guard(self, position: int, value: Any) -> "Guard | None":
+        """Return a guard that passes only values for which the matcher says the same as for this one."""
+        from build_farm.runtime.plans import plan
+
         built = (candidate.runtime_arguments[self.names[position]] for candidate in self._candidates)
-        return any(isinstance(argument, str) and parse_type(argument).aligned for argument in built)
+        by_alignment = any(isinstance(argument, str) and parse_type(argument).aligned for argument in built)
+        if value is None or type(value) is bool:
+            return plan.same(value)
+        if type(value) is float:
+            return plan.real(value, self.literals)
+        if type(value) is not int:
+            return plan.tensor(value, by_alignment=by_alignment, by_size=self.has_sizes)
+        if value < 0:
+            return plan.same(value)
+        top = 1 << value.bit_length()
+        within = range(self.integer_limit) if value < self.integer_limit else range(top // 2, top)
+        return plan.integer(value, within, self.literals, by_alignment=by_alignment)
 
     def choose(self, key: object, arguments: Sequence[Any], what: str) -> int:
         """Return the index of the candidate for these arguments, whose class is `key`."""

@@ -1,10 +1,11 @@
 """`kernel[grid](...)`: one config of one entry, ready to launch."""
 
+import itertools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import MethodType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from build_farm.model.errors import ArgumentError, did_you_mean
 from build_farm.model.values import Config, agrees, show_config, show_value
@@ -13,14 +14,21 @@ from build_farm.runtime.classification import EntryOnDevice
 from build_farm.runtime.devices import stream_handle
 from build_farm.runtime.facts import address_of
 from build_farm.runtime.launcher import Launcher
+from build_farm.runtime.plans import Plans, is_due
 from build_farm.runtime.selection import equals_stored
 
+if TYPE_CHECKING:
+    from build_farm.runtime.plans.plan import Plan
+
 Grid = int | Sequence[int] | Callable[[dict[str, Any]], Sequence[int]]
-Route = tuple[Launcher, Callable[[Sequence[Any]], Sequence[Any]], Config]
 
 
-# A call tries each fast path in turn, so more of them would slow down the rarer calls.
-_MAX_FAST_PATHS = 4
+class Route:
+    """How one class of calls is launched."""
+
+    def __init__(self, launcher: Launcher, gather: Callable[[Sequence[Any]], Sequence[Any]], settings: Config) -> None:
+        self.launcher, self.gather, self.settings = launcher, gather, settings
+        self.launches = itertools.count(1)
 
 
 class Kernel:
@@ -30,44 +38,31 @@ class Kernel:
         self._entry_on = entry_on
         self._context = catalog.context
         self._devices: dict[int, _OnDevice] = {}
-        self._fast_path_keys: set[object] = set()
-        self._fast_paths: Callable[..., None] = self._launch
-        self._entry_point: Callable[..., None] = self._enter
+        self._plans = Plans(self._launch)
+        self._execute = self._plans.executor
         self._on(self._context.device())
 
     def __getitem__(self, grid: Grid) -> Callable[..., None]:
         # A bound method is made and called in half the time of a partial, but cannot be bound to None.
-        return MethodType(self._entry_point, () if grid is None else grid)
-
-    def _enter(self, grid: Any, /, *arguments: Any, **named: Any) -> None:
-        """Forward to the current fast paths, so that a `kernel[grid]` that the caller keeps gets later ones too."""
-        self._fast_paths(grid, *arguments, **named)
+        return MethodType(self._execute, () if grid is None else grid)
 
     def _on(self, device: int) -> "_OnDevice":
         return self._devices.setdefault(device, _OnDevice(self._catalog, device, self._entry_on(device), self._config))
 
-    def _launch(self, grid: Any, /, *arguments: Any, stream: Any = None, **named: Any) -> None:
+    def _launch(self, grid: Any, /, *given: Any, **keywords: Any) -> None:
         """Launch by the general path, which accepts any call."""
-        context = self._context
-        device = context.device()
+        context, named = self._context, dict(keywords)
+        device, stream = context.device(), named.pop("stream", None)
         on_device = self._devices.get(device) or self._on(device)
-        is_plain = not named and len(arguments) == len(on_device.names)
-        if not is_plain:
-            arguments = on_device.bind(arguments, named)
+        arguments = on_device.bind(given, named) if named or len(given) != len(on_device.names) else given
         key = on_device.classify(arguments)
-        known = on_device.routes.get(key)
-        launcher, gather, settings = known or on_device.route(key, arguments, grid)
-        axes = grid(settings | dict(zip(on_device.names, arguments, strict=True))) if callable(grid) else grid
+        route = on_device.routes.get(key) or on_device.route(key, arguments, grid)
+        axes = grid(route.settings | dict(zip(on_device.names, arguments, strict=True))) if callable(grid) else grid
         axes = (axes,) if isinstance(axes, int) else axes
         handle = context.stream(device) if stream is None else stream_handle(stream)
-        launcher.launch_with_workspace(axes, handle, gather(arguments))
-        # A class of calls that is seen twice is likely to be frequent.
-        if known and is_plain and type(grid) in (int, tuple) and len(self._fast_path_keys) < _MAX_FAST_PATHS:
-            rank = len(grid) if type(grid) is tuple else 0
-            kind = (device, key, rank, *map(type, arguments))
-            if kind not in self._fast_path_keys:
-                self._fast_path_keys.add(kind)
-                self._entry_point = self._fast_paths = on_device.fast_path(launcher, arguments, rank, self._fast_paths)
+        route.launcher.launch_with_workspace(axes, handle, route.gather(arguments))
+        if is_due(route.launches):
+            self._plans.add(on_device.plan(route, given, keywords, arguments))
 
 
 class _OnDevice:
@@ -124,16 +119,37 @@ class _OnDevice:
             warnings.warn(message, stacklevel=4)
         launcher = self._catalog.launcher(chosen.variant, self._target, self._device)
         address = partial(address_of, driver=self._catalog.context.driver)
-        self.routes[key] = launcher, launcher.gatherer(self._classifier.positions, address), settings
+        self.routes[key] = Route(launcher, launcher.gatherer(self._classifier.positions, address), settings)
         return self.routes[key]
 
-    def fast_path(
-        self, launcher: Launcher, arguments: Sequence[Any], rank: int, fallback: Callable[..., None]
-    ) -> Callable[..., None]:
-        """Return a fast path for calls like this one, or `fallback` if they cannot have one."""
-        from build_farm.runtime.fast_path import FastPath
+    def plan(
+        self, route: Route, given: Sequence[Any], keywords: Mapping[str, Any], arguments: Sequence[Any]
+    ) -> "Plan | None":
+        """`arguments` has one for each of `names`."""
+        from build_farm.runtime.plans import plan
 
-        fast_path = FastPath(self._classifier)
-        if not (launcher.is_plain and all(map(fast_path.add, arguments))):
-            return fallback
-        return fast_path.launch(launcher, rank, self._catalog.context, self._device, fallback)
+        values = dict(zip(self.names, given, strict=False)) | dict(keywords)
+        guards, numbers, stream = [], {}, -1
+        for at, (name, value) in enumerate(values.items()):
+            if at >= len(given) and name == "stream" and type(value) is int:
+                guards.append(plan.integer(value, plan.INT64, [-1], by_alignment=False))
+                stream = at
+            elif name in self.names and (name != "stream" or at < len(given)):
+                guards.append(self._classifier.guard(self.names.index(name), value))
+                numbers[name] = at
+            else:
+                guards.append(plan.same(value) if type(value) in (bool, int, float, str, type(None)) else None)
+        if len(values) < len(given) + len(keywords) or (stream >= 0 and values["stream"] not in plan.INT64):
+            return None
+        passed = (self._classifier.positions[at] for at in route.launcher.parameters)
+        left_out = {name: value for name, value in zip(self.names, arguments, strict=True) if name not in numbers}
+        return route.launcher.plan(
+            given,
+            keywords,
+            guards,
+            [(numbers.get(self.names[at]), arguments[at]) for at in passed],
+            self._catalog.context,
+            meta=route.settings | dict.fromkeys(self.names) | left_out,
+            meta_names=tuple(name if name in numbers else None for name in values),
+            stream=stream,
+        )

@@ -3,20 +3,19 @@
 import ctypes
 import operator
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from build_farm.model import abi
 from build_farm.model.abi import TypedLaunch
 from build_farm.model.arguments import Argument, Constant, parse_type
 from build_farm.model.errors import ArgumentError, DamagedStoreError, DriverError
-from build_farm.runtime.drivers.base import Driver, Fire
+from build_farm.runtime.driver_call import CONFIG, Buffer, DriverCall, rounded
+from build_farm.runtime.drivers.base import Driver
 
-# A launch configuration, the same for both vendors: the grid; block and LDS; the stream; the attributes.
-_CONFIG = "<3I20sQ88s"
-# The arguments follow it at this offset, which is also the alignment that a tensor map needs.
-_ARGUMENTS = struct.calcsize(_CONFIG)
+if TYPE_CHECKING:
+    from build_farm.runtime.plans.plan import Guard, Plan
 
 Address = Callable[[Any], int]
 
@@ -47,14 +46,10 @@ class Launcher:
         self._layout = slots.layout
         # For each argument that is passed, its index among the kernel's parameters.
         self.parameters = slots.parameters
-        # Each argument fills one slot with no conversion, and there is no workspace.
-        self.is_plain = slots.is_flat and not launch.workspace_bytes
-        attributes = driver.attributes(launch)
-        self._attributes = ctypes.create_string_buffer(b"".join(attributes))
-        self._block = struct.pack("<4I", launch.threads, 1, 1, launch.dynamic_lds_bytes)
-        self._tail = struct.pack("<QI", ctypes.addressof(self._attributes), len(attributes))
+        self._call = DriverCall.of(driver, function, launch, (launch.threads, 1, 1), slots.codes)
+        _, _, _, self._block, _, self._tail = struct.unpack_from(CONFIG, self._call.template)
         # Each launch under way has a buffer to itself, so threads need no lock.
-        self._idle: list[tuple[memoryview, Fire, object]] = []
+        self._idle: list[Buffer] = []
 
     def gatherer(self, positions: Sequence[int], address: Address) -> Callable[[Sequence[Any]], Sequence[Any]]:
         """Return a function from a call's arguments to the slots' values. Parameter i is at `positions[i]`."""
@@ -87,9 +82,21 @@ class Launcher:
 
         return gather
 
-    def packing(self) -> tuple[Callable[..., None], bytes, bytes, list[tuple[memoryview, Fire, object]]]:
-        """Return what a fast path needs to launch: the packer, the config's fixed parts, and the buffers."""
-        return self._layout.pack_into, self._block, self._tail, self._idle
+    def plan(
+        self,
+        arguments: Sequence[Any],
+        keywords: Mapping[str, Any],
+        guards: "Sequence[Guard | None]",
+        passed: Sequence[tuple[int | None, Any]],
+        context: Any,
+        **rest: Any,
+    ) -> "Plan | None":
+        """See `make_plan`. There is none unless each argument fills one slot as it is, and there is no workspace."""
+        from build_farm.runtime.plans.plan import make_plan
+
+        if not self._slots.is_flat or self.launch.workspace_bytes:
+            return None
+        return make_plan(arguments, keywords, guards, self._call, passed, self._device, context, **rest)
 
     def workspace_bytes(self, grid: Sequence[int]) -> int:
         x, y, z = (*grid, 1, 1)[:3]
@@ -97,22 +104,7 @@ class Launcher:
 
     def on_grid(self, x: int, y: int, z: int) -> Callable[[int, Sequence[Any]], None]:
         """Return a function of the stream and the values that launches on a fixed grid."""
-        general = partial(self.launch_with_workspace, (x, y, z))
-        if not (self.is_plain and x and y and z):
-            return general
-        (pack, block, tail, idle), first = self.packing(), x * self.launch.cluster
-
-        def launch(stream: int, values: Sequence[Any]) -> None:
-            try:
-                held = idle.pop()
-                pack(held[0], 0, first, y, z, block, stream, tail, *values, 0, 0)
-            except (IndexError, OverflowError, struct.error):
-                return general(stream, values)
-            if held[1](x, y, z, stream):
-                return general(stream, values)
-            idle.append(held)
-
-        return launch
+        return partial(self.launch_with_workspace, (x, y, z))
 
     def launch_with_workspace(self, grid: Sequence[int], stream: int, values: Sequence[Any]) -> None:
         """Launch, with any global scratch memory allocated and freed on the stream."""
@@ -134,7 +126,7 @@ class Launcher:
         try:
             held = self._idle.pop()
         except IndexError:
-            held = self._new_buffer()
+            held = self._call.new_buffer()
         buffer, fire, _ = held
         try:
             x, y, z = operator.index(x), operator.index(y), operator.index(z)
@@ -142,7 +134,7 @@ class Launcher:
             try:
                 self._layout.pack_into(buffer, 0, *config, *values, workspace, 0)
             except OverflowError:
-                self._layout.pack_into(buffer, 0, *config, *self._rounded(values), workspace, 0)
+                self._layout.pack_into(buffer, 0, *config, *map(rounded, values, self._slots.codes), workspace, 0)
         except (struct.error, TypeError, OverflowError) as error:
             raise ArgumentError(f"{self.launch.symbol} cannot take the grid {grid!r} or an argument: {error}") from None
         if x and y and z and (status := fire(x, y, z, stream)):
@@ -153,22 +145,9 @@ class Launcher:
                 raise DriverError(f"launching {self.launch.symbol} on the grid {(x, y, z)} failed: {why}")
         self._idle.append(held)
 
-    def _rounded(self, values: Sequence[Any]) -> list[Any]:
-        """Round floats that overflow to infinity, as C does; `struct` raises instead."""
-        pairs = zip(values, self._slots.codes, strict=False)
-        return [ctypes.c_float(value).value if code == "f" else value for value, code in pairs]
-
-    def _new_buffer(self) -> tuple[memoryview, Fire, object]:
-        space = ctypes.create_string_buffer(self._layout.size + _ARGUMENTS)
-        skip = -ctypes.addressof(space) % _ARGUMENTS
-        start, offsets = ctypes.addressof(space) + skip, self.launch.offsets
-        parameters = (ctypes.c_void_p * len(offsets))(*[start + _ARGUMENTS + offset for offset in offsets])
-        fire = self._driver.firing(self.function, self.launch, start, ctypes.addressof(parameters))
-        return memoryview(space).cast("B")[skip:], fire, parameters
-
 
 def _layout(codes: Sequence[str], offsets: Sequence[int]) -> struct.Struct:
-    text, end = _CONFIG, 0
+    text, end = CONFIG, 0
     for code, offset in zip(codes, offsets, strict=False):
         text += f"{offset - end}x{code}"
         end = offset + struct.calcsize(f"<{code}")

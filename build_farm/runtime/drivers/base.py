@@ -3,16 +3,13 @@
 import ctypes
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any, ClassVar
 
 from build_farm.model.abi import DirectLaunch
 from build_farm.model.errors import DriverError
 from build_farm.model.targets import Backend
-
-# A prepared launch. It takes the grid's x, y and z and the stream, and returns the driver's status code.
-Fire = Callable[[int, int, int, int], int]
 
 COOPERATIVE, CLUSTER_DIMENSION = 2, 4
 _ATTRIBUTE = struct.Struct("<I4x3I52x")
@@ -73,8 +70,8 @@ class Driver(ABC):
         """The encoded attributes that belong in this launch's configuration."""
 
     @abstractmethod
-    def firing(self, function: int, launch: DirectLaunch, config: int, parameters: int) -> Fire:
-        """Prepare a launch. `config` points to a launch configuration, `parameters` to the arguments' addresses."""
+    def entry_point(self, launch: DirectLaunch) -> tuple[Any, bool]:
+        """The function that starts this launch, and whether it takes a launch configuration or each of its fields."""
 
     @abstractmethod
     def describe(self, status: int) -> str:

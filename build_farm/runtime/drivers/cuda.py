@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from build_farm.model.abi import TENSOR_MAP_BYTES, Descriptor, DirectLaunch
-from build_farm.runtime.drivers.base import CLUSTER_DIMENSION, COOPERATIVE, Driver, Fire, attribute
+from build_farm.runtime.drivers.base import CLUSTER_DIMENSION, COOPERATIVE, Driver, attribute
 
 _CLUSTER_POLICY, _SPREAD, _EARLY_START = 5, 1, 6
 _MAJOR, _MINOR = 75, 76
@@ -84,10 +84,8 @@ class Cuda(Driver):
             encoded += [attribute(CLUSTER_DIMENSION, launch.cluster, 1, 1), attribute(_CLUSTER_POLICY, _SPREAD)]
         return encoded
 
-    def firing(self, function: int, launch: DirectLaunch, config: int, parameters: int) -> Fire:
-        call = self._function("cuLaunchKernelEx")
-        config_pointer, handle, values = (c_void_p.from_param(item) for item in (config, function, parameters))
-        return lambda x, y, z, stream: call(config_pointer, handle, values, None)
+    def entry_point(self, launch: DirectLaunch) -> tuple[Any, bool]:
+        return self._function("cuLaunchKernelEx"), True
 
     def tensor_map(
         self,

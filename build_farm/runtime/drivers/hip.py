@@ -2,11 +2,11 @@
 
 import ctypes
 import struct
-from ctypes import c_char_p, c_int, c_void_p
+from ctypes import c_char_p, c_int
 from typing import Any, ClassVar
 
 from build_farm.model.abi import DirectLaunch
-from build_farm.runtime.drivers.base import CLUSTER_DIMENSION, COOPERATIVE, Driver, Fire, attribute
+from build_farm.runtime.drivers.base import CLUSTER_DIMENSION, COOPERATIVE, Driver, attribute
 
 # Offsets in hipDeviceProp_tR0600. Its layout is stable across releases, unlike HIP's attribute numbers.
 PROPERTIES_BYTES = 1472
@@ -65,14 +65,11 @@ class Hip(Driver):
     def attributes(self, launch: DirectLaunch) -> list[bytes]:
         return [attribute(CLUSTER_DIMENSION, launch.cluster, 1, 1), attribute(COOPERATIVE, launch.cooperative)]
 
-    def firing(self, function: int, launch: DirectLaunch, config: int, parameters: int) -> Fire:
-        handle, values = c_void_p(function), c_void_p(parameters)
+    def entry_point(self, launch: DirectLaunch) -> tuple[Any, bool]:
         if launch.cluster > 1:
-            extended, config_pointer = self._function("hipDrvLaunchKernelEx"), c_void_p(config)
-            return lambda x, y, z, stream: extended(config_pointer, handle, values, None)
-        call = self._function("hipModuleLaunchCooperativeKernel" if launch.cooperative else "hipModuleLaunchKernel")
-        threads, lds = launch.threads, launch.dynamic_lds_bytes
-        return lambda x, y, z, stream: call(handle, x, y, z, threads, 1, 1, lds, c_void_p(stream), values, None)
+            return self._function("hipDrvLaunchKernelEx"), True
+        name = "hipModuleLaunchCooperativeKernel" if launch.cooperative else "hipModuleLaunchKernel"
+        return self._function(name), False
 
     def device_address(self, address: int) -> int | None:
         mapped = super().device_address(address)

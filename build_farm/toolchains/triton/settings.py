@@ -119,6 +119,11 @@ def current(*, rescan: bool = False) -> Snapshot:
     return snapshot
 
 
+def unchanged_from(snapshot: Snapshot) -> tuple[tuple[dict[str, Any], str, Any], tuple[Any, Any]]:
+    """What `current` tests, for a launch plan: a variable with its value, and an object with its copy."""
+    return (vars(_WATCH), "latest", snapshot), (_OVERRIDES, _WATCH.overrides)
+
+
 def same_numerics(first: Settings, second: Settings) -> bool:
     return _SPEED_ONLY.issuperset(differing_settings(first, second))
 

@@ -1,10 +1,11 @@
 """The runtime's driver for the virtual GPU. It loads and launches nothing."""
 
+import ctypes
 from collections.abc import Sequence
 from typing import Any
 
 from build_farm.model.abi import DirectLaunch
-from build_farm.runtime.drivers.base import Driver, Fire
+from build_farm.runtime.drivers.base import Driver
 from build_farm.trace.gpu.products import Gpu
 
 _HANDLE = 2**46
@@ -38,8 +39,8 @@ class VirtualRuntime(Driver):
     def attributes(self, launch: DirectLaunch) -> list[bytes]:
         return []
 
-    def firing(self, function: int, launch: DirectLaunch, config: int, parameters: int) -> Fire:
-        return lambda x, y, z, stream: 0
+    def entry_point(self, launch: DirectLaunch) -> tuple[Any, bool]:
+        return ctypes.CFUNCTYPE(ctypes.c_int)(lambda: 0), True
 
     def describe(self, status: int) -> str:
         return f"status {status}"

@@ -1,6 +1,5 @@
 """The `Driver` contract. Every driver passes these tests on its stand-in library."""
 
-import ctypes
 import hashlib
 import os
 import shutil
@@ -9,9 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import pytest
+from msgspec.structs import replace
 
 from build_farm.model.abi import DirectLaunch
 from build_farm.model.errors import DriverError, NoDeviceError
+from build_farm.runtime.driver_call import STREAM_OFFSET, DriverCall
 from build_farm.runtime.drivers.cuda import Cuda
 from build_farm.runtime.drivers.hip import Hip
 from build_farm.runtime.drivers.libraries import find_driver
@@ -69,12 +70,13 @@ def code(backend, code_objects):
 def launch_prepared(driver, function, launch, grid):
     """Launch as the loader does, from a configuration and argument addresses in memory. Return the status."""
     x, y, z = grid
-    attributes = driver.attributes(launch)
-    table = ctypes.create_string_buffer(b"".join(attributes))
-    sizes = (x * launch.cluster, y, z, launch.threads, 1, 1, launch.dynamic_lds_bytes)
-    config = ctypes.create_string_buffer(struct.pack("7IPPI", *sizes, STREAM, ctypes.addressof(table), len(attributes)))
-    parameters = (ctypes.c_char_p * len(ARGUMENTS))(*ARGUMENTS)
-    return driver.firing(function, launch, ctypes.addressof(config), ctypes.addressof(parameters))(x, y, z, STREAM)
+    codes = [f"{len(argument)}s" for argument in ARGUMENTS]
+    launch = replace(launch, offsets=tuple(range(0, 128 * len(codes), 128)))
+    call = DriverCall.of(driver, function, launch, (launch.threads, 1, 1), codes).holding(dict(enumerate(ARGUMENTS)))
+    memory, fire, _parameters = call.new_buffer()
+    struct.pack_into("3I", memory, 0, x * launch.cluster, y, z)
+    struct.pack_into("Q", memory, STREAM_OFFSET, STREAM)
+    return fire(x, y, z, STREAM)
 
 
 def in_new_thread(function):

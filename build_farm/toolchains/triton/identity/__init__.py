@@ -33,6 +33,7 @@ class Identity:
         self.symbols = tuple(walk.symbols)
         # What the digest could not capture. With a gap, only the IR tells whether the kernel is the same.
         self.gaps = tuple(sorted(gaps))
+        self.watch = watch
         self.may_change = bool(watch)
         # False once something that the kernel reaches has changed. It is cheap enough for every launch.
         self.holds = watch.holds

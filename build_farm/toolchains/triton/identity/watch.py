@@ -33,8 +33,17 @@ class Watch:
         self._items = self._read()
 
     def holds(self) -> bool:
-        if not all(map(operator.is_, map(dict.get, self._namespaces, self._names), self._values)):
-            return False
+        return all(map(operator.is_, map(dict.get, self._namespaces, self._names), self._values)) and self.items_hold()
+
+    def variables(self) -> list[tuple[dict[str, Any], str, Any]]:
+        """Each namespace and name, with the object that it must have."""
+        return list(zip(self._namespaces, self._names, self._values, strict=True))
+
+    @property
+    def has_items(self) -> bool:
+        return bool(self._readers)
+
+    def items_hold(self) -> bool:
         if not self._readers:
             return True
         items = self._read()

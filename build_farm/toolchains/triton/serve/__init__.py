@@ -39,8 +39,6 @@ def preflight(catalog: Catalog, shards: Sequence[Shard]) -> "Iterable[Finding]":
 @cache
 def _patch_triton() -> None:
     """Patch Triton's classes, so that kernels that already exist are served too."""
-    import triton
-
     from build_farm.toolchains.triton import compat
 
     if not compat.SUPPORTED:
@@ -50,8 +48,7 @@ def _patch_triton() -> None:
     guards.install()
     # A driver that is already active has compiled its shim, and stays.
     patch(importlib.import_module("triton.runtime.driver"), "_create_driver", driver.make_driver)
-    patch(triton.JITFunction, "run", launch.run)
-    patch(triton.JITFunction, "create_binder", launch.create_binder)
+    launch.install()
     autotuner.install()
     warmup.install()
     tuner, kernel = triton.runtime.Autotuner, compiled_kernel.ServedKernel

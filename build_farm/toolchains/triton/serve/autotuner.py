@@ -1,9 +1,10 @@
 """The replacements for the methods of `Autotuner`. They leave each choice to a `ConfigSelector`."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from triton.runtime.autotuner import Autotuner
+from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import MockTensor
 
 from build_farm._patch import patch
@@ -21,20 +22,30 @@ def install() -> None:
     patch(Autotuner, "run", run)
     patch(Autotuner, "warmup", warmup)
     patch(Autotuner, "_bench", bench)
+    patch(Heuristics, "run", run_heuristics)
+
+
+class _Names(dict[Any, str]):
+    def __missing__(self, dtype: Any) -> str:
+        return self.setdefault(dtype, str(dtype))
+
+
+_name_of = _Names().__getitem__
+_DTYPE, _NONE = itertools.repeat("dtype"), itertools.repeat(None)
 
 
 def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-    given = dict(zip(self.arg_names, args, strict=False))
-    given |= {name: value for name, value in kwargs.items() if name in self.arg_names}
+    given = dict(zip(self.arg_names, args, strict=False), **kwargs)
     # Triton's key, so that `cache` means what programs expect.
-    dtypes = [str(value.dtype) for value in given.values() if hasattr(value, "dtype")]
-    key = (*[given[name] for name in self.keys if name in given], *dtypes)
+    dtypes = filter(None, map(getattr, given.values(), _DTYPE, _NONE))
+    key = (*[given[name] for name in self.keys if name in given], *map(_name_of, dtypes))
     config, route = self.cache.get(key), None
     if config is not None and not kwargs.get("warmup"):
+        kwargs["warmup"] = Probe.IF_BUILT
         try:
-            return _launch(self, config, given, args, kwargs | {"warmup": Probe.IF_BUILT})
+            return _launch(self, config, given, args, kwargs)
         except NotBuiltError as error:
-            route = error.route
+            route, kwargs["warmup"] = error.route, False
     # The winner is not built for this specialization, or there is none yet.
     alternatives = self.__dict__.setdefault("_build_farm_alternatives", {})
     chosen = alternatives.get((key, route))
@@ -52,6 +63,14 @@ def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             elif cacheable and route:
                 alternatives[key, route] = chosen
     return _launch(self, chosen, given, args, kwargs)
+
+
+def run_heuristics(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """As Triton's own, which gathers the arguments anew for each heuristic."""
+    given = dict(zip(self.arg_names, args, strict=False), **kwargs)
+    for name, heuristic in self.values.items():
+        given[name] = kwargs[name] = heuristic(given)
+    return self.fn.run(*args, **kwargs)
 
 
 def warmup(self: Any, /, *args: Any, **kwargs: Any) -> list[Any]:

@@ -70,9 +70,9 @@ class ServedKernel(CompiledKernel):  # type: ignore[misc]
             return value.data_ptr() if getattr(value, "is_cuda", False) else address_of(value, driver)
 
         self._device = device
-        self._launcher = self._catalog.launcher(self._variant, self._shard.target, device)
-        self._gather = self._launcher.gatherer(range(len(self._jit.params)), address)
-        self.module = self.function = self._launcher.function
+        self.launcher = self._catalog.launcher(self._variant, self._shard.target, device)
+        self._gather = self.launcher.gatherer(range(len(self._jit.params)), address)
+        self.module = self.function = self.launcher.function
 
     def result(self, ignore_errors: bool = False) -> Self:
         """Under `AsyncCompileMode`, a warm-up returns a future."""
@@ -109,23 +109,23 @@ class ServedKernel(CompiledKernel):  # type: ignore[misc]
     def launch(self, grid: Sequence[int], stream: int, arguments: Sequence[Any]) -> None:
         enter, leave = _RUNTIME.launch_enter_hook, _RUNTIME.launch_exit_hook
         # A hook is None, a function, or a chain that is most often empty.
-        if getattr(enter, "calls", enter) or getattr(leave, "calls", leave) or self._launcher.launch.workspace_bytes:
+        if getattr(enter, "calls", enter) or getattr(leave, "calls", leave) or self.launcher.launch.workspace_bytes:
             self._launch_with_hooks(
                 grid, stream, self.launch_metadata(grid, stream, *arguments), enter, leave, arguments
             )
         else:
-            self._launcher(grid, stream, self._gather(arguments))
+            self.launcher(grid, stream, self._gather(arguments))
 
     def _launch_with_hooks(
         self, grid: Sequence[int], stream: int, metadata: Any, enter: Any, leave: Any, arguments: Sequence[Any]
     ) -> None:
         workspace = None
-        if size := self._launcher.workspace_bytes(grid):
-            workspace = _ALLOCATOR.get()(size, self._launcher.launch.workspace_alignment, stream)
+        if size := self.launcher.workspace_bytes(grid):
+            workspace = _ALLOCATOR.get()(size, self.launcher.launch.workspace_alignment, stream)
         values = self._gather(arguments)
         if enter:
             enter(metadata)
-        self._launcher(grid, stream, values, address_of(workspace, self._catalog.context.driver))
+        self.launcher(grid, stream, values, address_of(workspace, self._catalog.context.driver))
         if leave:
             leave(metadata)
 

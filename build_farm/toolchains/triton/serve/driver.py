@@ -85,6 +85,14 @@ def _gpu_target(name: str) -> Any:
     return gpu_target(name, wave_size_of(name))
 
 
+def is_ours(driver: Any) -> bool:
+    """Whether a driver's current device and stream are the session's."""
+    return isinstance(driver, _DriverOverrides) and not vars(driver).keys() & {
+        "get_current_device",
+        "get_current_stream",
+    }
+
+
 def make_driver() -> Any:
     """As with Triton's own, making it imports a GPU build of torch, and does not start the driver if there is one."""
     if package_files("torch", "lib/libtorch_hip.so", "lib/libtorch_cuda.so"):

@@ -10,6 +10,8 @@ from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import JITFunction
 
+from build_farm._patch import patch
+from build_farm.runtime.plans import Plans, is_due
 from build_farm.serving.misses import decide_miss
 from build_farm.serving.session import SESSION
 from build_farm.toolchains.triton.serve import guards
@@ -50,6 +52,12 @@ def kernel_on_device(jit: Any, device: int) -> KernelOnDevice:
     return on_device
 
 
+def install() -> None:
+    JITFunction._build_farm_plans = None
+    patch(JITFunction, "run", run)
+    patch(JITFunction, "create_binder", create_binder)
+
+
 def create_binder(self: Any) -> Any:
     """Make a device's item of `device_caches`, in which programs look for the kernels that they have launched."""
     kernels, *rest = _create_binder(self)
@@ -59,6 +67,8 @@ def create_binder(self: Any) -> Any:
 
 
 def run(self: Any, /, *args: Any, grid: Any, warmup: Any, **kwargs: Any) -> Any:
+    if not warmup and (plans := self._build_farm_plans) and (served := plans.executor(grid, *args, **kwargs)):
+        return served
     active = _DRIVER.active
     device = active.get_current_device()
     on_device = kernel_on_device(self, device)
@@ -87,6 +97,10 @@ def run(self: Any, /, *args: Any, grid: Any, warmup: Any, **kwargs: Any) -> Any:
     if not warmup:
         grid = grid(dict(zip(self.arg_names, values, strict=False))) if callable(grid) else grid
         served.launch(grid, active.get_current_stream(device), values)
+        if is_due(route.launches):
+            from build_farm.toolchains.triton.serve.plans import plan_for
+
+            vars(self).setdefault("_build_farm_plans", Plans()).add(plan_for(route, args, kwargs, values))
     return served
 
 

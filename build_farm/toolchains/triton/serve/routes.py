@@ -1,5 +1,6 @@
 """One kernel on one device: what the active releases hold of it, and how each launch of it is served."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -53,7 +54,7 @@ class Route:
 
     def __init__(self, on_device: "KernelOnDevice", values: Sequence[Any], keywords: Mapping[str, Any]) -> None:
         self.on_device = on_device
-        now = settings.current(rescan=True)
+        now = self.settings = settings.current(rescan=True)
         self.wanted = launches.specialize(on_device.jit, on_device.kernel, on_device.target, values, keywords, now)
         # An object that is passed as a constexpr reads variables too.
         self._constants = constants_of(self.wanted, values)
@@ -75,6 +76,7 @@ class Route:
         self._shapes = misses.shapes_of(zip(on_device.jit.arg_names, values, strict=False)) if is_logged else {}
         # True once Triton's JIT has launched it, if the policy permits that.
         self.compiled = False
+        self.launches = itertools.count(1)
         self._keywords = {name: value for name, value in keywords.items() if name == "extern_libs"}
 
     def _has_same_ir(self, match: Match, values: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
