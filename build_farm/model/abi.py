@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
-from build_farm.model.arguments import Argument, Path, leaves, parse_type
+from build_farm.model.arguments import Argument, Path, Type, leaves, parse_type
 from build_farm.model.capture import Capture
 from build_farm.model.values import element_bytes
 
@@ -138,6 +138,11 @@ class Passed(Struct, frozen=True):
     descriptor: Descriptor | None = None
 
 
+def code_of(type_: Type) -> str:
+    """The `struct` code of a pointer or a scalar."""
+    return POINTER if type_.kind == "pointer" else _CODES[type_.element]
+
+
 def passed(arguments: Sequence[Argument], descriptors: Sequence[Descriptor]) -> list[Passed]:
     result, remaining = [], iter(descriptors)
     for path, leaf in leaves(arguments):
@@ -148,7 +153,7 @@ def passed(arguments: Sequence[Argument], descriptors: Sequence[Descriptor]) -> 
             descriptor = next(remaining)
             result.append(Passed(path, leaf, _descriptor_codes(descriptor, len(type_.block)), descriptor))
         else:
-            result.append(Passed(path, leaf, (POINTER if type_.kind == "pointer" else _CODES[type_.element],)))
+            result.append(Passed(path, leaf, (code_of(type_),)))
     return result
 
 

@@ -128,19 +128,16 @@ class _OnDevice:
         """`arguments` has one for each of `names`."""
         from build_farm.runtime.plans import plan
 
-        values = dict(zip(self.names, given, strict=False)) | dict(keywords)
-        guards, numbers, stream = [], {}, -1
-        for at, (name, value) in enumerate(values.items()):
-            if at >= len(given) and name == "stream" and type(value) is int:
-                guards.append(plan.integer(value, plan.INT64, [-1], by_alignment=False))
-                stream = at
-            elif name in self.names and (name != "stream" or at < len(given)):
-                guards.append(self._classifier.guard(self.names.index(name), value))
-                numbers[name] = at
-            else:
-                guards.append(plan.same(value) if type(value) in (bool, int, float, str, type(None)) else None)
-        if len(values) < len(given) + len(keywords) or (stream >= 0 and values["stream"] not in plan.INT64):
-            return None
+        names = [*self.names[: len(given)], *(name if name != "stream" else "" for name in keywords)]
+        numbers = {name: at for at, name in enumerate(names) if name in self.names}
+        guards = [
+            self._classifier.guard(self.names.index(name), value)
+            if name in numbers
+            else plan.stream(value)
+            if not name
+            else plan.plain(value) and plan.same(value)
+            for name, value in zip(names, (*given, *keywords.values()), strict=True)
+        ]
         passed = (self._classifier.positions[at] for at in route.launcher.parameters)
         left_out = {name: value for name, value in zip(self.names, arguments, strict=True) if name not in numbers}
         return route.launcher.plan(
@@ -150,6 +147,6 @@ class _OnDevice:
             [(numbers.get(self.names[at]), arguments[at]) for at in passed],
             self._catalog.context,
             meta=route.settings | dict.fromkeys(self.names) | left_out,
-            meta_names=tuple(name if name in numbers else None for name in values),
-            stream=stream,
+            meta_names=tuple(name if name in numbers else None for name in names),
+            takes_stream=True,
         )

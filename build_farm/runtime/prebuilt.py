@@ -1,10 +1,11 @@
 """`kernel[grid](...)` for a C++ kernel or a prebuilt code object."""
 
+import itertools
 import operator
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from build_farm.model.cpp_names import is_named, split_function
 from build_farm.model.errors import (
@@ -19,29 +20,30 @@ from build_farm.model.values import show_config
 from build_farm.runtime.catalog import Catalog
 from build_farm.runtime.devices import stream_handle
 from build_farm.runtime.kernel import Grid
+from build_farm.runtime.plans import Plans, is_due
 from build_farm.runtime.selection import by_config, candidates_in
+
+if TYPE_CHECKING:
+    from build_farm.runtime.plans.plan import Plan
+
+# The keywords of a launch that are not the kernel's arguments.
+_OPTIONS = ("block", "dynamic_lds_bytes", "stream")
 
 
 class PrebuiltKernel:
     def __init__(self, catalog: Catalog, name: str, config: Mapping[str, Any]) -> None:
         self._catalog = catalog
         self._on = cache(lambda device: _OnDevice(catalog, device, name, config))
+        self._plans = Plans(self._launch)
         self._on(catalog.context.device())
 
     def __getitem__(self, grid: Grid) -> Callable[..., None]:
-        return partial(self._launch, grid)
+        return partial(self._plans.executor, grid)
 
-    def _launch(
-        self,
-        grid: Any,
-        /,
-        *values: Any,
-        block: Any = None,
-        dynamic_lds_bytes: Any = None,
-        stream: Any = None,
-        **named: Any,
-    ) -> None:
-        context = self._catalog.context
+    def _launch(self, grid: Any, /, *given: Any, **keywords: Any) -> None:
+        """Launch by the general path, which accepts any call."""
+        context, values, named = self._catalog.context, given, dict(keywords)
+        block, dynamic_lds_bytes, stream = (named.pop(name, None) for name in _OPTIONS)
         on_device = self._on(device := context.device())
         launcher = on_device.launcher
         if block is None and on_device.block is None:
@@ -63,6 +65,8 @@ class PrebuiltKernel:
             warnings.warn(message, stacklevel=2)
         sizes = (*_sizes(grid, "a grid"), *((block is None and on_device.block) or _sizes(block, "a block")))
         launcher(sizes, lds, context.stream(device) if stream is None else stream_handle(stream), values)
+        if is_due(on_device.launches):
+            self._plans.add(on_device.plan(given, keywords, sizes[3:], lds))
 
 
 class _OnDevice:
@@ -80,6 +84,21 @@ class _OnDevice:
         # What a fallback changed, until the caller has been warned of it.
         self.fallback = show_config({key: it for key, it in self.settings.items() if it != chosen.settings[key]})
         self.launcher = catalog.raw_launcher(shard, chosen.variant, device, self.what)
+        self.launches = itertools.count(1)
+
+    def plan(self, given: Sequence[Any], keywords: Mapping[str, Any], block: Sequence[int], lds: int) -> "Plan | None":
+        from build_farm.runtime.plans import plan
+
+        names = [*self.launcher.names[: len(given)], *(None if name in _OPTIONS else name for name in keywords)]
+        values = [*given, *keywords.values()]
+        guards = [plan.plain(value) or plan.tensor(value, by_alignment=False, by_size=False) for value in values]
+        for at, (name, value) in enumerate(keywords.items(), len(given)):
+            if name in _OPTIONS:
+                guards[at] = plan.stream(value) if name == "stream" else plan.plain(value) and plan.same(value)
+        passed = [(names.index(name), values[names.index(name)]) for name in self.launcher.names]
+        meta = {"meta": self.settings | dict.fromkeys(self.launcher.names), "meta_names": tuple(names)}
+        context = self._catalog.context
+        return self.launcher.plan(given, keywords, guards, passed, context, block, lds, takes_stream=True, **meta)
 
     def _choose(self, refs: list[ShardRef], symbol: Any, file: Any) -> Shard:
         named = [ref for ref in refs if symbol in (None, ref.name)]

@@ -9,6 +9,7 @@ from build_farm.model.release import Shard
 from build_farm.model.targets import target_name
 from build_farm.runtime.catalog import Catalog
 from build_farm.runtime.ops.prepared import OpOnDevice, Prepared
+from build_farm.runtime.plans import Plans, is_due
 
 # The cache of prepared calls is cleared when it reaches this size.
 _MAX_PREPARED = 16_384
@@ -24,6 +25,8 @@ class Op:
         self.targets = tuple(dict.fromkeys(ref.target for ref in self._refs))
         self._prepared: dict[object, Prepared] = {}
         self._devices: dict[int, OpOnDevice] = {}
+        self._plans = Plans(self._call)
+        self._execute = self._plans.executor
         held = next((ref for ref in catalog.held() if name in ref.entries), None)
         self._contract = self._parts(held.target)[0][1].contract if held else None
 
@@ -47,9 +50,14 @@ class Op:
         names = [*contract.inputs, *contract.outputs]
         return names, len(contract.inputs), [at for at, name in enumerate(names) if name in contract.tensors]
 
-    def __call__(self, /, *arguments: Any, dtype: Any = None, **named: Any) -> Any:
+    def __call__(self, /, *arguments: Any, **named: Any) -> Any:
+        return self._execute((), *arguments, **named)
+
+    def _call(self, grid: object, /, *arguments: Any, **keywords: Any) -> Any:
+        """Call by the general path. An op has its own grid."""
         names, positional, tensors = self._signature
-        values = list(arguments)
+        values, named = list(arguments), dict(keywords)
+        dtype = named.pop("dtype", None)
         for name in names[len(arguments) :]:
             values.append(named.pop(name, None))
         device = self._catalog.context.device()
@@ -64,9 +72,13 @@ class Op:
                 prepared = self._prepared.get(key := (device, dtype, *described))
             except (AttributeError, RuntimeError, TypeError) as error:
                 raise ArgumentError(f"it takes dense torch tensors, and a torch dtype as `dtype` ({error})") from None
-            return (prepared or self._prepare(key, device, values, dtype)).call(values)
+            prepared = prepared or self._prepare(key, device, values, dtype)
+            result = prepared.call(values)
         except ArgumentError as error:
             raise ArgumentError(f"{self.name}: {error}") from None
+        if is_due(prepared.launches):
+            self._plans.add(prepared.plan(arguments, keywords, values))
+        return result
 
     def _binding_error(self, count: int, named: dict[str, Any]) -> ArgumentError:
         contract = self.contract

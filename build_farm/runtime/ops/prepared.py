@@ -1,9 +1,9 @@
 """The part of an op's call that depends only on shapes, strides, dtypes and devices, and so can be cached."""
 
+import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
-from itertools import combinations
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +21,7 @@ from build_farm.runtime.ops.validation import Given, checked_choices, checked_si
 
 if TYPE_CHECKING:
     from build_farm.runtime.launcher import Launcher
+    from build_farm.runtime.plans.plan import Plan
     from build_farm.runtime.raw_launcher import RawLauncher
 
 
@@ -65,7 +66,9 @@ class Prepared:
         self._scalars = [place(name) for name in contract.inputs if name not in contract.tensors]
         self._disjoint = [
             (place(a), spans[a], place(b), spans[b])
-            for a, b in combinations(sorted((name for name in given if spans[name]), key=place, reverse=True), 2)
+            for a, b in itertools.combinations(
+                sorted((name for name in given if spans[name]), key=place, reverse=True), 2
+            )
             if contract.tensors[a].written
         ]
         self._like = place(next(iter(given)))
@@ -75,10 +78,13 @@ class Prepared:
         self._numbers = evaluated(list(numbers.values()), variables)
         positions = {name: place(text) for name, text in op.passed.items() if name not in numbers}
         positions |= {name: len(self._names) + at for at, name in enumerate(numbers)}
-        launcher = on_device.launcher(part, case.variant)
-        self._launch = launcher.on_grid(*(*evaluated(op.grid, variables), 1, 1)[:3])
+        launcher = self._launcher = on_device.launcher(part, case.variant)
+        self._grid = (*evaluated(op.grid, variables), 1, 1)[:3]
+        self._launch = launcher.on_grid(*self._grid)
+        self._positions = [positions[kernel.parameters[at].name] for at in launcher.parameters]
         # An op passes two tensors at least, so this gives a tuple.
-        self._slots = itemgetter(*(positions[kernel.parameters[at].name] for at in launcher.parameters))
+        self._slots = itemgetter(*self._positions)
+        self.launches = itertools.count(1)
 
     def call(self, values: list[Any]) -> Any:
         """Check what differs from call to call, and launch. Return the outputs that it allocated."""
@@ -99,6 +105,40 @@ class Prepared:
                 raise ArgumentError(f"`{self._names[at]}` must be a number, not {type(values[at]).__name__}")
         self._launch(self._context.stream(self._device), self._slots(passed))
         return None if not made else values[-1] if made == 1 else tuple(values[-made:])
+
+    def plan(self, arguments: Sequence[Any], keywords: Mapping[str, Any], values: Sequence[Any]) -> "Plan | None":
+        """Return the plan for a call that has just been made. `values` now has the outputs too."""
+        from build_farm.runtime.plans import plan
+
+        outputs = self._names[len(self._names) - len(self._to_allocate) :]
+        given = dict(zip(self._names, arguments, strict=False)) | dict(keywords)
+        if self._is_on_host or given.keys() & outputs:
+            return None
+        given |= {name: values[self._names.index(name)] for name in outputs}
+        numbers = {self._names.index(name): at for at, name in enumerate(given) if name != "dtype"}
+        guards = [plan.same(value) if name == "dtype" else plan.plain(value) for name, value in given.items()]
+        for at, mask, span in self._masks:
+            tensor = values[at]
+            # A tensor that we allocate has the layout that we ask for.
+            layout = None if self._names[at] in outputs else (tensor.shape, tensor.stride(), tensor.device)
+            guard = plan.tensor(tensor, by_alignment=bool(mask and span), by_size=False)
+            guards[numbers[at]] = guard and guard._replace(low=int(bool(span)), layout=layout)
+        filled, to_allocate = [*values, *self._numbers], self._to_allocate
+
+        def allocate(like: Any) -> tuple[Any, ...]:
+            return tuple([like.new_empty(size=shape, dtype=dtype) for shape, dtype in to_allocate])
+
+        return self._launcher.plan(
+            arguments,
+            keywords,
+            guards,
+            [(numbers.get(at), filled[at]) for at in self._positions],
+            self._context,
+            grid=self._grid,
+            disjoint=tuple((numbers[a], a_span, numbers[b], b_span) for a, a_span, b, b_span in self._disjoint),
+            allocate=allocate if outputs else None,
+            like=numbers[self._like],
+        )
 
 
 def outputs_of(

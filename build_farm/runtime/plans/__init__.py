@@ -28,10 +28,11 @@ def executor_module() -> Any:
 def is_due(launches: Iterator[int]) -> bool:
     """Count a launch by the general path, and say whether to make a plan for its class of calls.
 
-    It is due at the 2nd, 4th, 8th and so on. So a class whose plan keeps being dropped costs few attempts.
+    It is due at the 2nd, 4th, 8th and so on, and then at each 256th. So a class that can have no plan, or whose plan
+    keeps being dropped, costs few attempts.
     """
     number = next(launches)
-    return number > 1 and not number & number - 1
+    return number > 1 and not number & min(number - 1, 255)
 
 
 class Plans:

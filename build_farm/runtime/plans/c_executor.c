@@ -32,7 +32,7 @@ typedef struct {
   unsigned cluster;
   unsigned long long entry_point, function;
   PyObject *keywords, *device, *context, *template, *meta, *meta_names, *grid, *variables, *unchanged, *checks;
-  PyObject *disjoint, *allocate, *count, *result;
+  PyObject *disjoint, *allocate, *after, *result;
   int offsets[MOST_ARGUMENTS];
   Slot slots[MOST_ARGUMENTS];
   Guard guards[];
@@ -243,7 +243,7 @@ static int attempt(const Plan *plan, Call *call, int positional, PyObject *keywo
     }
   }
   int has_launched = at == plan->guard_count && conditions_hold(plan, call) && launch(plan, call, grid);
-  if (has_launched && (plan->count == Py_None || equals(PyObject_CallNoArgs(plan->count), Py_None)))
+  if (has_launched && (plan->after == Py_None || equals(PyObject_CallNoArgs(plan->after), Py_None)))
     *result = Py_NewRef(!outputs ? plan->result : PyTuple_GET_SIZE(outputs) == 1 ? PyTuple_GET_ITEM(outputs, 0) : outputs);
   Py_XDECREF(outputs);
   return has_launched;
@@ -344,7 +344,7 @@ static PyObject *prepare(PyObject *module, PyObject *source) {
                         &head.device, &head.context, &head.has_several_devices, &head.entry_point, &head.takes_config,
                         &head.function, &head.cluster, &head.template, &offsets, &unused, &unused, &unused, &slots,
                         &head.meta, &head.meta_names, &head.grid, &head.stream, &head.variables, &head.unchanged,
-                        &head.checks, &head.disjoint, &head.allocate, &head.like, &head.count, &head.result))
+                        &head.checks, &head.disjoint, &head.allocate, &head.like, &head.after, &head.result))
     return NULL;
   head.guard_count = PyTuple_Size(guards), head.slot_count = PyTuple_Size(slots);
   head.parameter_count = PyTuple_Size(offsets);

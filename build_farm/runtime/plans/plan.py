@@ -67,8 +67,8 @@ class Plan(NamedTuple):
     # Takes the value `like`, and returns the outputs. They are then the result: one alone, or a tuple.
     allocate: Callable[[Any], tuple[Any, ...]] | None = None
     like: int = 0
-    # Called after each launch.
-    count: Callable[[], None] | None = None
+    # Called after each launch, to count it.
+    after: Callable[[], None] | None = None
     result: Any = None
 
     @property
@@ -110,6 +110,22 @@ def tensor(value: Any, *, by_alignment: bool, by_size: bool) -> Guard | None:
     )
 
 
+def plain(value: Any) -> Guard | None:
+    """Any other value of this one's Python type. A bool, a str and None are passed only as themselves."""
+    if type(value) is int:
+        return integer(value, INT64, (), by_alignment=False)
+    if type(value) is float:
+        return real(value)
+    return same(value) if value is None or type(value) in (bool, str) else None
+
+
+def stream(value: Any) -> Guard | None:
+    """For the keyword `stream`, where only a raw handle or None will do."""
+    if value is None:
+        return same(value)
+    return integer(value, INT64, [-1], by_alignment=False) if type(value) is int and value in INT64 else None
+
+
 def make_plan(
     arguments: Sequence[Any],
     keywords: Mapping[str, Any],
@@ -118,6 +134,7 @@ def make_plan(
     passed: Sequence[tuple[int | None, Any]],
     device: int,
     context: Any,
+    takes_stream: bool = False,
     **rest: Any,
 ) -> Plan | None:
     """Return the plan for a call that has just been launched, or None if only the general path can take it.
@@ -129,11 +146,13 @@ def make_plan(
         return None
     if max(len(known), len(call.offsets)) > MOST_ARGUMENTS or len(call.template) > MOST_BYTES:
         return None
+    if takes_stream and keywords.get("stream") is not None:
+        rest["stream"] = len(arguments) + list(keywords).index("stream")
     slots, constants = [], {}
     for at, (number, value) in enumerate(passed):
         code, offset = call.codes[at], call.offsets[at]
         if number is None or known[number].kind == SAME:
-            if type(value) not in (bool, int, float, type(None)):
+            if type(value) not in (bool, int, float, bytes, type(None)):
                 return None
             constants[at] = 0 if value is None else value
             continue

@@ -45,7 +45,7 @@ def attempt(grid, arguments, named):
     if held[1](x, y, z, stream):
         return no
     idle.append(held)
-    {count}
+    {after}
     return {result}
 """
 _GRID = "grid if type(grid) is tuple else axes(grid(meta | {{{}}}) if callable(grid) else grid)"
@@ -88,7 +88,7 @@ def prepare(plan: "Plan") -> Callable[..., Any]:
         grid=scope.name(plan.grid) if plan.grid else _GRID.format(meta),
         stream="context.stream(device)" if plan.stream < 0 else f"a{plan.stream}",
         packed=", ".join(_packing(plan, scope)),
-        count="count()" if plan.count else "",
+        after="after()" if plan.after else "",
         result="outputs[0] if len(outputs) == 1 else outputs" if plan.allocate else "result",
     )
     # A copy of the code, since the interpreter adapts it to the variables that it finds.

@@ -41,7 +41,10 @@ def plan_for(route: Route, args: Sequence[Any], kwargs: Mapping[str, Any], value
     watched = [(vars(triton.runtime.driver), "_active"), (vars(SESSION), "policy"), (vars(jit), "pre_run_hooks")]
     watched += [(vars(active), name) for name in ("get_current_device", "get_current_stream")]
     variables = [(namespace, name, namespace.get(name)) for namespace, name in watched]
-    unchanged = [(jit.pre_run_hooks, []), *((hook.calls, []) for hook in hooks if hook is not None)]
+    unchanged: list[tuple[Any, Any]] = [
+        (jit.pre_run_hooks, []),
+        *((hook.calls, []) for hook in hooks if hook is not None),
+    ]
     checks = []
     variable, overrides = settings.unchanged_from(route.settings)
     for identity in filter(None, (on_device.identity, route.watched)):
@@ -56,7 +59,7 @@ def plan_for(route: Route, args: Sequence[Any], kwargs: Mapping[str, Any], value
         meta=dict.fromkeys(parameters) | {name: values[at] for at, name in enumerate(parameters) if name not in given},
         meta_names=tuple(name if name in parameters else None for name in given),
         conditions=Conditions((variable, *variables), (*unchanged, overrides), tuple(checks)),
-        count=route.count,
+        after=route.count,
         result=served,
     )
 
