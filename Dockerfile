@@ -11,7 +11,6 @@ ARG PIP_CERT=""
 ARG PIP_NO_CACHE_DIR=1
 COPY pyproject.toml README.md /source/
 COPY build_farm /source/build_farm
-COPY deploy/build_hook.py /source/deploy/
 RUN python3 -m venv /opt/pip \
  && /opt/pip/bin/pip wheel --quiet --no-deps --wheel-dir /wheel /source
 # pip stays in this stage, so the deploy image gets none.

@@ -106,7 +106,7 @@ def loader_launches(release, contender: str) -> Figures:
             kernel[(1,)](x, out, 64)
 
     launches()
-    floor = c_loop(kernel._execute, [x.data_ptr(), out.data_ptr(), 64])
+    floor = c_loop(kernel._plans.executor, [x.data_ptr(), out.data_ptr(), 64])
     return {"one launch through the loader, µs": microseconds({"C loop": floor, contender: launches})}
 
 
@@ -127,7 +127,7 @@ def op_calls(ref: str, store: str, suffix: str) -> Figures:
             op(x, w)
 
     into_a_buffer()
-    floor = c_loop(op._execute, [tensor.data_ptr() for tensor in (x, w, out)])
+    floor = c_loop(op._plans.executor, [tensor.data_ptr() for tensor in (x, w, out)])
     batches = {"C loop": floor, f"out form{suffix}": into_a_buffer, f"allocating form{suffix}": allocating}
     return {"one op call, µs": microseconds(batches)}
 

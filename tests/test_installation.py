@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import zipfile
 from importlib.metadata import distribution
 from pathlib import Path
 
@@ -83,6 +84,7 @@ def test_the_documented_install_builds_with_a_vendors_triton(project, tmp_path, 
 
 def test_a_light_install_verifies_and_launches_and_says_that_it_cannot_build(built, tmp_path, wheel, hip):
     scripts = install(tmp_path / "env", wheel, ["click", "msgspec", "zstandard"])
+    assert "executor in C" in run(scripts / "build-farm", "doctor", cwd=built.folder)
     assert "all intact" in run(scripts / "build-farm", "verify", cwd=built.folder)
     launch = """
 import types, build_farm
@@ -99,3 +101,10 @@ build_farm.open_release("demo").kernel("scale", BLOCK=64)[(1,)](array, 5)
         assert "4 code objects moved" in run(*fetch)
     refused = subprocess.run([scripts / "build-farm", "build", "demo.yaml"], cwd=built.folder, capture_output=True)
     assert (refused.returncode, b"this install cannot build" in refused.stderr) == (2, True)
+
+
+def test_with_no_c_compiler_the_wheel_is_pure(clone, tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "/nowhere/cc")
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, clone)
+    (wheel,) = tmp_path.glob("*-py3-none-any.whl")
+    assert not [name for name in zipfile.ZipFile(wheel).namelist() if name.endswith(".so")]

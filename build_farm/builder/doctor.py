@@ -10,6 +10,7 @@ from build_farm.model.release import Root
 from build_farm.model.results import Diagnosis
 from build_farm.model.targets import TARGETS, target_name
 from build_farm.runtime.drivers.libraries import find_driver
+from build_farm.runtime.plans import executor_module
 from build_farm.store.store import Location, open_store
 from build_farm.toolchains.common.packages import folder_of, has_sources_of, shared_folder, toolchain_of
 from build_farm.toolchains.registry import TOOLCHAINS
@@ -17,7 +18,9 @@ from build_farm.toolchains.registry import TOOLCHAINS
 
 def diagnose(store: Location) -> list[Diagnosis]:
     gpus, targets = _gpus()
-    return [*gpus, *_libraries(), *_store(store, targets)]
+    in_c = executor_module().__name__.endswith(".c_executor")
+    executor = Diagnosis("launches", "executor in C" if in_c else "executor in Python, which is slower")
+    return [*gpus, executor, *_libraries(), *_store(store, targets)]
 
 
 def _gpus() -> tuple[list[Diagnosis], set[str]]:

@@ -12,7 +12,8 @@ from build_farm import api
 from tests.support.project import REPOSITORY
 
 MANIFESTS = [
-    REPOSITORY / path for path in ("manifests", "tests/support", "manifests/models/liger.yaml", "manifests/cpp")
+    REPOSITORY / path
+    for path in ("manifests", "tests/support", "manifests/models/liger.yaml", "manifests/cpp", "benchmarks")
 ]
 
 

@@ -3,10 +3,11 @@
 Run in the project of tests/runtime/test_plans.py, on a driver stand-in. It prints how many launches a plan made.
 """
 
+import ctypes
 import math
 import os
 import random
-import sys
+import struct
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -42,7 +43,25 @@ class Tensor:
         return Tensor(0x900000, dtype, shape=tuple(size), strides=(size[1], 1))
 
     def __repr__(self):
-        return str(vars(self))
+        return str((self.address, self.dtype, self.size, self.shape))
+
+
+class Described(Tensor):
+    """It also answers through DLPack's C exchange API, as torch's tensors do."""
+
+    @staticmethod
+    @ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)
+    def describe(tensor, to):
+        tensor.kept = [(ctypes.c_int64 * 2)(*items) for items in (tensor.shape, tensor.strides)]
+        place = (2 if tensor.is_cuda else 1, tensor.device.index, len(tensor.shape))
+        data = struct.pack("Q4iQQQ", tensor.address, *place, 0, *map(ctypes.addressof, tensor.kept), 0)
+        ctypes.memmove(to, data, len(data))
+        return 0
+
+    table = (ctypes.c_void_p * 7)(1, 0, 0, 0, 0, ctypes.cast(describe.__func__, ctypes.c_void_p))
+    name = ctypes.c_char_p(b"dlpack_exchange_api")
+    ctypes.pythonapi.PyCapsule_New.restype = ctypes.py_object
+    __dlpack_c_exchange_api__ = ctypes.pythonapi.PyCapsule_New(table, name, None)
 
 
 class OnHost(Tensor):
@@ -51,6 +70,8 @@ class OnHost(Tensor):
 
 POINTERS = [Tensor(), Tensor(2**40), Tensor(0x10004), Tensor(size=2**31 - 1), Tensor(size=2**31), OnHost(), None, 2**40]
 POINTERS += [Tensor(dtype=torch.float16), Tensor(0), SimpleNamespace(data_ptr=lambda: 32, dtype=torch.float32)]
+POINTERS += [Described(address, shape=(4,)) for address in (0x10000, 0x10004, 0x20000)]
+POINTERS[-1].is_cuda = False
 INTEGERS = [32, 48, 17, 2, 1, 0, -1, -16, 127, 128, 2**31 - 16, 2**31, 2**31 + 16, -(2**31) - 16, 2**63, True, 32.0]
 FLOATS = [0.5, 1.5, 2.0, 3.0, 2, 0.0, -0.0, 1e300, math.inf, math.nan, None, 2**24 + 1]
 GRIDS = [(2,), (3, 2), (1, 2, 3), [4], (0,), (-1,), (1.0,), (2**32,), (1, 70000), (), (1,) * 4]
@@ -77,7 +98,11 @@ def outcome(call):
         result = f"{type(error)} {error}"
     after = build_farm.counts()
     counted = [getattr(after, name) - getattr(before, name) for name in after.__struct_fields__]
-    return repr(getattr(result, "hash", result)), counted, [line for line in LOG.read_text().splitlines() if '"launch"' in line]
+    return (
+        repr(getattr(result, "hash", result)),
+        counted,
+        [line for line in LOG.read_text().splitlines() if '"launch"' in line],
+    )
 
 
 def without_plans(call):
@@ -136,7 +161,7 @@ def refuse(*arguments, **named):
 
 
 def matrix(rows, address=0x10000, columns=64, stride=64, dtype=torch.float32, index=0):
-    return Tensor(address, dtype, shape=(rows, columns), strides=(stride, 1), index=index)
+    return Described(address, dtype, shape=(rows, columns), strides=(stride, 1), index=index)
 
 
 def vector(address, size=64):
@@ -167,7 +192,7 @@ if __name__ == "__main__":
     affine = release.op("affine")
     walk("op", lambda x, gain, **named: affine(x, gain, **named), op)
 
-    build_farm.activate("demo", exact=bool(sys.argv[1:]))
+    build_farm.activate("demo")
     state = {
         "gain": [ops.GAIN, tl.constexpr(3)],
         "setting": ["", "ieee"],

@@ -1,7 +1,9 @@
 """The callable that `release.op(name)` returns."""
 
 from functools import cached_property
-from typing import Any
+from operator import attrgetter
+from types import MethodType
+from typing import TYPE_CHECKING, Any
 
 from build_farm.model import ops
 from build_farm.model.errors import ArgumentError, NoVariantError, UnsupportedTargetError, did_you_mean, listing
@@ -26,7 +28,7 @@ class Op:
         self._prepared: dict[object, Prepared] = {}
         self._devices: dict[int, OpOnDevice] = {}
         self._plans = Plans(self._call)
-        self._execute = self._plans.executor
+        self._execute = MethodType(self._plans.executor, ())
         held = next((ref for ref in catalog.held() if name in ref.entries), None)
         self._contract = self._parts(held.target)[0][1].contract if held else None
 
@@ -50,8 +52,12 @@ class Op:
         names = [*contract.inputs, *contract.outputs]
         return names, len(contract.inputs), [at for at, name in enumerate(names) if name in contract.tensors]
 
-    def __call__(self, /, *arguments: Any, **named: Any) -> Any:
-        return self._execute((), *arguments, **named)
+    if TYPE_CHECKING:
+
+        def __call__(self, /, *arguments: Any, dtype: Any = None, **named: Any) -> Any: ...
+
+    else:  # A method would add a frame, which costs as much as the executor does.
+        __call__ = property(attrgetter("_execute"))
 
     def _call(self, grid: object, /, *arguments: Any, **keywords: Any) -> Any:
         """Call by the general path. An op has its own grid."""

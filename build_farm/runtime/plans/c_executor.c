@@ -15,8 +15,24 @@ typedef struct {
   uint64_t stream;
 } Config;
 
+// Of DLPack 1's C exchange API, the parts that describe a tensor with no call into Python.
+enum { DL_CUDA = 2, DL_ROCM = 10 };
 typedef struct {
-  int kind, aligned, small;
+  char *data;
+  int32_t device_type, device_id, rank, dtype;
+  int64_t *shape, *strides;
+  uint64_t byte_offset;
+} Description;
+typedef int Describe(PyObject *, Description *);
+typedef struct {
+  uint32_t major, minor;
+  void *others[4];
+  Describe *describe;
+} Exchange;
+
+typedef struct {
+  int kind, aligned, small, device;
+  Describe *describe;
   PyObject *type, *value, *layout;
   long long low, high;
   double above, below;
@@ -90,15 +106,34 @@ static int has_layout(PyObject *tensor, PyObject *layout) {
          equals(PyObject_GetAttr(tensor, names.device), PyTuple_GET_ITEM(layout, 2));
 }
 
+static int has_items(PyObject *tuple, const int64_t *items, int count) {
+  if (!items || PyTuple_GET_SIZE(tuple) != count) return 0;
+  while (count--)
+    if (PyLong_AsLongLong(PyTuple_GET_ITEM(tuple, count)) != items[count]) return 0;
+  return 1;
+}
+
+// Checks where a tensor is and how it is laid out, and reads its address.
+static int is_placed(const Guard *guard, PyObject *tensor, uint64_t *address) {
+  Description it;
+  if (guard->describe && guard->describe(tensor, &it)) {
+    PyErr_Clear();  // DLPack cannot describe every dtype.
+  } else if (guard->describe && (it.device_type == DL_CUDA || it.device_type == DL_ROCM) && it.rank) {
+    *address = (uint64_t)it.data + it.byte_offset;
+    return !guard->layout || (it.device_id == guard->device && has_items(PyTuple_GET_ITEM(guard->layout, 0), it.shape, it.rank) &&
+                              has_items(PyTuple_GET_ITEM(guard->layout, 1), it.strides, it.rank));
+  }
+  return (guard->layout ? has_layout(tensor, guard->layout) : is_on_gpu(tensor)) &&
+         to_unsigned(PyObject_CallMethodNoArgs(tensor, names.data_ptr), address);
+}
+
 static int is_tensor(const Guard *guard, Call *call, int at) {
   PyObject *tensor = call->values[at];
   const Guard *passed = call->passed[at];
   if (!passed || passed->value != guard->value || passed->small != guard->small || guard->layout) {
     call->passed[at] = NULL;
     if (!(equals(PyObject_GetAttr(tensor, names.dtype), guard->value) &&
-          (guard->layout ? has_layout(tensor, guard->layout) : is_on_gpu(tensor)) &&
-          (guard->small == EITHER || has_size(tensor, guard->small)) &&
-          to_unsigned(PyObject_CallMethodNoArgs(tensor, names.data_ptr), &call->bits[at])))
+          is_placed(guard, tensor, &call->bits[at]) && (guard->small == EITHER || has_size(tensor, guard->small))))
       return 0;
     call->passed[at] = guard->layout ? NULL : guard;
   }
@@ -323,11 +358,14 @@ static PyTypeObject ExecutorType = {
     .tp_members = (PyMemberDef[]){{"plans", T_OBJECT_EX, offsetof(Executor, plans)}, {NULL}},
 };
 
-static int read_guard(PyObject *source, Guard *guard) {
-  PyObject *low, *high;
-  if (!PyArg_ParseTuple(source, "iOOOOiiO", &guard->kind, &guard->type, &guard->value, &low, &high, &guard->aligned,
-                        &guard->small, &guard->layout))
+static int read_guard(PyObject *source, int device, Guard *guard) {
+  PyObject *low, *high, *capsule;
+  if (!PyArg_ParseTuple(source, "iOOOOiiOO", &guard->kind, &guard->type, &guard->value, &low, &high, &guard->aligned,
+                        &guard->small, &guard->layout, &capsule))
     return 0;
+  const Exchange *exchange = capsule == Py_None ? NULL : PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
+  guard->describe = exchange && exchange->major == 1 ? exchange->describe : NULL;
+  guard->device = device;
   guard->layout = guard->layout == Py_None ? NULL : guard->layout;
   if (guard->kind == REAL)
     guard->above = PyFloat_AsDouble(low), guard->below = PyFloat_AsDouble(high);
@@ -354,7 +392,7 @@ static PyObject *prepare(PyObject *module, PyObject *source) {
   int is_valid = 1;
   for (int at = 0; at < plan->parameter_count; at++) plan->offsets[at] = PyLong_AsLong(PyTuple_GET_ITEM(offsets, at));
   for (int at = 0; is_valid && at < plan->guard_count; at++)
-    is_valid = read_guard(PyTuple_GET_ITEM(guards, at), &plan->guards[at]);
+    is_valid = read_guard(PyTuple_GET_ITEM(guards, at), PyLong_AsLong(plan->device), &plan->guards[at]);
   for (Slot *slot = plan->slots; is_valid && slot < plan->slots + plan->slot_count; slot++)
     is_valid = PyArg_ParseTuple(PyTuple_GET_ITEM(slots, slot - plan->slots), "iCi", &slot->number, &slot->code, &slot->offset);
   if (!is_valid) Py_CLEAR(bytes);

@@ -29,6 +29,8 @@ class Guard(NamedTuple):
     small: int = EITHER
     # A tensor's shape, strides and device.
     layout: tuple[Any, ...] | None = None
+    # The capsule of DLPack's C exchange API, through which C reads such a tensor faster than through its attributes.
+    exchange: Any = None
 
 
 class Conditions(NamedTuple):
@@ -105,9 +107,13 @@ def tensor(value: Any, *, by_alignment: bool, by_size: bool) -> Guard | None:
     if not (hasattr(value, "data_ptr") and hasattr(value, "dtype") and getattr(value, "is_cuda", True) is True):
         return None
     aligned = int(value.data_ptr() % ALIGNMENT == 0) if by_alignment else EITHER
-    return Guard(
-        TENSOR, type(value), value.dtype, 0, 0, aligned, int(extent_of(value) <= SMALL_BYTES) if by_size else EITHER
-    )
+    small = int(extent_of(value) <= SMALL_BYTES) if by_size else EITHER
+    # A subclass inherits the capsule, and may yet answer otherwise. torch's own `Parameter` does not.
+    kind = type(value)
+    owner = kind.__base__ if (kind.__module__, kind.__name__) == ("torch.nn.parameter", "Parameter") else kind
+    capsule = vars(owner).get("__dlpack_c_exchange_api__")
+    exchange = capsule if type(capsule).__name__ == "PyCapsule" else None
+    return Guard(TENSOR, kind, value.dtype, aligned=aligned, small=small, exchange=exchange)
 
 
 def plain(value: Any) -> Guard | None:

@@ -16,8 +16,6 @@ from typing import Any
 from build_farm.model.errors import NotImportableError, did_you_mean
 from build_farm.model.recording import SOURCES_FOLDER
 from build_farm.toolchains.registry import TOOLCHAINS
-from build_farm.trace.branches import TraceError
-from build_farm.trace.gpu import native_ops
 
 
 class _SourceLoader(importlib.machinery.SourceFileLoader):
@@ -122,6 +120,9 @@ def _origin(module: str) -> str | None:
 
 
 def _explain(place: str, error: BaseException) -> NotImportableError:
+    from build_farm.trace.branches import TraceError  # Not at the top, since every served program imports this module.
+    from build_farm.trace.gpu import native_ops
+
     cause = f"importing `{place}` failed: {type(error).__name__}: {error}"
     frames = [
         frame

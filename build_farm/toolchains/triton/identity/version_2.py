@@ -6,6 +6,7 @@ import dataclasses
 import dis
 import functools
 import importlib
+import inspect
 import math
 import struct
 import sys
@@ -333,9 +334,10 @@ def _added_to(jit: Any) -> list[str]:
 def _set_by_triton() -> frozenset[str]:
     """The attributes that Triton itself gives a @jit function, when it is made or launched."""
     methods = (member for cls in JITFunction.__mro__ for member in vars(cls).values())
-    codes = (method.__code__ for method in methods if isinstance(method, FunctionType))
-    instructions = (instruction for code in codes for instruction in dis.get_instructions(code))
-    return frozenset(item.argval for item in instructions if item.opname == "STORE_ATTR")
+    codes = [inspect.unwrap(method).__code__ for method in methods if isinstance(method, FunctionType)]
+    # `dis` would take 5 ms of every start. Each instruction is an opcode and its argument.
+    pairs = ((code, pair) for code in codes for pair in zip(code.co_code[::2], code.co_code[1::2], strict=True))
+    return frozenset(code.co_names[name] for code, (opcode, name) in pairs if opcode == dis.opmap["STORE_ATTR"])
 
 
 def _contents(cell: CellType) -> tuple[Any]:

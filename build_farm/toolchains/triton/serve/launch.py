@@ -2,7 +2,7 @@
 
 import enum
 from concurrent.futures import Future
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import triton
@@ -58,6 +58,7 @@ def install() -> None:
     patch(JITFunction, "create_binder", create_binder)
 
 
+@wraps(_create_binder)  # The identity reads which attributes it sets.
 def create_binder(self: Any) -> Any:
     """Make a device's item of `device_caches`, in which programs look for the kernels that they have launched."""
     kernels, *rest = _create_binder(self)

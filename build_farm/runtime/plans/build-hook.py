@@ -5,14 +5,15 @@ import subprocess
 import sysconfig
 from os import environ
 from pathlib import Path
+from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 SOURCE = Path("build_farm/runtime/plans/c_executor.c")
 
 
-class ExecutorHook(BuildHookInterface):
-    def initialize(self, version, build_data):
+class ExecutorHook(BuildHookInterface):  # type: ignore[misc]
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         output = SOURCE.with_suffix(sysconfig.get_config_var("EXT_SUFFIX"))
         flags = ["-O2", "-shared", "-fPIC", f"-I{sysconfig.get_path('include')}"]
         try:
