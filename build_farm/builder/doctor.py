@@ -19,7 +19,7 @@ from build_farm.toolchains.registry import TOOLCHAINS
 def diagnose(store: Location) -> list[Diagnosis]:
     gpus, targets = _gpus()
     in_c = executor_module().__name__.endswith(".c_executor")
-    executor = Diagnosis("launches", "executor in C" if in_c else "executor in Python, which is slower")
+    executor = Diagnosis("launch", "executor in C" if in_c else "executor in Python, which is slower")
     return [*gpus, executor, *_libraries(), *_store(store, targets)]
 
 
