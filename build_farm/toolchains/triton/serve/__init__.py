@@ -39,6 +39,8 @@ def preflight(catalog: Catalog, shards: Sequence[Shard]) -> "Iterable[Finding]":
 @cache
 def _patch_triton() -> None:
     """Patch Triton's classes, so that kernels that already exist are served too."""
+    import triton
+
     from build_farm.toolchains.triton import compat
 
     if not compat.SUPPORTED:
