@@ -20,6 +20,7 @@ import build_farm
 from build_farm.runtime import launcher, plans, raw_launcher
 
 LOG = Path(os.environ["STAND_IN_DIR"], "calls")
+CODES = {torch.float32: 0x12002, torch.float16: 0x11002, torch.bfloat16: 0x11004}
 EVERY, GENERAL = [], []
 
 
@@ -54,7 +55,9 @@ class Described(Tensor):
     def describe(tensor, to):
         tensor.kept = [(ctypes.c_int64 * 2)(*items) for items in (tensor.shape, tensor.strides)]
         place = (2 if tensor.is_cuda else 1, tensor.device.index, len(tensor.shape))
-        data = struct.pack("Q4iQQQ", tensor.address, *place, 0, *map(ctypes.addressof, tensor.kept), 0)
+        data = struct.pack(
+            "Q4iQQQ", tensor.address, *place, CODES[tensor.dtype], *map(ctypes.addressof, tensor.kept), 0
+        )
         ctypes.memmove(to, data, len(data))
         return 0
 
@@ -72,6 +75,7 @@ POINTERS = [Tensor(), Tensor(2**40), Tensor(0x10004), Tensor(size=2**31 - 1), Te
 POINTERS += [Tensor(dtype=torch.float16), Tensor(0), SimpleNamespace(data_ptr=lambda: 32, dtype=torch.float32)]
 POINTERS += [Described(address, shape=(4,)) for address in (0x10000, 0x10004, 0x20000)]
 POINTERS[-1].is_cuda = False
+POINTERS += [Described(dtype=torch.float16, shape=(4,))]
 INTEGERS = [32, 48, 17, 2, 1, 0, -1, -16, 127, 128, 2**31 - 16, 2**31, 2**31 + 16, -(2**31) - 16, 2**63, True, 32.0]
 FLOATS = [0.5, 1.5, 2.0, 3.0, 2, 0.0, -0.0, 1e300, math.inf, math.nan, None, 2**24 + 1]
 GRIDS = [(2,), (3, 2), (1, 2, 3), [4], (0,), (-1,), (1.0,), (2**32,), (1, 70000), (), (1,) * 4]
@@ -182,7 +186,15 @@ if __name__ == "__main__":
 
     half = {"dtype": torch.bfloat16}
     op = {
-        "x": [matrix(4), matrix(4, 0x20000), matrix(3), matrix(4, 0x10004), matrix(4, stride=80), matrix(4, index=1)],
+        "x": [
+            matrix(4),
+            matrix(4, 0x20000),
+            matrix(3),
+            matrix(4, 0x10004),
+            matrix(4, stride=80),
+            matrix(4, index=1),
+            matrix(4, dtype=torch.float16),
+        ],
         "gain": [vector(0x30000), vector(0), vector(0x30000, 128), None],
         "alpha": [*FLOATS, "1"],
         "bias": [..., None, vector(0x40004), vector(0x50000)],

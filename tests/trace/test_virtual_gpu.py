@@ -5,7 +5,10 @@ import sys
 import textwrap
 
 import pytest
+from msgspec.structs import replace
 
+from build_farm.model.targets import TARGETS
+from build_farm.trace.gpu.products import Gpu
 from tests.support.project import Project
 
 pytestmark = pytest.mark.triton
@@ -263,3 +266,11 @@ def test_exactly_the_guesses_and_unanswered_questions_are_listed(runs):
         assert listed.keys() == set(map(line_of, guesses | others))
         assert all(listed[line_of(text)].startswith(cause) for text, cause in (guesses | others).items())
         assert run.answers["driver"].startswith("OSError") and "real GPU" in run.answers["needs_hardware"]
+
+
+def test_the_runtimes_version_is_that_of_a_torch_built_for_the_vendor(project, monkeypatch):
+    project.write("torch/__init__.py", "")
+    project.write("torch/version.py", "cuda: Optional[str] = '13.0'\nhip: Optional[str] = None\n")
+    monkeypatch.syspath_prepend(project.folder)
+    targets = [TARGETS["sm_90"], TARGETS["gfx942"], replace(TARGETS["sm_90"], runtime_version="12.4")]
+    assert [Gpu(target).runtime_version for target in targets] == ["13.0", "7.0.0", "12.4"]

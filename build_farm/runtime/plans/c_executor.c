@@ -33,6 +33,8 @@ typedef struct {
 typedef struct {
   int kind, aligned, small, device;
   Describe *describe;
+  // DLPack's code for `value`, once a tensor has shown it.
+  int32_t dtype;
   PyObject *type, *value, *layout;
   long long low, high;
   double above, below;
@@ -44,10 +46,11 @@ typedef struct {
 
 // Every reference is borrowed from the plan's tuple, which `Executor.plans` keeps beside this.
 typedef struct {
-  int positional, guard_count, slot_count, parameter_count, has_several_devices, stream, like, takes_config;
+  int positional, guard_count, slot_count, parameter_count, stream, like, takes_config;
   unsigned cluster;
   unsigned long long entry_point, function;
-  PyObject *keywords, *device, *context, *template, *meta, *meta_names, *grid, *variables, *unchanged, *checks;
+  PyObject *keywords, *device, *current_device, *current_stream, *template, *meta, *meta_names, *grid, *variables,
+      *unchanged, *checks;
   PyObject *disjoint, *allocate, *after, *result;
   int offsets[MOST_ARGUMENTS];
   Slot slots[MOST_ARGUMENTS];
@@ -62,7 +65,7 @@ typedef struct {
 } Call;
 
 static struct {
-  PyObject *data_ptr, *device, *dtype, *is_cuda, *nbytes, *ptr_range, *shape, *stream, *stride, *untyped_storage;
+  PyObject *data_ptr, *device, *dtype, *is_cuda, *nbytes, *ptr_range, *shape, *stride, *untyped_storage;
 } names;
 
 // Each of these returns 1 if its test holds. If it returns 0, an exception may be set.
@@ -113,28 +116,36 @@ static int has_items(PyObject *tuple, const int64_t *items, int count) {
   return 1;
 }
 
-// Checks where a tensor is and how it is laid out, and reads its address.
-static int is_placed(const Guard *guard, PyObject *tensor, uint64_t *address) {
+static int has_dtype(const Guard *guard, PyObject *tensor) {
+  return equals(PyObject_GetAttr(tensor, names.dtype), guard->value);
+}
+
+// Checks a tensor's dtype, place and layout, and reads its address.
+static int read_tensor(Guard *guard, PyObject *tensor, uint64_t *address) {
+  PyObject *layout = guard->layout;
   Description it;
   if (guard->describe && guard->describe(tensor, &it)) {
     PyErr_Clear();  // DLPack cannot describe every dtype.
   } else if (guard->describe && (it.device_type == DL_CUDA || it.device_type == DL_ROCM) && it.rank) {
+    if (!guard->dtype || it.dtype != guard->dtype) {
+      if (!has_dtype(guard, tensor)) return 0;
+      if ((it.dtype >> 8 & 0xff) >= 16) guard->dtype = it.dtype;  // Some of torch's narrower dtypes share a code.
+    }
     *address = (uint64_t)it.data + it.byte_offset;
-    return !guard->layout || (it.device_id == guard->device && has_items(PyTuple_GET_ITEM(guard->layout, 0), it.shape, it.rank) &&
-                              has_items(PyTuple_GET_ITEM(guard->layout, 1), it.strides, it.rank));
+    return !layout || (it.device_id == guard->device && has_items(PyTuple_GET_ITEM(layout, 0), it.shape, it.rank) &&
+                       has_items(PyTuple_GET_ITEM(layout, 1), it.strides, it.rank));
   }
-  return (guard->layout ? has_layout(tensor, guard->layout) : is_on_gpu(tensor)) &&
+  return has_dtype(guard, tensor) && (layout ? has_layout(tensor, layout) : is_on_gpu(tensor)) &&
          to_unsigned(PyObject_CallMethodNoArgs(tensor, names.data_ptr), address);
 }
 
-static int is_tensor(const Guard *guard, Call *call, int at) {
+static int is_tensor(Guard *guard, Call *call, int at) {
   PyObject *tensor = call->values[at];
   const Guard *passed = call->passed[at];
   if (!passed || passed->value != guard->value || passed->small != guard->small || guard->layout) {
     call->passed[at] = NULL;
-    if (!(equals(PyObject_GetAttr(tensor, names.dtype), guard->value) &&
-          is_placed(guard, tensor, &call->bits[at]) && (guard->small == EITHER || has_size(tensor, guard->small))))
-      return 0;
+    if (!read_tensor(guard, tensor, &call->bits[at])) return 0;
+    if (guard->small != EITHER && !has_size(tensor, guard->small)) return 0;
     call->passed[at] = guard->layout ? NULL : guard;
   }
   return call->bits[at] >= (uint64_t)guard->low;
@@ -146,10 +157,11 @@ static int is_same(PyObject *value, PyObject *wanted) {
     double first = PyFloat_AS_DOUBLE(value), second = PyFloat_AS_DOUBLE(wanted);
     return first == second && !signbit(first) == !signbit(second);
   }
-  return (PyLong_CheckExact(value) || PyUnicode_CheckExact(value)) && PyObject_RichCompareBool(value, wanted, Py_EQ) == 1;
+  return (PyLong_CheckExact(value) || PyUnicode_CheckExact(value)) &&
+         PyObject_RichCompareBool(value, wanted, Py_EQ) == 1;
 }
 
-static int passes(const Guard *guard, Call *call, int at) {
+static int passes(Guard *guard, Call *call, int at) {
   PyObject *value = call->values[at];
   if ((PyObject *)Py_TYPE(value) != guard->type) return 0;
   if (guard->kind == SAME) return is_same(value, guard->value);
@@ -165,22 +177,25 @@ static int passes(const Guard *guard, Call *call, int at) {
   return guard->aligned == EITHER || guard->aligned == (call->bits[at] % ALIGNMENT == 0);
 }
 
-#define FOR_EACH(item, tuple) \
-  for (PyObject **item = &PyTuple_GET_ITEM(tuple, 0); item < &PyTuple_GET_ITEM(tuple, 0) + PyTuple_GET_SIZE(tuple); item++)
+#define FOR_EACH(item, tuple)                                                                                       \
+  for (PyObject **item = &PyTuple_GET_ITEM(tuple, 0); item < &PyTuple_GET_ITEM(tuple, 0) + PyTuple_GET_SIZE(tuple); \
+       item++)
 #define FIELD(item, at) PyTuple_GET_ITEM(*(item), at)
 
 static int conditions_hold(const Plan *plan, const Call *call) {
-  FOR_EACH(item, plan->variables) {
+  FOR_EACH (item, plan->variables) {
     PyObject *value = PyDict_GetItemWithError(FIELD(item, 0), FIELD(item, 1));
     if ((value ? value : Py_None) != FIELD(item, 2)) return 0;
   }
-  FOR_EACH(item, plan->unchanged) if (PyObject_RichCompareBool(FIELD(item, 0), FIELD(item, 1), Py_EQ) != 1) return 0;
-  FOR_EACH(item, plan->checks) if (!equals(PyObject_CallNoArgs(*item), Py_True)) return 0;
-  FOR_EACH(item, plan->disjoint) {
+  FOR_EACH (item, plan->unchanged)
+    if (PyObject_RichCompareBool(FIELD(item, 0), FIELD(item, 1), Py_EQ) != 1) return 0;
+  FOR_EACH (item, plan->checks)
+    if (!equals(PyObject_CallNoArgs(*item), Py_True)) return 0;
+  FOR_EACH (item, plan->disjoint) {
     int64_t distance = call->bits[PyLong_AsLong(FIELD(item, 0))] - call->bits[PyLong_AsLong(FIELD(item, 2))];
     if (-PyLong_AsLongLong(FIELD(item, 1)) < distance && distance < PyLong_AsLongLong(FIELD(item, 3))) return 0;
   }
-  return !plan->has_several_devices || equals(PyObject_CallMethodNoArgs(plan->context, names.device), plan->device);
+  return plan->current_device == Py_None || equals(PyObject_CallNoArgs(plan->current_device), plan->device);
 }
 
 static int read_axes(PyObject *grid, uint32_t axes[3]) {
@@ -221,10 +236,17 @@ static void fill(const Slot *slot, const Plan *plan, const Call *call, char *to)
   }
   // The guard has checked that it fits, and the low bytes come first.
   switch (Py_TOLOWER(slot->code)) {
-    case 'b': memcpy(to, &call->bits[slot->number], 1); break;
-    case 'h': memcpy(to, &call->bits[slot->number], 2); break;
-    case 'i': memcpy(to, &call->bits[slot->number], 4); break;
-    default: memcpy(to, &call->bits[slot->number], 8);
+    case 'b':
+      memcpy(to, &call->bits[slot->number], 1);
+      break;
+    case 'h':
+      memcpy(to, &call->bits[slot->number], 2);
+      break;
+    case 'i':
+      memcpy(to, &call->bits[slot->number], 4);
+      break;
+    default:
+      memcpy(to, &call->bits[slot->number], 8);
   }
 }
 
@@ -240,13 +262,15 @@ static int launch(const Plan *plan, const Call *call, PyObject *grid) {
   config->grid[0] *= plan->cluster;
   if (plan->stream >= 0)
     config->stream = call->bits[plan->stream];
-  else if (!to_unsigned(PyObject_CallMethodOneArg(plan->context, names.stream, plan->device), &config->stream))
+  else if (!to_unsigned(PyObject_CallOneArg(plan->current_stream, plan->device), &config->stream))
     return 0;
-  for (int at = 0; at < plan->slot_count; at++) fill(&plan->slots[at], plan, call, buffer.bytes + plan->slots[at].offset);
+  for (int at = 0; at < plan->slot_count; at++)
+    fill(&plan->slots[at], plan, call, buffer.bytes + plan->slots[at].offset);
   for (int at = 0; at < plan->parameter_count; at++) parameters[at] = buffer.bytes + plan->offsets[at];
 
   typedef int WithConfig(Config *, void *, void **, void **);
-  typedef int WithSizes(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *, void **, void **);
+  typedef int WithSizes(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *, void **,
+                        void **);
   void *function = (void *)plan->function;
   uint32_t *size = config->grid, *block = config->block;
   PyThreadState *thread = PyEval_SaveThread();  // The driver waits while the GPU's queue is full.
@@ -259,18 +283,19 @@ static int launch(const Plan *plan, const Call *call, PyObject *grid) {
 }
 
 // Returns 1 if it has launched, and then sets `result`, to NULL if counting failed.
-static int attempt(const Plan *plan, Call *call, int positional, PyObject *keywords, PyObject *grid, PyObject **result) {
+static int attempt(Plan *plan, Call *call, int positional, PyObject *keywords, PyObject *grid, PyObject **result) {
   int named = keywords ? PyTuple_GET_SIZE(keywords) : 0, at;
   if (positional != plan->positional || named != PyTuple_GET_SIZE(plan->keywords)) return 0;
   for (at = 0; at < named; at++)
-    if (PyObject_RichCompareBool(PyTuple_GET_ITEM(keywords, at), PyTuple_GET_ITEM(plan->keywords, at), Py_EQ) != 1) return 0;
+    if (PyObject_RichCompareBool(PyTuple_GET_ITEM(keywords, at), PyTuple_GET_ITEM(plan->keywords, at), Py_EQ) != 1)
+      return 0;
   for (at = 0; at < positional + named; at++)
     if (!passes(&plan->guards[at], call, at)) return 0;
 
   PyObject *outputs = NULL;
   if (plan->allocate != Py_None) {
     if (!(outputs = PyObject_CallOneArg(plan->allocate, call->values[plan->like]))) return 0;
-    FOR_EACH(output, outputs) {
+    FOR_EACH (output, outputs) {
       call->values[at] = *output;
       call->passed[at] = NULL;
       if (!passes(&plan->guards[at], call, at)) break;
@@ -279,7 +304,9 @@ static int attempt(const Plan *plan, Call *call, int positional, PyObject *keywo
   }
   int has_launched = at == plan->guard_count && conditions_hold(plan, call) && launch(plan, call, grid);
   if (has_launched && (plan->after == Py_None || equals(PyObject_CallNoArgs(plan->after), Py_None)))
-    *result = Py_NewRef(!outputs ? plan->result : PyTuple_GET_SIZE(outputs) == 1 ? PyTuple_GET_ITEM(outputs, 0) : outputs);
+    *result = Py_NewRef(!outputs                         ? plan->result
+                        : PyTuple_GET_SIZE(outputs) == 1 ? PyTuple_GET_ITEM(outputs, 0)
+                                                         : outputs);
   Py_XDECREF(outputs);
   return has_launched;
 }
@@ -293,7 +320,8 @@ typedef struct {
 } Executor;
 
 static PyObject *execute(Executor *self, PyObject *const *arguments, size_t flags, PyObject *keywords) {
-  Py_ssize_t positional = PyVectorcall_NARGS(flags) - 1, given = positional + (keywords ? PyTuple_GET_SIZE(keywords) : 0);
+  Py_ssize_t positional = PyVectorcall_NARGS(flags) - 1,
+             given = positional + (keywords ? PyTuple_GET_SIZE(keywords) : 0);
   if (positional >= 0 && given <= MOST_ARGUMENTS) {
     Call call;
     for (Py_ssize_t at = 0; at < given; at++) call.values[at] = arguments[at + 1], call.passed[at] = NULL;
@@ -301,7 +329,7 @@ static PyObject *execute(Executor *self, PyObject *const *arguments, size_t flag
     Py_ssize_t count = PyTuple_GET_SIZE(plans), at = self->last;
     for (Py_ssize_t tried = 0; tried < count; tried++, at++) {
       at = at < count ? at : 0;
-      const Plan *plan = (const Plan *)PyBytes_AS_STRING(PyTuple_GET_ITEM(PyTuple_GET_ITEM(plans, at), 1));
+      Plan *plan = (Plan *)PyBytes_AS_STRING(PyTuple_GET_ITEM(PyTuple_GET_ITEM(plans, at), 1));
       int has_launched = attempt(plan, &call, positional, keywords, arguments[0], &result);
       if (has_launched || (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception))) {
         self->last = at;
@@ -312,7 +340,8 @@ static PyObject *execute(Executor *self, PyObject *const *arguments, size_t flag
     }
     Py_DECREF(plans);
   }
-  return self->fallback == Py_None ? Py_NewRef(Py_None) : PyObject_Vectorcall(self->fallback, arguments, flags, keywords);
+  return self->fallback == Py_None ? Py_NewRef(Py_None)
+                                   : PyObject_Vectorcall(self->fallback, arguments, flags, keywords);
 }
 
 static PyObject *executor_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
@@ -345,8 +374,7 @@ static void executor_dealloc(Executor *self) {
 }
 
 static PyTypeObject ExecutorType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "build_farm.runtime.plans.c_executor.Executor",
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "build_farm.runtime.plans.c_executor.Executor",
     .tp_basicsize = sizeof(Executor),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
     .tp_vectorcall_offset = offsetof(Executor, vectorcall),
@@ -365,7 +393,7 @@ static int read_guard(PyObject *source, int device, Guard *guard) {
     return 0;
   const Exchange *exchange = capsule == Py_None ? NULL : PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
   guard->describe = exchange && exchange->major == 1 ? exchange->describe : NULL;
-  guard->device = device;
+  guard->device = device, guard->dtype = 0;
   guard->layout = guard->layout == Py_None ? NULL : guard->layout;
   if (guard->kind == REAL)
     guard->above = PyFloat_AsDouble(low), guard->below = PyFloat_AsDouble(high);
@@ -378,15 +406,16 @@ static int read_guard(PyObject *source, int device, Guard *guard) {
 static PyObject *prepare(PyObject *module, PyObject *source) {
   Plan head;
   PyObject *guards, *slots, *offsets, *unused;
-  if (!PyArg_ParseTuple(source, "iOOOOp(KpKISOOOO)OOOOi(OOO)OOiOO", &head.positional, &head.keywords, &guards,
-                        &head.device, &head.context, &head.has_several_devices, &head.entry_point, &head.takes_config,
+  if (!PyArg_ParseTuple(source, "iOOOOO(KpKISOOOO)OOOOi(OOO)OOiOO", &head.positional, &head.keywords, &guards,
+                        &head.device, &head.current_device, &head.current_stream, &head.entry_point, &head.takes_config,
                         &head.function, &head.cluster, &head.template, &offsets, &unused, &unused, &unused, &slots,
                         &head.meta, &head.meta_names, &head.grid, &head.stream, &head.variables, &head.unchanged,
                         &head.checks, &head.disjoint, &head.allocate, &head.like, &head.after, &head.result))
     return NULL;
   head.guard_count = PyTuple_Size(guards), head.slot_count = PyTuple_Size(slots);
   head.parameter_count = PyTuple_Size(offsets);
-  PyObject *bytes = PyErr_Occurred() ? NULL : PyBytes_FromStringAndSize(NULL, sizeof(Plan) + head.guard_count * sizeof(Guard));
+  PyObject *bytes =
+      PyErr_Occurred() ? NULL : PyBytes_FromStringAndSize(NULL, sizeof(Plan) + head.guard_count * sizeof(Guard));
   if (!bytes) return NULL;
   Plan *plan = memcpy(PyBytes_AS_STRING(bytes), &head, sizeof(Plan));
   int is_valid = 1;
@@ -394,7 +423,8 @@ static PyObject *prepare(PyObject *module, PyObject *source) {
   for (int at = 0; is_valid && at < plan->guard_count; at++)
     is_valid = read_guard(PyTuple_GET_ITEM(guards, at), PyLong_AsLong(plan->device), &plan->guards[at]);
   for (Slot *slot = plan->slots; is_valid && slot < plan->slots + plan->slot_count; slot++)
-    is_valid = PyArg_ParseTuple(PyTuple_GET_ITEM(slots, slot - plan->slots), "iCi", &slot->number, &slot->code, &slot->offset);
+    is_valid =
+        PyArg_ParseTuple(PyTuple_GET_ITEM(slots, slot - plan->slots), "iCi", &slot->number, &slot->code, &slot->offset);
   if (!is_valid) Py_CLEAR(bytes);
   return bytes;
 }
@@ -411,7 +441,7 @@ static PyModuleDef definition = {
 PyMODINIT_FUNC PyInit_c_executor(void) {
   PyObject *module = PyModule_Create(&definition);
   if (module && INTERN(data_ptr) && INTERN(device) && INTERN(dtype) && INTERN(is_cuda) && INTERN(nbytes) &&
-      INTERN(ptr_range) && INTERN(shape) && INTERN(stream) && INTERN(stride) && INTERN(untyped_storage) &&
+      INTERN(ptr_range) && INTERN(shape) && INTERN(stride) && INTERN(untyped_storage) &&
       !PyModule_AddType(module, &ExecutorType) && !PyModule_AddIntMacro(module, MOST_PLANS))
     return module;
   Py_XDECREF(module);

@@ -50,9 +50,9 @@ class Plan(NamedTuple):
     keywords: tuple[str, ...]
     guards: tuple[Guard, ...]
     device: int
-    # It has `device()` and `stream(device)`.
-    context: Any
-    has_several_devices: bool
+    # None on a machine with one GPU.
+    current_device: Callable[[], int] | None
+    current_stream: Callable[[int], int]
     call: DriverCall
     # The values that go into the call's template: each one's number, `struct` code and offset.
     slots: tuple[tuple[int, str, int], ...]
@@ -169,6 +169,5 @@ def make_plan(
         elif code not in ("Q" if guard.kind == TENSOR else "fd"):
             return None
         slots.append((number, code, offset))
-    has_several_devices = call.driver.device_count() > 1
-    where = (device, context, has_several_devices)
+    where = (device, context.device if call.driver.device_count() > 1 else None, context.stream)
     return Plan(len(arguments), tuple(keywords), tuple(known), *where, call.holding(constants), tuple(slots), **rest)

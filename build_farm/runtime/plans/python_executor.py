@@ -86,7 +86,7 @@ def prepare(plan: "Plan") -> Callable[..., Any]:
         allocate=f"allocate(a{plan.like})" if plan.allocate else "()",
         rest=" and ".join(rest) or True,
         grid=scope.name(plan.grid) if plan.grid else _GRID.format(meta),
-        stream="context.stream(device)" if plan.stream < 0 else f"a{plan.stream}",
+        stream="current_stream(device)" if plan.stream < 0 else f"a{plan.stream}",
         packed=", ".join(_packing(plan, scope)),
         after="after()" if plan.after else "",
         result="outputs[0] if len(outputs) == 1 else outputs" if plan.allocate else "result",
@@ -135,8 +135,8 @@ def _conditions(plan: "Plan", scope: _Scope) -> Iterator[str]:
         yield f"all(map({scope.name(operator.is_)}, map(dict.get, {namespaces}, {names}), {values}))"
     yield from (f"{scope.name(live)} == {scope.name(copy)}" for live, copy in unchanged)
     yield from (f"{scope.name(check)}()" for check in checks)
-    if plan.has_several_devices:
-        yield "context.device() == device"
+    if plan.current_device:
+        yield "current_device() == device"
 
 
 def _packing(plan: "Plan", scope: _Scope) -> list[str]:

@@ -1,11 +1,14 @@
 """What the virtual GPU says about itself. docs/reference/targets.md says how far each figure is confirmed."""
 
+import re
 import threading
 import uuid
+from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from build_farm.model.modes import overlaid
 from build_farm.model.targets import KIB, TARGETS, Target, version_of
+from build_farm.runtime.drivers.libraries import package_files
 from build_farm.trace.branches import BRANCHES
 
 _RUNTIME_VERSIONS = {"hip": "7.0.0", "cuda": "12.8"}
@@ -69,7 +72,7 @@ class Gpu:
         self.name = target.device_name or target.name
         self.count = target.device_count or 1
         self.capability = version_of(target.name)
-        self.runtime_version = runtime_version(target)
+        self.runtime_version = target.runtime_version or _version_of_torch(target) or runtime_version(target)
         self.current = _Current()
         self.is_initialized = False
         self._product = product = _PRODUCTS.get(target.name, _Product())
@@ -136,6 +139,13 @@ class Gpu:
     def free_memory(self) -> int:
         BRANCHES.warn("asks how much GPU memory is in use, and is told none")
         return self.memory_bytes
+
+
+def _version_of_torch(target: Target) -> str:
+    """What the installed torch was built for, if that is the target's vendor. torchvision refuses any other."""
+    text = "".join(Path(file).read_text() for file in package_files("torch", "version.py"))
+    found = re.search(rf"(?m)^{target.backend}\b[^=]*= *['\"]([\d.]+)", text)
+    return found[1] if found else ""
 
 
 def runtime_version(target: Target) -> str:
