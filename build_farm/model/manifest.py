@@ -238,8 +238,8 @@ class CaptureEntry(_Entry, frozen=True, kw_only=True, tag="capture"):
     capture: dict[str, tuple[str, ...]]
     # In place of `setup`.
     modules: tuple[str, ...]
-    # The PATH of the build, on which the library looks for its compilers.
-    search_path: str
+    # The build's own variables that say where compilers are, such as PATH, unless `env` sets them.
+    tool_variables: dict[str, str]
 
     @property
     def module(self) -> str:

@@ -1,5 +1,7 @@
 """A `load_inline` CUDA extension that was captured with no GPU runs with no nvcc, no C++ compiler and no ninja."""
 
+import os
+
 import pytest
 
 pytestmark = pytest.mark.gpu
@@ -53,7 +55,7 @@ ENTRY = """
 def test_a_captured_cuda_extension_is_served_with_no_nvcc(project, tmp_path):
     project.write("my_ext.py", LIBRARY)
     project.manifest(ENTRY, targets="sm_90")
-    (variant,) = project.build()["variants"]
+    (variant,) = project.build(env={"CUDA_HOME": os.environ.get("CUDA_HOME", "/usr/local/cuda")})["variants"]
     assert variant["resources"]["registers"] > 0
     env = {"PATH": "/nowhere", "CUDA_HOME": "/nowhere", "TMPDIR": str(tmp_path)}
     assert project.served(PROGRAM, "--allow-host-code", "--no-cpp-compiles", env=env).stdout == "True\n"

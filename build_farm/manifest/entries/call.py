@@ -20,6 +20,7 @@ _ARITHMETIC = f"use shape variables, numbers, + - * / // %, and {', '.join(FUNCT
 _PATTERN = 'write a pattern inside the folder, such as "*.so"'
 # A build needs these for itself.
 _NOT_CAPTURED = ("PATH", "PYTHONPATH", "TMPDIR")
+_TOOL_VARIABLES = ("PATH", "CC", "CXX", "CUDA_HOME", "CUDA_PATH", "HIP_PATH", "ROCM_HOME", "ROCM_PATH")
 
 
 def _is_pattern(text: str) -> bool:
@@ -88,7 +89,9 @@ def _capture_entries(keys: Section, common: Common, call: Call, fields: Fields) 
         call=call,
         capture={name: setting.value for name, setting in sorted(keys["capture"].items())},
         modules=tuple(setting.value for setting in common["setup"]),
-        search_path=lookups.variable("PATH"),
+        tool_variables={
+            name: value for name in _TOOL_VARIABLES if name not in common["env"] and (value := lookups.variable(name))
+        },
     )
     return [] if len(fields.problems) > before else [entry]
 

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import tempfile
+import textwrap
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -37,10 +38,10 @@ _MOST_ERRORS, _LOG_BYTES = 8, 2**22
 def capture(job: Job, entry: CaptureEntry, tracer: Tracer, watch: FileWatch) -> Ir | Failed:
     """The whole capture is the front end, for only then are its inputs known. It needs a process of its own."""
     watch.distrust()
-    if "PATH" not in entry.env:
-        tools, _, rest = os.environ["PATH"].partition(os.pathsep)
-        os.environ["PATH"] = os.pathsep.join(filter(None, [tools, entry.search_path, rest]))
-    inputs = CaptureInputs(watch)
+    tools, _, rest = os.environ["PATH"].partition(os.pathsep)  # The virtual GPU's tools stay first.
+    os.environ |= entry.tool_variables
+    os.environ["PATH"] = os.pathsep.join(filter(None, [tools, entry.tool_variables.get("PATH"), rest]))
+    inputs = CaptureInputs(watch, entry.tool_variables)
     if isinstance(job.previous, Built) and job.previous.inputs and inputs.are_current(job.previous.inputs):
         return Ir(job.previous.ir_digest, lambda: SOURCE_CHANGED)
     with _build_folder(fingerprint(job.source, tracer.target.name)) as root, _one_log():
@@ -183,7 +184,12 @@ def _failure(message: str, remedy: str) -> Failed:
     log = os.pread(1, _LOG_BYTES, max(os.fstat(1).st_size - _LOG_BYTES, 0)).decode(errors="replace")
     errors = list(dict.fromkeys(_COMPILER_ERROR.findall(_COLOUR.sub("", log))))[:_MOST_ERRORS]
     if errors:
-        return Failed("compile", "\n".join([*errors, message]), errors[0], "fix the source, or the flags in `env`")
+        return Failed(
+            "compile",
+            "\n".join([*errors, textwrap.shorten(message, 120)]),
+            errors[0],
+            "fix the source, or the flags in `env`",
+        )
     return Failed("source", message, message, remedy, cacheable=False)
 
 

@@ -1,6 +1,7 @@
 """All that a capture depends on: what Python read, what the compilers read, and the compilers themselves.
 
 An input is `HOW:PATH`, as for `FileWatch`, or `program:PATH` for a compiler's bytes and version, or `which:NAME`.
+`path:` stands for the module path, and the variables that say where compilers are.
 """
 
 import os
@@ -47,8 +48,10 @@ _UNKNOWN = "unknown:"
 class CaptureInputs:
     """Make it before any of the library is imported."""
 
-    def __init__(self, watch: FileWatch) -> None:
+    def __init__(self, watch: FileWatch, tool_variables: Mapping[str, str]) -> None:
         self._watch = watch
+        # Of PATH, only what it leads to counts.
+        self._variables = {name: value for name, value in tool_variables.items() if name != "PATH"}
         self._logs = Path(tempfile.mkdtemp())
         # So that a checkout or an environment may move. The longer comes first.
         roots = {os.getcwd(): "{manifest}", sys.prefix: "{python}", os.environ["PATH"].split(":")[0]: "{tools}"}
@@ -142,7 +145,9 @@ class CaptureInputs:
     def _state(self, item: str) -> str:
         how, _, path = item.partition(":")
         if how == "path":
-            return _short(list(map(self._portable, self.module_path)))
+            return _short(
+                list(map(self._portable, self.module_path)), {k: self._portable(v) for k, v in self._variables.items()}
+            )
         if how == "which":
             return self._portable(shutil.which(path) or "")
         if how == "program":
