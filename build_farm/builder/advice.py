@@ -2,10 +2,12 @@
 
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
+from build_farm.model.abi import HostFiles
+from build_farm.model.errors import Problem, listing
 from build_farm.model.results import PlannedVariant, VariantResult
 from build_farm.model.values import value_key
 
@@ -39,3 +41,24 @@ def with_advice(results: Sequence[VariantResult], flags: Sequence[str]) -> tuple
         return replace(result, failure=failure, builds_on=builds_on, rebuild=shlex.join(command))
 
     return tuple(advised(result) if result.failure else result for result in results)
+
+
+def capture_warnings(results: Sequence[VariantResult]) -> Iterator[Problem]:
+    for result in results:
+        launch, variant = result.built and result.built.launch, result.variant
+        if not (isinstance(launch, HostFiles) and launch.capture):
+            continue
+        subject = f"{variant.name} on {variant.target.name}"
+        for what in launch.capture.interruptions:
+            cause = f"{subject}: after native code, which is not run, the call {what}"
+            remedy = "if it would go on to compile another module, capture that one in an entry of its own"
+            yield Problem.of("not-covered", variant.at, cause, remedy, name=variant.name)
+        if launch.capture.left_out:
+            cause = f"{subject} also compiles {listing(launch.capture.left_out, 4)}, in no folder that it captures"
+            remedy = "add the variable for that folder to `capture`"
+            yield Problem.of("not-covered", variant.at, cause, remedy, name=variant.name)
+        if launch.capture.gaps:
+            why = listing(launch.capture.gaps, 3, "; ")
+            cause = f"{subject} is captured in every build, since not all of its inputs are known: {why}"
+            remedy = "to have it cached, let the library run only compilers, ninja, make and Python"
+            yield Problem.of("incomplete-identity", variant.at, cause, remedy, name=variant.name)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 
+from build_farm.builder.advice import capture_warnings
 from build_farm.builder.fallbacks import compile_all, lost_generality
 from build_farm.builder.jobs import Jobs
 from build_farm.builder.library_versions import Libraries
@@ -97,17 +98,8 @@ def _by_entry(planned: Planned, built: Sequence[PlanResults]) -> dict[str, dict[
     for plan, results in built:
         entry = entries[plan.manifest.name][plan.entry.name]
         entry.built.append((plan, results))
-        entry.warnings += [*lost_generality(plan, results), *_interruptions(results)]
+        entry.warnings += [*lost_generality(plan, results), *capture_warnings(results)]
     return entries
-
-
-def _interruptions(results: Sequence[VariantResult]) -> Iterator[Problem]:
-    for result in results:
-        launch, variant = result.built and result.built.launch, result.variant
-        for what in launch.capture.interruptions if isinstance(launch, HostFiles) and launch.capture else ():
-            cause = f"{variant.name} on {variant.target.name}: after native code, which is not run, the call {what}"
-            remedy = "if it would go on to compile another module, capture that one in an entry of its own"
-            yield Problem.of("not-covered", variant.at, cause, remedy, name=variant.name)
 
 
 def _publish(

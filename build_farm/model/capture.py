@@ -28,3 +28,7 @@ class Capture(Struct, frozen=True, omit_defaults=True):
     peaks: dict[str, str] = {}
     # Each error that the host function raised on the made-up result of a native call.
     interruptions: tuple[str, ...] = ()
+    # Why its inputs are not all known, so that no cache may vouch for it.
+    gaps: tuple[str, ...] = ()
+    # The names of the files that the library compiled outside the variables' folders.
+    left_out: tuple[str, ...] = ()

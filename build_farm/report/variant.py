@@ -14,7 +14,7 @@ from build_farm.model.values import show_config
 from build_farm.report.json_output import Document, signature_of, variant_document
 from build_farm.report.text import labelled, show_settings, table
 
-_NOT_IN_LAUNCH_LINE = ("is", "offsets", "slots", "types", "names", "launcher", "files", "capture")
+_NOT_IN_LAUNCH_LINE = ("is", "offsets", "slots", "types", "names", "launcher", "files", "capture", "requires")
 
 
 def inspection_document(inspection: Inspection) -> Document:
@@ -66,7 +66,7 @@ def _member_lines(member: Member) -> Iterator[str]:
         ("-" if item["offset"] is None else str(item["offset"]), item["name"], item["type"])
         for item in _arguments(member)
     ]
-    yield from (f"  {line}" for line in table(("offset", "argument", "type"), rows))
+    yield from (f"  {line}" for line in table(("offset", "argument", "type"), rows) if not built.files)
 
 
 def _arguments(member: Member) -> Iterator[Document]:

@@ -87,7 +87,13 @@ def _refusal(compile_: Compile) -> CompileRefusedError:
 def _host_function(compile_: Compile) -> str:
     """Guess the function to capture: the nearest public one outside the package that compiles, else the outermost."""
     public = [name for name in compile_.callers if re.fullmatch(r"(?!__main__:)[\w.]+:[^\W_]\w*", name)]
-    machinery = {"torch", *(module.partition(".")[0] for module in compile_.modules[:1])}
+    # By its file, since a package may import its own modules under top-level names.
+    packages = list(dict.fromkeys(module.partition(".")[0] for module in compile_.modules))
+    file = Path(getattr(sys.modules.get(next(iter(compile_.modules), "")), "__file__", None) or "")
+    holding = (
+        name for name in packages if any(map(file.is_relative_to, getattr(sys.modules.get(name), "__path__", ())))
+    )
+    machinery = {"torch", *packages[:1], *holding}
     outside = (name for name in public if re.split(r"[.:]", name)[0] not in machinery)
     return next(outside, next((name for name in reversed(public) if not name.startswith("torch.")), ""))
 

@@ -14,7 +14,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
 SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".c++", ".C", ".cu", ".hip")
@@ -153,14 +153,16 @@ def _script_parts(script: str, folder: str, env: Mapping[str, str]) -> Iterator[
 
 
 def _callers() -> tuple[str, ...]:
-    callers = []
+    names = []
     frame: FrameType | None = sys._getframe()
     while frame:
-        module = str(frame.f_globals.get("__name__"))
-        if (package := module.partition(".")[0]) != "build_farm" and package not in sys.stdlib_module_names:
-            callers.append(f"{module}:{frame.f_code.co_qualname}")
+        # A decorator may compile in place of the function that it wraps, which then has no frame.
+        closure = (frame.f_locals.get(name) for name in frame.f_code.co_freevars)
+        names += [(str(item.__module__), item.__qualname__) for item in closure if type(item) is FunctionType]
+        names.append((str(frame.f_globals.get("__name__")), frame.f_code.co_qualname))
         frame = frame.f_back
-    return tuple(callers)
+    ignored = {"build_farm", *sys.stdlib_module_names}
+    return tuple(f"{module}:{name}" for module, name in names if module.partition(".")[0] not in ignored)
 
 
 # Is called before a program starts. It may raise, or return a shell script to run in the program's place.

@@ -9,6 +9,9 @@ from tests.support import synthetic
 JIT = """
 import os, subprocess
 
+def native(function):
+    return lambda how: function(build(how))
+
 def build(how):
     subprocess.run(["cc", "--version"], stdout=subprocess.DEVNULL, check=True)
     words = ["cc", "-shared", "norm.c", "-o", os.path.join(os.environ.get("MY_JIT_DIR", "."), f"{how}.so")]
@@ -34,7 +37,7 @@ MODULES = ["popen.so", "spawn.so", "system.so"]
 @pytest.fixture
 def app(project):
     project.write("jit.py", JIT)
-    project.write("my_ops.py", "import jit\n\ndef rms_norm(how):\n    jit.build(how)\n")
+    project.write("my_ops.py", "import jit\n\n@jit.native\ndef rms_norm(how): ...\n")
     project.write("norm.c", "int norm;")
     project.write("script.py", PROGRAM)
     synthetic.release(project.store)

@@ -131,6 +131,10 @@ print(build_farm.counts())
     assert "hits=1, inexact_hits=0, misses=0" in said
 
 
+def test_only_a_host_launcher_is_marked_as_host_code(app):
+    assert {variant["host_code"] for variant in app.json("show", "demo")["variants"]} == {app.title == "FlyDSL"}
+
+
 def test_a_changed_kernel_is_stale_at_launch_and_in_preflight(app, rocm):
     def preflight(expect):
         report = app.json("preflight", "demo", expect=expect)

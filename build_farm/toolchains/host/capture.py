@@ -3,7 +3,9 @@
 import fcntl
 import os
 import re
+import shlex
 import shutil
+import subprocess
 import tempfile
 import textwrap
 import traceback
@@ -63,16 +65,20 @@ def capture(job: Job, entry: CaptureEntry, tracer: Tracer, watch: FileWatch) -> 
         inputs.tools,
         dict(_library_sources(inputs)),
         interruptions=tuple(sorted(run.interruptions)),
+        left_out=tuple(sorted(path.name for path in run.elsewhere if _is_left_out(path, contents))),
+        gaps=tuple(sorted(inputs.gaps)),
     )
     launch = HostFiles(folder=CAPTURED, files=listed(contents), requires=recipes.abi_versions(), capture=facts)
-    # Where the inputs are not all known, only equal files show that nothing has changed.
-    digest = fingerprint(states, launch.files if "unknown:" in states else ())
-    return Ir(digest, lambda: as_output(launch, contents, states))
+    if inputs.gaps:  # Only equal files then show that nothing has changed.
+        return Ir(fingerprint(launch), lambda: as_output(launch, contents))
+    return Ir(fingerprint(states), lambda: as_output(launch, contents, states))
 
 
 class _Run:
     def __init__(self, entry: CaptureEntry, tracer: Tracer, inputs: CaptureInputs, root: Path) -> None:
         self.recipes: dict[str, Recipe] = {}
+        # What compiles have made outside the variables' folders.
+        self.elsewhere: set[Path] = set()
         self.interruptions: set[str] = set()
         self._entry, self._tracer, self._inputs, self._root = entry, tracer, inputs, root
         # Whether native code has been loaded or called since this call, or its last compile, began.
@@ -98,7 +104,7 @@ class _Run:
             for *_, errors in call_over(self._call_once, entry.call, tracer.target, numbers, tracer, import_object):
                 tracer.groups.clear()
                 for error in errors:
-                    traceback.print_exception(error.__cause__ or error)
+                    _print_error(error.__cause__ or error)
                     return _failure(": ".join(filter(None, [str(error), error.example])), error.remedy)
         except NotImportableError as error:
             return _failure(str(error), error.remedy)
@@ -124,13 +130,21 @@ class _Run:
     def _note_native_code(self) -> None:
         self._is_after_native_code = True
 
-    def _note_command(self, command: commands.Command) -> None:
+    def _note_command(self, command: commands.Command) -> str | None:
+        is_compile = False
         for part in command.parts():
-            self._inputs.note(part)
+            steps = part.steps()
+            self._inputs.note(part, steps)
+            if any(step.sources for step in steps) and not Path(steps[-1].output).is_relative_to(self._root):
+                self.elsewhere.add(Path(steps[-1].output))
             if part.is_build or part.sources:
-                self._is_after_native_code = False
+                self._is_after_native_code, is_compile = False, True
             if recipe := recipes.recipe_of(part, self._root):
                 self.recipes[recipe.place] = recipe
+        if not (is_compile and "nvcc" in self._inputs.tools):
+            return None
+        # nvcc writes the names of its temporary files into its output, and these hold its process id.
+        return f'NVCC_APPEND_FLAGS="$NVCC_APPEND_FLAGS --objdir-as-tempdir" exec {shlex.join(command.words)}'
 
 
 @contextmanager
@@ -171,12 +185,24 @@ def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
     return [path for path in files if any(map(PurePosixPath("/", path.relative_to(folder)).match, patterns))]
 
 
+def _is_left_out(path: Path, contents: dict[str, bytes]) -> bool:
+    """A library may build elsewhere, and then link or copy the result into its folder."""
+    return path.suffix != ".o" and path.is_file() and path.read_bytes() not in contents.values()
+
+
 def _nothing_matches(folder: Path, patterns: tuple[str, ...]) -> Failed:
     made = sorted(str(path.relative_to(folder)) for path in _matching(folder, ("*",)))
     cause = f"no file under ${folder.name} matches {listing(patterns)}"
     if made:
         return _failure(f"{cause}; it holds {listing(made, 8)}", "fix the pattern")
     return _failure(f"{cause}: the call left it empty", "check the variable's name, and that these `args` compile")
+
+
+def _print_error(error: BaseException) -> None:
+    """Add an error to the log, with what its program printed, which a library may keep to itself."""
+    traceback.print_exception(error)
+    if isinstance(error, subprocess.CalledProcessError):
+        print(*(os.fsdecode(text) for text in (error.stdout, error.stderr) if text), sep="\n")
 
 
 def _failure(message: str, remedy: str) -> Failed:

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -38,11 +38,10 @@ def note(event, arguments):
         if how == b"read:" or sys._getframe(1).f_code.co_name != "_fill_cache":
             os.write(log, how + os.fsencode(os.path.abspath(arguments[0])) + b"\\0")
     elif event in ("subprocess.Popen", "os.system", "os.posix_spawn", "os.exec", "socket.connect"):
-        os.write(log, b"unknown:\\0")
+        os.write(log, b"unknown:a Python program that it starts uses another program or a server\\0")
 sys.pycache_prefix = os.path.dirname(__file__)
 sys.addaudithook(note)
 """
-_UNKNOWN = "unknown:"
 
 
 class CaptureInputs:
@@ -63,9 +62,11 @@ class CaptureInputs:
         # The sources and headers, and the version of each compiler and build tool.
         self.sources: set[str] = set()
         self.tools: dict[str, str] = {}
+        # Why there may be inputs beside these.
+        self.gaps: set[str] = set()
 
     def are_current(self, states: Mapping[str, str]) -> bool:
-        return _UNKNOWN not in states and all(self._state(self._local(item)) == now for item, now in states.items())
+        return all(self._state(self._local(item)) == now for item, now in states.items())
 
     def watch_children(self) -> None:
         """Have child Pythons log what they read, and clang its headers: its `-M` omits those of the GPU's pass."""
@@ -73,32 +74,34 @@ class CaptureInputs:
         os.environ["PYTHONPATH"] = str(self._logs)
         os.environ |= {"CC_PRINT_HEADERS": "1", "CC_PRINT_HEADERS_FILE": str(self._logs / "headers")}
 
-    def note(self, part: Command) -> None:
+    def note(self, part: Command, steps: Sequence[Command]) -> None:
         """Call it before a program starts, since a library may delete what it has compiled."""
         if part.is_build:
             self._note_program(part)
-            self._items[f"read:{part.build_file}" if part.build_file else _UNKNOWN] = None
-        for step in part.steps():
+            self._items[f"read:{part.build_file}"] = None
+        for step in steps:
             if step.is_compiler:
                 self._note_compiler(step)
             elif step.program.startswith("python"):
                 if str(self._logs) not in step.env.get("PYTHONPATH", "") or {"-I", "-E", "-S"} & {*step.words[1:2]}:
-                    self._items[_UNKNOWN] = None
-            elif not (_TRANSPARENT.fullmatch(step.program) or step.words[1:] == ("--version",)):
-                self._items[_UNKNOWN] = None
+                    self.gaps.add("it starts a Python program in an environment of its own")
+            elif not (_TRANSPARENT.fullmatch(step.program) or _is_label(step)):
+                self.gaps.add(f"it runs `{step.program}`")
             named = (step.path(word.removeprefix("@")) for word in step.words[1:])
             self._items |= {f"read:{path}": None for path in named if os.path.isfile(path)}
             if step.program == "cp" and any(os.path.isdir(step.path(word)) for word in step.words[1:-1]):
-                self._items[_UNKNOWN] = None
+                self.gaps.add("it copies a folder with `cp`")
 
     def states(self, root: Path) -> dict[str, str]:
-        """The state of each input outside `root`. With `unknown:` among them, they are never current."""
+        """The state of each input outside `root`. It completes `sources` and `gaps`."""
         with suppress(FileNotFoundError):
             names = set(os.fsdecode((self._logs / "headers").read_bytes()).splitlines())
             paths = (os.path.normpath(os.path.join(folder, name)) for name in names for folder in self._folders)
             self.sources.update(filter(os.path.isfile, paths))
         with suppress(FileNotFoundError):
-            self._items |= dict.fromkeys(os.fsdecode((self._logs / "reads").read_bytes()).split("\0")[:-1])
+            logged = os.fsdecode((self._logs / "reads").read_bytes()).split("\0")[:-1]
+            self._items |= {item: None for item in logged if not item.startswith("unknown:")}
+            self.gaps |= {item.removeprefix("unknown:") for item in logged if item.startswith("unknown:")}
         # Scratch files follow from the other inputs, and versions stand for the files of Python and these packages.
         folders = (
             root.parent,
@@ -120,7 +123,7 @@ class CaptureInputs:
         kept = [item for item in dict.fromkeys(items) if is_kept(item.partition(":")[2])]
         # A source that was edited while it compiled may not be the one that is hashed here.
         if any(not os.path.exists(path) or os.stat(path).st_ctime_ns > self._started_at for path in self.sources):
-            kept.append(_UNKNOWN)
+            self.gaps.add("a source changed during the capture")
         return {self._portable(item): self._state(item) for item in sorted(kept)}
 
     def _note_compiler(self, step: Command) -> None:
@@ -130,7 +133,7 @@ class CaptureInputs:
         self._folders.add(step.folder)
         rules = _output([*_without_outputs(step), "-M"], step)
         if rules is None:
-            self._items[_UNKNOWN] = None
+            self.gaps.add(f"`{step.program} -M` cannot list the headers of {os.path.basename(step.sources[0])}")
         names = re.findall(r"(?:\\ |\S)+", (rules or "").replace("\\\n", " "))
         paths = (step.path(re.sub(r"\\([ #])", r"\1", name).replace("$$", "$")) for name in names)
         self.sources.update(filter(os.path.isfile, [*paths, *step.sources]))
@@ -157,7 +160,7 @@ class CaptureInputs:
         if how == "list" and path in self.module_path:  # Python lists these for metadata, and any file may lie there.
             names = os.listdir(path) if os.path.isdir(path) else []
             return _short(sorted(name for name in names if name.endswith(SOURCE_SUFFIXES)))
-        return "" if item == _UNKNOWN else self._watch.portable_state(item)
+        return self._watch.portable_state(item)
 
     def _portable(self, text: str) -> str:
         for root, name in self._roots.items():
@@ -168,6 +171,14 @@ class CaptureInputs:
         for root, name in self._roots.items():
             item = item.replace(f":{name}", f":{root}", 1)
         return item
+
+
+def _is_label(step: Command) -> bool:
+    """Whether it only asks for a version. A commit's id is one: else each commit would rebuild every module."""
+    return step.words[1:] == ("--version",) or (step.program, *step.words[1:2]) in (
+        ("git", "rev-parse"),
+        ("git", "describe"),
+    )
 
 
 def _without_outputs(step: Command) -> Iterator[str]:

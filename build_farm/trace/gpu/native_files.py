@@ -25,7 +25,9 @@ def stand_in_under(root: Path, used: Callable[[], None] = lambda: None) -> None:
     def function(name: str, documentation: str | None, result: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
             used()
-            return result(*args, **kwargs)
+            value = result(*args, **kwargs)
+            # pybind11 starts a function's documentation with its signature.
+            return None if (documentation or "").partition("\n")[0].endswith("-> None") else value
 
         call.__name__, call.__doc__ = name, documentation
         return call
@@ -58,7 +60,7 @@ def stand_in_under(root: Path, used: Callable[[], None] = lambda: None) -> None:
             return initialize(self, name, *args, **kwargs)
         used()
         try:
-            initialize(self, name, *args, **kwargs)
+            initialize(self, name)  # Not lazily, or a missing symbol would end the process.
         except OSError:
             initialize(self, None)
         # ctypes makes each function from this. Zero is C's word for success.

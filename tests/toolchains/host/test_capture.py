@@ -37,6 +37,7 @@ def norm(x):
 
 
 def checked(x):
+    subprocess.run(["cc", "-shared", "-xc", "-", "-o", os.path.expanduser("~/other.so")], input=b"")
     assert first(x.data_ptr()) == 7
 """
 SOURCE = """
@@ -187,6 +188,7 @@ def test_a_program_whose_reads_are_unknown_is_captured_again_and_the_bytes_repro
     build(app)
     report, compiles = build(app)
     assert (statuses(report), compiles) == ({"native": "cached"}, 1)
+    assert "not all of its inputs are known: it runs `sed`" in report["warnings"][0]["cause"]
     app.run("reproduce", "demo.yaml", env=with_compiler(app))
 
 
@@ -221,8 +223,10 @@ def test_each_failure_names_its_cause_and_an_error_after_native_code_is_a_warnin
     assert messages.pop("pattern") == "no file under $MY_JIT_DIR matches *.dll; it holds generated.h, norm.so"
     assert "broken.hip:2:14: error: use of undeclared identifier 'missing'" in messages.pop("syntax")
     assert "takes 1 positional argument" in messages.pop("arguments") and not messages
-    (warning,) = report["warnings"]
-    assert warning["fields"] == {"name": "checked"} and "raises AssertionError in checked" in warning["cause"]
+    assert [warning["cause"] for warning in report["warnings"]] == [
+        "checked on gfx942: after native code, which is not run, the call raises AssertionError in checked",
+        "checked on gfx942 also compiles other.so, in no folder that it captures",
+    ]
 
 
 @pytest.mark.parametrize(

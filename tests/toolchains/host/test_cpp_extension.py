@@ -41,3 +41,21 @@ def test_an_inline_extension_is_served_with_no_ninja_and_no_compiler_and_an_edit
     assert served == "42"
     assert source.startswith("StaleKernelError TORCH_EXTENSIONS_DIR/inline is stale: main.cpp changed")
     assert "the command now has -DVALUE=22 and lacks -DVALUE=21" in flag
+
+
+@pytest.mark.slow
+def test_nvcc_gives_the_same_bytes_twice_and_a_cubin_of_an_earlier_minor_version_serves(project):
+    project.write("one.cu", "__global__ void one(int *x) { *x = 1; }")
+    project.write(
+        "ops.py",
+        """
+        import os
+
+        def build():
+            os.system(f"nvcc -c -arch=sm_80 one.cu -o $OPS_DIR/one.o")
+    """,
+    )
+    project.manifest('- {name: one, call: "ops:build", capture: {OPS_DIR: "*.o"}}', "sm_89")
+    (variant,) = project.build()["variants"]
+    assert variant["resources"]["registers"] > 0
+    project.run("reproduce", "demo.yaml")
