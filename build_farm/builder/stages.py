@@ -1,7 +1,7 @@
 """Plans, compiles and publishes the entries that no receipt covers."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 
 from build_farm.builder.advice import capture_warnings
@@ -16,10 +16,9 @@ from build_farm.builder.runner import open_runner
 from build_farm.builder.shards import PlanResults, conflicts, shards_of
 from build_farm.builder.workdir import WorkDir
 from build_farm.manifest.reader import read_manifests
-from build_farm.model.abi import HostFiles
 from build_farm.model.errors import ManifestError, Problem
 from build_farm.model.manifest import Manifest
-from build_farm.model.results import Progress, VariantResult
+from build_farm.model.results import Progress
 from build_farm.planner.plan import KernelPlan, Planned, plan_manifests
 from build_farm.store.cache import Cache
 from build_farm.store.publish import publish

@@ -12,6 +12,7 @@ from build_farm import api
 from build_farm.model.encoding import digest_of
 from build_farm.model.manifest import FilesEntry
 from build_farm.planner import plan
+from tests.support import registries
 from tests.support.project import SCALE, SCALE_ENTRY, Project
 
 FILES = {"graphs/a/key": "first", "graphs/b/key": "second", "empty": ""}
@@ -81,7 +82,11 @@ def test_show_and_diff_mark_it_and_only_a_changed_file_is_moved(app):
     assert app.json("push", "demo", "--to", "remote")["moved"] == 2  # The file, and the list.
 
 
-def test_it_travels_through_a_bundle_gc_and_a_wheel(app):
+def test_it_travels_through_a_registry_a_bundle_gc_and_a_wheel(app, tmp_path):
+    with registries.registry(tmp_path / "registry") as host:
+        app.run("push", "demo", "--to", remote := registries.new_repository(host))
+        shutil.rmtree(app.store)
+        app.run("fetch", "demo", "--from", remote)
     app.run("push", "demo", "--to", "demo.tar")
     shutil.rmtree(app.store)
     app.run("fetch", "demo", "--from", "demo.tar")

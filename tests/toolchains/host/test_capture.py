@@ -174,6 +174,7 @@ def test_a_moved_checkout_with_no_local_cache_compiles_nothing(app, tmp_path, mo
     ],
 )
 def test_a_gpu_only_header_a_generators_input_a_flag_and_the_compiler_are_in_the_key(app, file, old, new):
+    assert build(app)[1] == 0  # The local cache now knows this folder too.
     app.edit(file, old, new)
     report, compiles = build(app)
     assert (statuses(report), compiles) == ({"native": "built"}, 1)
@@ -205,6 +206,7 @@ def test_each_target_has_its_own_files_and_serving_asks_the_driver(app, hip, mon
     )
 
 
+@pytest.mark.slow
 def test_each_failure_names_its_cause_and_an_error_after_native_code_is_a_warning(project):
     write_library(project)
     project.write("my_ops/broken.hip", "\nint broken = missing;\n")
