@@ -6,16 +6,12 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from msgspec.structs import replace
 
-from build_farm import api
 from build_farm.model.encoding import digest_of
-from build_farm.model.manifest import FilesEntry
-from build_farm.planner import plan
 from tests.support import registries
+from tests.support.host_files import FILES, FILES_ENTRY, record_files
 from tests.support.project import SCALE, SCALE_ENTRY, Project
 
-FILES = {"graphs/a/key": "first", "graphs/b/key": "second", "empty": ""}
 RESTORE = """
 import json
 from build_farm.api.serve import activate_from_environment
@@ -28,28 +24,13 @@ print(json.dumps([str(folder), files]))
 """
 
 
-def with_files(project, files, function=api.build, **options):
-    """Run a function of the API on the project's manifest, with one more entry that holds `files`."""
-    paths = {name: str(project.write(f"recorded/{name}", text)) for name, text in files.items()}
-    read = plan.read_manifests
-
-    def read_with_files(*arguments):
-        (manifest,), problems = read(*arguments)
-        common = {name: getattr(manifest.entries[0], name) for name in ("at", "kernel_at", "targets", "limits", "env")}
-        entry = FilesEntry(**common, name="graphs", kernel="cache", folder="cache", files=paths, requires={"a": "1"})
-        return [replace(manifest, entries=(*manifest.entries, entry))], problems
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(plan, "read_manifests", read_with_files)
-        return function([project.folder / "demo.yaml"], store=project.store, **options)
-
-
 @pytest.fixture(scope="module")
 def _built(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("host"))
     project.kernels(SCALE)
-    project.manifest(SCALE_ENTRY)
-    project.report = with_files(project, FILES)
+    project.manifest(SCALE_ENTRY + FILES_ENTRY)
+    record_files(project, FILES)
+    project.report = project.build()
     return project
 
 
@@ -71,19 +52,19 @@ def test_show_and_diff_mark_it_and_only_a_changed_file_is_moved(app):
     assert marks == {"scale": False, "graphs": True}
     assert digest_of(b"first") in app.run("show", "demo", "graphs").stdout
     app.run("push", "demo", "--to", "remote")
-    assert with_files(app, FILES).compiled == 0
-    assert not with_files(app, FILES, api.reproduce).failures
+    assert app.build()["compiled"] == 0
+    app.run("reproduce", "demo.yaml")
 
-    edited = FILES | {"graphs/b/key": "other"}
-    assert [item.name for item in with_files(app, edited, api.reproduce).failures] == ["graphs"]
-    with_files(app, edited)
-    difference = app.run("diff", app.report.releases["demo"], "demo").stdout
+    record_files(app, FILES | {"graphs/b/key": "other"})
+    assert "different: graphs on gfx942" in app.run("reproduce", "demo.yaml", expect=1).stdout
+    app.build()
+    difference = app.run("diff", app.report["releases"]["demo"], "demo").stdout
     assert "graphs on gfx942: host code" in difference and "changed graphs/b/key" in difference
     assert app.json("push", "demo", "--to", "remote")["moved"] == 2  # The file, and the list.
 
 
 def test_it_travels_through_a_registry_a_bundle_gc_and_a_wheel(app, tmp_path):
-    with registries.registry(tmp_path / "registry") as host:
+    with registries.registry(tmp_path) as host:
         app.run("push", "demo", "--to", remote := registries.new_repository(host))
         shutil.rmtree(app.store)
         app.run("fetch", "demo", "--from", remote)

@@ -16,9 +16,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from distributed import Client
 
-from tests.serving.test_host_code import FILES, with_files
 from tests.support import hosts
 from tests.support.cluster import Scheduler, Worker
+from tests.support.host_files import FILES, FILES_ENTRY, record_files
 from tests.support.project import SCALE, SCALE_ENTRY, statuses, wait_for
 
 pytestmark = pytest.mark.slow
@@ -375,11 +375,12 @@ def test_a_cluster_under_tls_serves_only_a_client_that_it_trusts_and_its_loss_is
 
 
 @pytest.mark.slow
-def test_files_of_host_code_go_through_a_worker_and_a_capture_stays_here(project, scheduler, hire, caplog):
+def test_files_of_host_code_go_through_a_worker_and_a_capture_stays_here(project, scheduler, hire):
     project.write("ops.py", "import os\ndef build():\n    open(os.environ['OPS_DIR'] + '/made', 'w').write('made')")
-    project.manifest('- {name: made, call: "ops:build", capture: {OPS_DIR: "*"}}')
+    project.manifest(FILES_ENTRY + '- {name: made, call: "ops:build", capture: {OPS_DIR: "*"}}')
     hire()
-    remote = with_files(project, FILES, scheduler=scheduler.address)
-    assert not caplog.text and project.json("verify")["objects"] == len(FILES) + 3
+    record_files(project, FILES)
+    remote, said = finish(start_build(project, scheduler))
+    assert "to this machine" not in said and project.json("verify")["objects"] == len(FILES) + 3
     shutil.rmtree(project.store)
-    assert remote.releases == with_files(project, FILES).releases
+    assert remote["releases"] == project.build()["releases"]
