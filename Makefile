@@ -21,17 +21,18 @@ lint: $(VENV)/.lint
 	$(VENV)/bin/mypy --strict
 	$(VENV)/bin/lint-imports
 
-bench: $(VENV)/.test
-	set -e; for name in build footprint churn trace scale fetch review cpp; do $(VENV)/bin/python -m benchmarks.$$name; done
-	if nvidia-smi -L 2>/dev/null; then \
-	  $(VENV)/bin/build-farm build benchmarks && $(VENV)/bin/python -m benchmarks.launch; \
-	else echo "launch: skipped, since it needs an sm_90 GPU"; fi
+bench: $(VENV)/.bench
+	set -e; for name in build footprint churn trace scale fetch review cpp record; do $(VENV)/bin/python -m benchmarks.$$name; done
+	set -e; if nvidia-smi -L 2>/dev/null; then \
+	  $(VENV)/bin/build-farm build benchmarks manifests/ops.yaml --target sm_90 --tag bench; \
+	  for name in 'launch launch:bench' decode torch_compile; do $(VENV)/bin/python -m benchmarks.$$name; done; \
+	else echo "launch, decode and torch_compile: skipped, since they need an sm_90 GPU"; fi
 
 $(VENV)/.build: pyproject.toml build_farm/runtime/plans/c_executor.c
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
 	$(PIP) -e .
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.build
+$(VENV)/.test $(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: $(VENV)/.build
 	$(PIP) -e '.[$*]'
 	touch $@

@@ -24,6 +24,7 @@ CONFIGS = [
 # Short batches, so that the GPU's queue never fills.
 BATCH, BATCHES = 200, 40
 FIRST = "first launches of 24 variants, ms"
+PARTS = ("importing and opening", "the first variant", "the other 23")
 IN_PYTHON = ", executor in Python"
 CONTENDERS = ["triton", "run", f"run{IN_PYTHON}", "loader", f"loader{IN_PYTHON}"]
 C_LOOP = """
@@ -68,13 +69,18 @@ def measure(contender: str, ref: str, store: str) -> Figures:
         build_farm.activate(ref, store, exact=True)
     if way == "loader":
         release = build_farm.open_release(ref, store)
+    marks = [started, time.perf_counter()]
     for config in CONFIGS:
         if way == "loader":
             release.kernel("gemm", **config)[(1,)](x, w, out, 128, 128, 32)
         else:
             gemm_kernel[(1,)](x, w, out, 128, 128, 32, **config)
+        marks += [time.perf_counter()] if config is CONFIGS[0] else []
     torch.cuda.synchronize()
-    figures = {FIRST: {way: (time.perf_counter() - started) * 1e3}}
+    marks.append(time.perf_counter())
+    figures = {FIRST: {way: (marks[-1] - started) * 1e3}}
+    for part, (start, end) in zip(PARTS, itertools.pairwise(marks), strict=True):
+        figures[f"of which {part}, ms"] = {way: (end - start) * 1e3}
 
     if way == "loader":
         return figures | loader_launches(release, contender) | op_calls(ref, store, contender.removeprefix(way))
