@@ -127,9 +127,9 @@ def compile_in(command: Command) -> Compile | None:
     steps = [step for part in parts for step in part.steps() if step.is_compiler or step.is_build]
     if compiling := [step for step in steps if step.sources]:
         sources = tuple(source for step in compiling for source in step.sources)
-        return Compile(compiling[0].program, sources, steps[-1].output or steps[-1].folder, _callers(), parts)
+        return Compile(compiling[0].program, sources, steps[-1].output or steps[-1].folder, python_callers(), parts)
     opaque = next((step for step in steps if step.is_build), None)
-    return opaque and Compile(opaque.program, (), opaque.project, _callers(), parts)
+    return opaque and Compile(opaque.program, (), opaque.project, python_callers(), parts)
 
 
 def _script_parts(script: str, folder: str, env: Mapping[str, str]) -> Iterator[Command]:
@@ -152,7 +152,7 @@ def _script_parts(script: str, folder: str, env: Mapping[str, str]) -> Iterator[
         words = []
 
 
-def _callers() -> tuple[str, ...]:
+def python_callers() -> tuple[str, ...]:
     names = []
     frame: FrameType | None = sys._getframe()
     while frame:

@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 import textwrap
 import traceback
@@ -127,6 +128,9 @@ class _Run:
             BRANCHES.refusal = None
             return None
 
+    def _is_generated(self, source: str) -> bool:
+        return source == "-" or any(Path(source).is_relative_to(up) for up in (self._root, tempfile.gettempdir()))
+
     def _note_native_code(self) -> None:
         self._is_after_native_code = True
 
@@ -137,6 +141,10 @@ class _Run:
             self._inputs.note(part, steps)
             if any(step.sources for step in steps) and not Path(steps[-1].output).is_relative_to(self._root):
                 self.elsewhere.add(Path(steps[-1].output))
+            # Serving cannot see a generated source, unless it reaches the recipe, as a run of ninja does.
+            if part.program != "ninja" and any(self._is_generated(path) for step in steps for path in step.sources):
+                modules = (sys.modules.get(caller.partition(":")[0]) for caller in commands.python_callers())
+                self._inputs.sources.update(filter(None, (getattr(module, "__file__", None) for module in modules)))
             if part.is_build or part.sources:
                 self._is_after_native_code, is_compile = False, True
             if recipe := recipes.recipe_of(part, self._root):

@@ -59,7 +59,7 @@ class CaptureInputs:
         self._items: dict[str, None] = {"path:": None}
         self._folders: set[str] = set()
         self._started_at = self._logs.stat().st_ctime_ns
-        # The sources and headers, and the version of each compiler and build tool.
+        # The sources, headers and modules that generate sources, and the version of each compiler and build tool.
         self.sources: set[str] = set()
         self.tools: dict[str, str] = {}
         # Why there may be inputs beside these.
@@ -71,6 +71,7 @@ class CaptureInputs:
     def watch_children(self) -> None:
         """Have child Pythons log what they read, and clang its headers: its `-M` omits those of the GPU's pass."""
         (self._logs / "sitecustomize.py").write_text(_CHILD_WATCH)
+        os.register_at_fork(after_in_parent=lambda: self.gaps.add("it forks"))
         os.environ["PYTHONPATH"] = str(self._logs)
         os.environ |= {"CC_PRINT_HEADERS": "1", "CC_PRINT_HEADERS_FILE": str(self._logs / "headers")}
 

@@ -246,3 +246,39 @@ def test_an_invalid_capture_is_a_problem_at_its_line(project, keys, problem):
     project.manifest(f'- {{name: native, call: "my_ops:norm", {keys}}}')
     (found,) = project.problems()
     assert found.startswith("6: ") and problem in found
+
+
+GENERATING = """
+import ctypes, multiprocessing, os, subprocess, torch, triton, triton.language as tl
+
+def compile_(path):
+    subprocess.run(["cc", "-shared", "-xc", "-", "-o", path], input=b"int first() { return 15; }", check=True)
+
+if not os.path.exists(path := os.path.join(os.environ["MY_JIT_DIR"], "at import.so")):
+    compile_(path)
+first = ctypes.CDLL(path).first
+
+@triton.jit
+def fill(x):
+    tl.store(x, 1)
+
+def norm(x):
+    fill[(1,)](x)
+    multiprocessing.get_context("fork").Process().start()
+"""
+
+
+@pytest.mark.slow
+def test_a_module_that_compiles_its_own_text_at_import_is_stale_after_an_edit(tmp_path, monkeypatch):
+    (tmp_path / "my tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "my tmp"))
+    project = Project(tmp_path / "my project")
+    project.write("my_ops.py", GENERATING)
+    project.manifest(ENTRY % "")
+    (warning,) = project.build()["warnings"]
+    assert warning["cause"].endswith("it forks")
+    script = "import build_farm\ntry:\n    import my_ops\n    print(my_ops.first())\n"
+    script += "except build_farm.MissError as error:\n    print(error)"
+    assert project.served(script, "--allow-host-code").stdout == "15\n"
+    project.edit("my_ops.py", "15", "16")
+    assert "is stale: my_ops.py changed" in project.served(script, "--allow-host-code").stdout
