@@ -134,8 +134,11 @@ def _verdict(part: Command) -> tuple[bool, MissError | None]:
     for code, capture in _captures(codes):
         built = next((recipe for recipe in capture.recipes if recipe.place == place), None)
         if built and not code.refusal and (wanted := recipes.recipe_of(part, root)):
-            why = recipes.recipe_difference(built, wanted)
-            message = f"{place} is stale: {why} since `{code.entry}` of {code.catalog} was captured. Build again."
+            why = recipes.recipe_difference(built, wanted, exact=SESSION.policy.exact)
+            message = (
+                f"{place} is stale: {why} since `{code.entry}` of {code.catalog} was captured. Build again. "
+                "If one of this program's variables causes the difference, set it in the manifest's `env` too."
+            )
             return True, StaleKernelError(message) if why else None
     variable = place.partition("/")[0]
     refusals = (code.refusal for code, capture in _captures(codes) if code.refusal and variable in capture.variables)

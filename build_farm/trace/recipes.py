@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import sysconfig
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +18,9 @@ from build_farm.trace.commands import SOURCE_SUFFIXES, Command
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]', re.MULTILINE)
 # An absolute path, alone or after a flag.
 _PATH = re.compile(r"(^|^-[ILB]|^-isystem|[=,])/")
+_ARCHITECTURE = re.compile(
+    r"-(gencode|arch|-generate-code|-gpu-architecture|-offload-arch)(=|$)|arch=compute_|sm_\d+[af]?$"
+)
 _BEFORE_PATHS = ("-I", "-isystem", "-ccbin")
 
 
@@ -61,15 +65,16 @@ def recipe_of(command: Command, root: Path) -> Recipe | None:
     return Recipe(place, tuple(sorted(flags)), tuple(sorted(digests)))
 
 
-def recipe_difference(built: Recipe, wanted: Recipe) -> str:
-    """Say why what one recipe made does not serve another. A header that this machine lacks is no difference."""
+def recipe_difference(built: Recipe, wanted: Recipe, *, exact: bool) -> str:
+    """Say why what one recipe made does not serve another. A header that this machine lacks is no difference.
+
+    Nor, unless `exact`, is the list of architectures: the build has checked that there is code for the target.
+    """
     if changed := [name for name, digest in wanted.sources if (name, digest) not in built.sources]:
         return f"{listing(changed, 4)} changed"
-    if wanted.flags == built.flags:
-        return ""
-    sides = (("has", wanted.flags, built.flags), ("lacks", built.flags, wanted.flags))
-    extra = ((verb, [flag for flag in ours if ours.count(flag) > theirs.count(flag)]) for verb, ours, theirs in sides)
-    return "the command now " + " and ".join(f"{verb} {listing(flags, 6, ' ')}" for verb, flags in extra if flags)
+    old, new = (Counter(flag for flag in it.flags if exact or not _ARCHITECTURE.match(flag)) for it in (built, wanted))
+    extra = [f"{verb} {listing(flags, 6, ' ')}" for verb, flags in (("has", new - old), ("lacks", old - new)) if flags]
+    return f"the command now {' and '.join(extra)}" if extra else ""
 
 
 def _words_in(build_file: str) -> list[str]:

@@ -52,10 +52,14 @@ ENTRY = """
 """
 
 
-def test_a_captured_cuda_extension_is_served_with_no_nvcc(project, tmp_path):
+def test_a_captured_cuda_extension_is_served_with_no_nvcc(project, tmp_path, monkeypatch):
+    monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
     project.write("my_ext.py", LIBRARY)
     project.manifest(ENTRY, targets="sm_90")
     (variant,) = project.build(env={"CUDA_HOME": os.environ.get("CUDA_HOME", "/usr/local/cuda")})["variants"]
     assert variant["resources"]["registers"] > 0
     env = {"PATH": "/nowhere", "CUDA_HOME": "/nowhere", "TMPDIR": str(tmp_path)}
-    assert project.served(PROGRAM, "--allow-host-code", "--no-cpp-compiles", env=env).stdout == "True\n"
+    # An image's own list of architectures is served. With none, the real GPU gives the same command as the virtual one.
+    for options, variables in (([], {"TORCH_CUDA_ARCH_LIST": "8.0 9.0a"}), (["--exact"], {})):
+        done = project.served(PROGRAM, "--allow-host-code", "--no-cpp-compiles", *options, env=env | variables)
+        assert done.stdout == "True\n"

@@ -1,0 +1,41 @@
+"""Whether what one compile made serves another, on another machine."""
+
+import pytest
+
+from build_farm.trace.commands import Command
+from build_farm.trace.recipes import recipe_difference, recipe_of
+
+BUILT = "nvcc -O2 -isystem /usr/include/a -gencode=arch=compute_90,code=sm_90"
+
+
+def recipe(project, root, flags):
+    words = (*flags.split(), "-Iinclude", "one.cu", "-o", f"{root}/one.so")
+    return recipe_of(Command(words, str(project.folder), {}), root)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "exact", "difference"),
+    [
+        ("/opt/bin/nvcc -O2 -isystem /opt/b -gencode=arch=compute_90,code=sm_90", True, ""),
+        ("nvcc -O2 -gencode arch=compute_80,code=sm_80 -arch sm_90a", False, ""),
+        (
+            "nvcc -O2 -arch=sm_90a",
+            True,
+            "the command now has -arch=sm_90a and lacks -gencode=arch=compute_90,code=sm_90",
+        ),
+        (f"{BUILT} -DSCALE=1/3", False, "the command now has -DSCALE=1/3"),
+    ],
+)
+def test_flags_count_but_paths_do_not_and_architectures_only_if_exact(project, tmp_path, wanted, exact, difference):
+    built = recipe(project, tmp_path / "build", BUILT)
+    assert recipe_difference(built, recipe(project, tmp_path / "serve", wanted), exact=exact) == difference
+
+
+def test_a_changed_header_counts_and_a_missing_one_does_not(project, tmp_path):
+    project.write("one.cu", "#include <tile.h>")
+    header = project.write("include/tile.h", "#define TILE 64")
+    built = recipe(project, tmp_path, BUILT)
+    header.write_text("#define TILE 32")
+    assert recipe_difference(built, recipe(project, tmp_path, BUILT), exact=False) == "tile.h changed"
+    header.unlink()
+    assert recipe_difference(built, recipe(project, tmp_path, BUILT), exact=False) == ""
