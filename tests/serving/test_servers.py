@@ -123,7 +123,9 @@ print(build_farm.counts())
     assert done.stderr.count("compiling, because ops:fill on gfx950 has no variant") == 1
     seen = (app.folder / "seen").read_text().splitlines()
     assert [json.loads(line)["config"] for line in seen] == [{"STEP": 1}, {"STEP": 3}, {"STEP": 4}]
-    assert (app.folder / "gaps").read_text().splitlines() == [seen[1]] and seen[1] in done.stderr
+    logged = json.loads((app.folder / "gaps").read_text())
+    assert logged.pop("seen")["call_site"].startswith("ops.py:")
+    assert logged == json.loads(seen[1]) and seen[1] in done.stderr
 
     app.edit("demo.yaml", "kernels:\n", "kernels:\n- {name: gaps, recording: gaps}\n")
     app.build()
