@@ -94,7 +94,7 @@ def republish(source: Path, destination: Path) -> None:
         objects = Objects(store.storage, claim)
         objects.read = partial(release.blob, target=root.targets[0].name)
         names = {"name": root.name, "toolchains": root.toolchains, "targets": root.targets}
-        move_ref(store, Ref(root.name), publish(objects, **names, shards=shards, messages={}, threads=2).digest)
+        move_ref(store, Ref(root.name), publish(objects, **names, shards=shards, messages={}, threads=2)[0].digest)
 
 
 def transfer(server: Server, command: str, store: Path, endpoint: str | None = None) -> None:

@@ -29,10 +29,12 @@ def run(module: str, *arguments: object, given: object = None, **variables: obje
     return json.loads(output_of(module, *arguments, given=given, **variables).splitlines()[-1])
 
 
-def output_of(module: str, *arguments: object, given: object = None, **variables: object) -> str:
+def output_of(
+    module: str, *arguments: object, given: object = None, timeout: float | None = None, **variables: object
+) -> str:
     command = [sys.executable, "-m", module, *map(str, arguments)]
     done = subprocess.run(
-        command, input=json.dumps(given), env=environment(**variables), capture_output=True, text=True
+        command, input=json.dumps(given), env=environment(**variables), capture_output=True, text=True, timeout=timeout
     )
     if done.returncode:
         sys.exit(f"{' '.join(command)} failed:\n{done.stderr[-3000:]}")

@@ -57,7 +57,10 @@ class Project:
             self._write_table(0, next(self._fresh))
         command = ("build", self.folder / "many.yaml", "--store", self.folder / "store")
         started = time.perf_counter()
-        printed = output_of("build_farm", *command, XDG_CACHE_HOME=self.folder / "memory")
+        # If an installed file changes meanwhile, every synthetic variant is compiled, which takes hours.
+        printed = output_of(
+            "build_farm", *command, timeout=60 + self._variants / 1000, XDG_CACHE_HOME=self.folder / "memory"
+        )
         seconds = time.perf_counter() - started
         if f": {edited:d} built, {self._variants - edited:,} cached, 0 failed" not in printed:
             raise SystemExit(f"the build did other work than expected:\n{printed}")

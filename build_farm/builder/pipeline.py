@@ -41,7 +41,8 @@ def run_build(options: BuildOptions, progress: Progress | None) -> BuildResult:
         releases = {}
         for manifest in outcome.manifests if outcome.is_release else ():
             if last := receipts.whole.get(manifest.at.file):
-                releases[manifest.name] = last.release.write(workdir().objects).digest
+                last.release.write(workdir().objects)
+                releases[manifest.name] = last.release.digest
             elif manifest.name in outcome.releases:
                 releases[manifest.name] = outcome.releases[manifest.name]
         # A narrowed build holds only a part, so what production follows must not move to it.

@@ -114,18 +114,20 @@ def _publish(
     built = [pair for entry in entries.values() for pair in entry.built]
     plans, reused = [plan for plan, _ in built], receipts.reused.get(manifest.at.file, {}).values()
     messages = {r.variant.id: r.failure.message for _, results in built for r in results if r.failure}
-    release = publish(
+    release, packs = publish(
         workdir.objects,
         name=manifest.name,
         toolchains=chain((plan.installation.toolchain for plan in plans), *(entry.toolchains for entry in reused)),
         libraries=dict(sorted(libraries.versions(plans).union(*(entry.libraries for entry in reused)))),
         targets=chain((plan.site.target for plan in plans), *(entry.targets for entry in reused)),
         shards=shards_of(built),
-        reused={shard for entry in reused for shard in entry.shards},
+        reused=dict(chain(*(entry.shards for entry in reused))),
         messages=messages | {id_: text for entry in reused for id_, text in entry.messages.items()},
         threads=options.threads,
     )
     # That warning names the first manifest that uses the compiler, so it belongs to no receipt.
     if receipts.is_enabled and not planned.has_mixed_installation:
-        ReceiptWriter(receipts, manifest, jobs, libraries, Cache(workdir.objects.storage)).write(entries, release)
+        ReceiptWriter(receipts, manifest, jobs, libraries, Cache(workdir.objects.storage)).write(
+            entries, release, packs
+        )
     return release.digest

@@ -113,7 +113,7 @@ def _kind_of(node: Node) -> Kind:
     """The kind whose key the entry has, else the kind whose key it misspells."""
     written = node.items if isinstance(node, Mapping) else {}
     keys = [key for key in KERNEL_KINDS if key in written]
-    keys += [near for key in written for near in difflib.get_close_matches(key, KERNEL_KINDS, n=1, cutoff=0.75)]
+    keys = keys or [near for key in written for near in difflib.get_close_matches(key, KERNEL_KINDS, n=1, cutoff=0.75)]
     return KERNEL_KINDS[keys[0] if keys else "kernel"]
 
 

@@ -1,6 +1,6 @@
 """Copying blobs from the packs of one store into another, frame by frame, checking each blob."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 
 from build_farm.model.errors import DamagedStoreError
@@ -126,19 +126,20 @@ class PackCopier:
         return dict(sorted(frames.items()))
 
 
-def merge_small_packs(writer: PackWriter, placed: dict[str, str]) -> set[str]:
-    """Return the packs of a target's blobs. Each edit adds a small pack, so those are merged once they are many."""
-    by_pack: dict[str, set[str]] = {}
-    for digest, name in placed.items():
-        by_pack.setdefault(name, set()).add(digest)
-    if len(by_pack) <= _MAX_SMALL_PACKS:
-        return set(by_pack)
-    sizes = {name: writer.opened(name).file.size for name in by_pack}
-    small = sorted((name for name in by_pack if sizes[name] < _SMALL_PACK_BYTES), key=lambda name: (-sizes[name], name))
-    merged = small[_MAX_SMALL_PACKS // 2 :] if len(small) > _MAX_SMALL_PACKS else []
+def packs_to_merge(writer: PackWriter, names: Collection[str]) -> list[str]:
+    """Each edit adds a small pack to a target's, so those are merged once they are many."""
+    if len(names) <= _MAX_SMALL_PACKS:
+        return []
+    sizes = {name: writer.opened(name).file.size for name in names}
+    small = sorted((name for name in names if sizes[name] < _SMALL_PACK_BYTES), key=lambda name: (-sizes[name], name))
+    return small[_MAX_SMALL_PACKS // 2 :] if len(small) > _MAX_SMALL_PACKS else []
+
+
+def merge_packs(writer: PackWriter, names: Sequence[str], placed: Mapping[str, str]) -> dict[str, str]:
+    """Copy the blobs that are `placed` in these packs to a new one, and return the new pack of each."""
     copier = PackCopier(writer.store)
-    frames = (frame for name in merged for frame in copier.frames(writer.opened(name), by_pack[name]))
-    return (by_pack.keys() - merged) | set(writer.write(frames).values())
+    wanted = ((name, {digest for digest, pack in placed.items() if pack == name}) for name in names)
+    return writer.write(frame for name, blobs in wanted for frame in copier.frames(writer.opened(name), blobs))
 
 
 def _by_frame(pack: Pack, digests: set[str]) -> dict[Span, list[str]]:

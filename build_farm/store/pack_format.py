@@ -11,7 +11,7 @@ from itertools import accumulate
 import zstandard
 from msgspec import Struct
 
-from build_farm.model.encoding import digest_of, hex_of
+from build_farm.model.encoding import digest_of, hex_of, is_digest
 from build_farm.model.errors import DamagedStoreError, UsageError
 from build_farm.model.release import FORMAT
 from build_farm.store.backends.remote import Remote
@@ -121,6 +121,8 @@ class Pack:
         """Return the places of those of `digests` that this pack holds. A remote one is searched by its summary."""
         if self._places is None and self.file.remote and (summary := self._summary):
             return {digest: Place(*place) for digest in digests if (place := summary.get(key_of(digest)))}
+        if self._places is None and not self.file.remote and len(digests) * _SMALL_INDEX < self.count:
+            return {digest: at for digest in filter(is_digest, digests) if (at := self._search(digest))}
         places = self.places()
         return {digest: places[digest] for digest in places.keys() & digests}
 
@@ -130,9 +132,7 @@ class Pack:
 
     def read(self, digest: str) -> bytes | None:
         """Read a blob and check its digest. None if this pack does not list it."""
-        whole = self.file.remote or self._places or self.count <= _SMALL_INDEX
-        place = self.find([digest]).get(digest) if whole else self._search(digest)
-        if place is None:
+        if (place := self.find([digest]).get(digest)) is None:
             return None
         try:
             return self.extract(self._frame(place.offset, place.size), digest, place)

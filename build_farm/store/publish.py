@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
+from types import MappingProxyType
 
 import zstandard
 from msgspec import Struct
@@ -14,10 +16,13 @@ from build_farm.model.variants import Toolchain
 from build_farm.store.backends.base import Storage
 from build_farm.store.backends.files import FileRemote
 from build_farm.store.claims import Claim
-from build_farm.store.documents import damaged, decode, decompress, encode
-from build_farm.store.pack_copier import merge_small_packs
+from build_farm.store.documents import damaged, decompress, encode
+from build_farm.store.pack_copier import merge_packs, packs_to_merge
 from build_farm.store.pack_writer import PackWriter
 from build_farm.store.releases import blobs_of_shard, write_release
+
+# The packs that hold each shard and its code objects.
+ShardPacks = Mapping[ShardRef, frozenset[str]]
 
 
 class Objects(PackWriter):
@@ -45,7 +50,7 @@ class Objects(PackWriter):
         if (code := self._staged(digest)) is not None:
             return code
         # A concurrent build has packed it, most likely with its neighbours, so try the open packs first.
-        known = [name for name, pack in self._packs.items() if self._verified.get(name) and digest in pack.places()]
+        known = [name for name, pack in self._packs.items() if self._verified.get(name) and pack.find([digest])]
         for name in known or self.locate([digest]).values():
             if (code := self.opened(name).read(digest)) is not None:
                 return code
@@ -70,13 +75,9 @@ class Published(Struct, frozen=True):
     def digest(self) -> str:
         return digest_of(self.root)
 
-    def shards(self) -> tuple[ShardRef, ...]:
-        return decode(self.root, Root, self.digest).shards
-
-    def write(self, objects: Objects) -> "Published":
+    def write(self, objects: Objects) -> None:
         """Write those that are missing or damaged. The packs must be there."""
         write_release(objects.store, objects.claim, self.root, self.packs, self.messages)
-        return self
 
 
 def publish(
@@ -89,30 +90,45 @@ def publish(
     messages: Mapping[str, str],
     threads: int,
     libraries: Mapping[str, str] = {},
-    reused: Collection[ShardRef] = (),
-) -> Published:
+    reused: ShardPacks = MappingProxyType({}),
+) -> tuple[Published, ShardPacks]:
     """Store a release whose code objects are all staged or packed. No ref is moved.
 
     Beside `shards` it has the `reused` ones, which are in packs that `objects` has claimed.
     """
     ordered = tuple(sorted({target.stored() for target in targets}, key=lambda target: target.name))
-    refs: list[ShardRef] = []
-    packs = {}
+    packs: dict[ShardRef, frozenset[str]] = {}
     for target in ordered:
-        indexed = sorted((_index(shard) for shard in shards if shard.target == target.name), key=lambda item: item[0])
-        kept = [ref for ref in reused if ref.target == target.name]
-        refs += (its_refs := sorted([*kept, *(ref for ref, _, _ in indexed)]))
-        kept_code = [blob for ref in kept for blob in blobs_of_shard(ref.digest, objects.read(ref.digest))]
-        code = list(dict.fromkeys(d for _, shard, _ in indexed for v in shard.variants for d in v.built.blobs))
-        packed = objects.locate({*code, *kept_code, *(ref.digest for ref in its_refs)})
-        # A shard has a frame to itself, so that reading it decompresses no code.
-        groups: list[Iterable[bytes]] = [[data] for ref, _, data in indexed if ref.digest not in packed]
-        groups.append(objects.read(digest) for digest in code if digest not in packed)
-        packs[target.name] = merge_small_packs(objects, packed | objects.pack(groups, threads))
-        objects.unstage(code)
-    compilers = tuple(sorted(set(toolchains)))
-    root = encode(Root(RELEASE_FORMAT, name, compilers, ordered, tuple(refs), IDENTITY, dict(libraries)))
-    return Published(root, packs, dict(messages)).write(objects)
+        kept = {ref: names for ref, names in reused.items() if ref.target == target.name}
+        packs |= _pack(objects, [shard for shard in shards if shard.target == target.name], kept, threads)
+    compilers, refs = tuple(sorted(set(toolchains))), tuple(sorted(packs))
+    root = encode(Root(RELEASE_FORMAT, name, compilers, ordered, refs, IDENTITY, dict(libraries)))
+    layout = {t.name: set[str]().union(*(packs[ref] for ref in refs if ref.target == t.name)) for t in ordered}
+    published = Published(root, layout, dict(messages))
+    published.write(objects)
+    return published, packs
+
+
+def _pack(objects: Objects, shards: Sequence[Shard], reused: ShardPacks, threads: int) -> ShardPacks:
+    """Pack what the store lacks of one target's shards, and return the packs of these and of the `reused` ones."""
+    indexed = sorted(map(_index, shards), key=lambda item: item[0])
+    blobs = {ref: [blob for variant in shard.variants for blob in variant.built.blobs] for ref, shard, _ in indexed}
+    code = dict.fromkeys(chain(*blobs.values()))
+    placed = objects.locate({*code, *(ref.digest for ref in blobs)})
+    # A shard has a frame to itself, so that reading it decompresses no code.
+    groups: list[Iterable[bytes]] = [[data] for ref, _, data in indexed if ref.digest not in placed]
+    groups.append(objects.read(digest) for digest in code if digest not in placed)
+    placed |= objects.pack(groups, threads)
+    objects.unstage(code)
+    merged = packs_to_merge(objects, set(placed.values()).union(*reused.values()))
+    # A reused shard is read only if some of its blobs move.
+    for ref in (ref for ref, names in reused.items() if not names.isdisjoint(merged)):
+        blobs[ref] = blobs_of_shard(ref.digest, objects.read(ref.digest))
+        for name in sorted(reused[ref]):
+            for digest in objects.opened(name).find([ref.digest, *blobs[ref]]):
+                placed.setdefault(digest, name)
+    placed |= merge_packs(objects, merged, placed)
+    return {**reused, **{ref: frozenset(placed[digest] for digest in (ref.digest, *blobs[ref])) for ref in blobs}}
 
 
 def _index(shard: Shard) -> tuple[ShardRef, Shard, bytes]:

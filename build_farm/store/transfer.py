@@ -16,7 +16,7 @@ from build_farm.store.backends.bundle import write_bundle
 from build_farm.store.backends.directory import os_errors
 from build_farm.store.backends.registry import Location, open_remote
 from build_farm.store.backends.remote import Remote
-from build_farm.store.pack_copier import PackCopier, merge_small_packs
+from build_farm.store.pack_copier import PackCopier, merge_packs, packs_to_merge
 from build_farm.store.pack_writer import PackWriter
 from build_farm.store.refs.moves import check_copy, copy_ref, move_ref
 from build_farm.store.releases import MissingPackError, StoredRelease, blobs_of_shard, write_release
@@ -175,7 +175,11 @@ def _copy_blobs(
     placed = writer.locate(wanted, sorted(present | related))
     placed |= copier.copy(wanted - placed.keys(), writer, progress)
     _check_complete(release, copier, wanted - placed.keys())
-    packs = {target: merge_small_packs(writer, {blob: placed[blob] for blob in blobs[target]}) for target in targets}
+    packs = {}
+    for target in targets:
+        its_places = {blob: placed[blob] for blob in blobs[target]}
+        its_places |= merge_packs(writer, packs_to_merge(writer, set(its_places.values())), its_places)
+        packs[target] = set(its_places.values())
     return packs, wanted - code.keys(), copier
 
 

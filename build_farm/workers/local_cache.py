@@ -12,7 +12,8 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from glob import glob
-from typing import Any, Generic, TypeVar
+from types import ModuleType
+from typing import Any, Generic, TypeVar, cast
 
 import msgspec
 import zstandard
@@ -125,11 +126,16 @@ class LocalCache:
 
     def receipt(self, place: object, kind: type[T]) -> T | None:
         """What a build left at this place, if it ran this same code."""
-        loaded = self._load(f"receipts/{_hash(self._machine, place)}", self._stamp(OUR_FOLDER), kind)
-        return loaded[0] if loaded else None
+        stamped = self._read(f"receipts/{_hash(self._machine, place)}", _Stamped[msgspec.Raw], msgspec.msgpack)
+        if stamped and stamped.key == self._stamp(OUR_FOLDER):
+            return msgspec.msgpack.decode(stamped.value, type=kind)
+        return None
 
     def keep_receipt(self, place: object, receipt: object) -> None:
-        self._write(f"receipts/{_hash(self._machine, place)}", _Stamped(self._stamp(OUR_FOLDER), {}, receipt))
+        """It is mostly bytes, which JSON is slow at. The rest is JSON, since MessagePack has no large integers."""
+        stamped = _Stamped(self._stamp(OUR_FOLDER), {}, receipt)
+        with contextlib.suppress(OverflowError):
+            self._write(f"receipts/{_hash(self._machine, place)}", stamped, msgspec.msgpack)
 
     def verified(self, scope: str) -> Verified:
         """The outcomes that the front end has confirmed in this scope, if none of its inputs has changed since."""
@@ -200,16 +206,16 @@ class LocalCache:
     def _is_current(self, stamped: _Stamped[Any]) -> bool:
         return all(self.state(item) == state for item, state in stamped.inputs.items())
 
-    def _read(self, name: str, kind: type[T]) -> T | None:
+    def _read(self, name: str, kind: type[T], codec: ModuleType = msgspec.json) -> T | None:
         with contextlib.suppress(StoreError, zstandard.ZstdError, msgspec.DecodeError):
             if self._enabled and (data := self._files.read(name)):
                 with contextlib.suppress(OSError):
                     os.utime(self._files.path(name))  # For `trim`.
-                return msgspec.json.decode(zstandard.decompress(data), type=kind)
+                return cast(T, codec.decode(zstandard.decompress(data), type=kind))
         return None
 
-    def _write(self, name: str, value: object) -> None:
-        data = zstandard.ZstdCompressor(write_checksum=True).compress(msgspec.json.encode(value))
+    def _write(self, name: str, value: object, codec: ModuleType = msgspec.json) -> None:
+        data = zstandard.ZstdCompressor(write_checksum=True).compress(codec.encode(value))
         with contextlib.suppress(StoreError):
             if self._enabled:
                 self._files.write(name, data, durable=False)

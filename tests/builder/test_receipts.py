@@ -216,6 +216,19 @@ def test_only_a_changed_entry_is_built_again_and_a_shared_cache_still_gets_the_o
     assert [item.variant for item in elsewhere.variants] == [item.variant for item in library.build().variants]
 
 
+@pytest.mark.slow
+def test_reused_entries_follow_their_blobs_when_small_packs_are_merged(project, monkeypatch):
+    library = Library(project, monkeypatch)
+    names = [f"k{number}" for number in range(9)]
+    project.kernels("".join(PUT.format(name, 1) for name in names), "many.py")
+    library.entries = {}
+    for name in names:
+        library.entries[name] = {"kernel": f"many:{name}", "matrix": {"BLOCK": 1}}
+        assert library.build(all_variants=False).unlisted == (len(library.entries) if name != "k0" else 0)
+    api.gc(keep=0, older_than="0")
+    assert len(list((project.store / "packs").iterdir())) <= 6 and not api.verify("demo").damage
+
+
 def test_a_manifest_from_a_pipe_is_read_every_time(built):
     manifest = (built.folder / "demo.yaml").read_text().replace("[.]", f"[{built.folder}]")
     for sizes, count in (("64, 128", 4), ("64", 2)):

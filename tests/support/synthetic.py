@@ -50,6 +50,6 @@ def release(store, *, name="demo", targets=("gfx942", "sm_90"), kernels=2, varia
             shards=shards,
             messages={},
             threads=1,
-        ).digest
+        )[0].digest
         move_ref(objects.store, Ref(name, tag), digest)
     return digest

@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 # A toolchain's name, and the variables of a manifest's `env` that choose its tools.
 Compiler = tuple[str, tuple[tuple[str, str], ...]]
+# A shard, and the packs that hold it and its code objects.
+PackedShard = tuple[ShardRef, frozenset[str]]
 
 
 class EntryReceipt(Struct, frozen=True):
@@ -33,7 +35,7 @@ class EntryReceipt(Struct, frozen=True):
     segments: tuple[str, ...]
     cache_keys: bytes
     # Its part of the release.
-    shards: tuple[ShardRef, ...]
+    shards: tuple[PackedShard, ...]
     toolchains: frozenset[Toolchain]
     targets: tuple[Target, ...]
     libraries: frozenset[tuple[str, str]]
@@ -49,7 +51,7 @@ class EntryReceipt(Struct, frozen=True):
     @property
     def kernels(self) -> set[tuple[str, str]]:
         """Entries that have one in common may share a shard, or conflict."""
-        return {(shard.target, shard.source) for shard in self.shards}
+        return {(shard.target, shard.source) for shard, _ in self.shards}
 
     @property
     def can_move(self) -> bool:

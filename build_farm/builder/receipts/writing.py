@@ -7,17 +7,16 @@ from msgspec.structs import replace
 
 from build_farm.builder.jobs import Jobs
 from build_farm.builder.library_versions import Libraries
-from build_farm.builder.receipts.format import EntryReceipt, Receipt, pack, pack_results
+from build_farm.builder.receipts.format import EntryReceipt, PackedShard, Receipt, pack, pack_results
 from build_farm.builder.receipts.reuse import Receipts
 from build_farm.builder.shards import PlanResults
 from build_farm.manifest.outlines import variant_count
 from build_farm.model.encoding import fingerprint
 from build_farm.model.errors import Problem
 from build_farm.model.manifest import Manifest, Outline
-from build_farm.model.release import ShardRef
 from build_farm.planner.plan import Expanded
 from build_farm.store.cache import Cache
-from build_farm.store.publish import Published
+from build_farm.store.publish import Published, ShardPacks
 from build_farm.toolchains.registry import toolchain_named
 from build_farm.workers.dependencies import is_installed, state_of
 from build_farm.workers.local_cache import OUR_FOLDER, tool_variables
@@ -44,21 +43,21 @@ class ReceiptWriter:
         self._installed = dict(last.installed) if last else {}
         self._compilers = dict(last.compilers) if last else {}
 
-    def write(self, entries: Mapping[str, BuiltEntry], release: Published) -> None:
-        shards_of: dict[str, list[ShardRef]] = {}
-        for shard in release.shards():
+    def write(self, entries: Mapping[str, BuiltEntry], release: Published, packs: ShardPacks) -> None:
+        shards_of: dict[str, list[PackedShard]] = {outline.name: [] for outline in self._manifest.outlines}
+        for shard, names in packs.items():
             for name in shard.entries:
-                shards_of.setdefault(name, []).append(shard)
+                shards_of[name].append((shard, names))
         receipts = tuple(
-            replace(self._reused[outline.name], outline=outline)
+            replace(self._reused[outline.name], outline=outline, shards=tuple(shards_of[outline.name]))
             if outline.name in self._reused
-            else self._receipt(outline, entries.get(outline.name) or BuiltEntry(), shards_of.get(outline.name, ()))
+            else self._receipt(outline, entries.get(outline.name) or BuiltEntry(), shards_of[outline.name])
             for outline in self._manifest.outlines
         )
         bare = replace(self._manifest, entries=(), outlines=())
         self._receipts.keep(Receipt(bare, self._installed, tuple(self._compilers.items()), release, receipts))
 
-    def _receipt(self, outline: Outline, entry: BuiltEntry, shards: Sequence[ShardRef]) -> EntryReceipt:
+    def _receipt(self, outline: Outline, entry: BuiltEntry, shards: Sequence[PackedShard]) -> EntryReceipt:
         plans = [plan for plan, _ in entry.built]
         results = [result for _, its_results in entry.built for result in its_results]
         keys = sorted({key for plan in plans for key in self._jobs.keys_of(plan)})
