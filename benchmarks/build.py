@@ -16,7 +16,7 @@ from build_farm.workers.machine import usable_cores
 
 
 def small(work: Path, rounds: int) -> None:
-    builders = Builders(workloads.small(200).write_manifest(work / "bench.yaml"))
+    builders = Builders(workloads.small(64).write_manifest(work / "bench.yaml"))
     contest(
         f"cold, {len(builders.jobs)} small kernels", builders.ours, "a process for each", builders.processes, rounds
     )
@@ -42,8 +42,15 @@ def dynamic(manifest: Path, exact: Path, rounds: int) -> None:
 def rebuilds(work: Path, rounds: int) -> None:
     builders = _one_row(work, rounds, "small kernels", workloads.small(0), "A", 2000)
     builders.pool(work)
-    title = f"no-op, {len(builders.jobs):,} variants"
-    contest(title, lambda _: builders.ours(work), "warm pool", lambda _: builders.pool(work), 3 * rounds)
+    title = f"nothing changed, {len(builders.jobs):,} variants"
+    contenders = {"ours": lambda _: builders.ours_as_text(work), "warm pool": lambda _: builders.pool(work)}
+    times, outputs = timed(contenders | {"ours with --json": lambda _: builders.ours(work)}, 3 * rounds)
+    if outputs[1::3] != outputs[2::3] or not all(": 0 built, 2,000 cached" in str(text) for text in outputs[::3]):
+        raise SystemExit(f"{title}: our output differs from the baseline's")
+    baseline = times.pop("warm pool")
+    for name, seconds in times.items():
+        ratio = statistics.median(baseline) / statistics.median(seconds)
+        print(f"{title}: {name} {spread(seconds)}, warm pool {spread(baseline)}: {ratio:.2f}x as fast", flush=True)
 
 
 def table(work: Path, rounds: int) -> None:
@@ -90,16 +97,18 @@ def cores(work: Path, rounds: int) -> None:
 
 
 PARTS = {part.__name__: part for part in (small, gemms, traced, rebuilds, table, cores)}
+# The other two take minutes more, and `cores` needs a larger machine.
+USUAL_PARTS = ["small", "gemms", "traced", "rebuilds"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"of: {', '.join(PARTS)}. Default: all.")
+    parser.add_argument("parts", nargs="*", help=f"of: {', '.join(PARTS)}. Default: the first four.")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--traced", type=Path, metavar="MANIFEST", help="measure only this one, for one gfx9 target")
     parser.add_argument("--dynamic", type=Path, nargs=2, metavar=("MANIFEST", "EXACT"), help=dynamic.__doc__)
     options = parser.parse_args()
     if options.dynamic:
         raise SystemExit(dynamic(*options.dynamic, options.rounds))
-    for name in ["traced"] if options.traced else options.parts or PARTS:
+    for name in ["traced"] if options.traced else options.parts or USUAL_PARTS:
         with tempfile.TemporaryDirectory() as scratch:
             PARTS[name](Path(scratch), options.rounds, *filter(None, [options.traced]))

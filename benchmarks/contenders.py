@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from benchmarks.measuring import run
+from benchmarks.measuring import output_of, run
 from build_farm import api
 from build_farm.manifest.reader import read_manifests
 
@@ -22,6 +22,10 @@ class Builders:
         report = run("build_farm", *command, XDG_CACHE_HOME=folder / "memory")
         self.compiled = report["compiled"]
         return [variant["digest"] for variant in report["variants"]]
+
+    def ours_as_text(self, folder: Path) -> str:
+        command = ("build", self.manifest, "--store", folder / "store")
+        return output_of("build_farm", *command, XDG_CACHE_HOME=folder / "memory")
 
     def pool(self, folder: Path) -> list[str]:
         return self._plain(folder, self.jobs)

@@ -51,6 +51,7 @@ class Pool:
         # For one import, or one step of a trace. Importing torch from a cold disk outlasts a short compile timeout.
         self.timeout = max(timeout, _LEAST_TIMEOUT)
         self.threads = ThreadPoolExecutor(jobs, "build-farm")
+        self._beside = ThreadPoolExecutor(1)
         self.local_cache = local_cache or LocalCache(enabled=cached)
         self._trims = local_cache is None
         self._closed = False
@@ -73,7 +74,8 @@ class Pool:
             self._closed = True
         for zygote in self._started:
             zygote.close()
-        self.threads.shutdown(cancel_futures=True)
+        for threads in (self.threads, self._beside):
+            threads.shutdown(cancel_futures=True)
         for template in self._templates.values():
             template.forget()
         if self._trims:
@@ -170,11 +172,10 @@ class Pool:
                     if self._closed:
                         raise ClosedError
                     self._started.append(zygote := Zygote(dict(site.env)))
+                    # Hash the compiler while the zygote imports it, and entries are expanded.
+                    self._beside.submit(self.installation, site.env, site.toolchains[0])
                 try:
-                    # Hash the compiler while the zygote imports it.
-                    with ThreadPoolExecutor(1) as beside:
-                        beside.submit(self.installation, site.env, site.toolchains[0])
-                        zygote.ask(protocol.Preload(site.toolchains), type(None), _START_SECONDS)
+                    zygote.ask(protocol.Preload(site.toolchains), type(None), _START_SECONDS)
                 except EndedError as ended:
                     raise ended if ended.from_outside else _cannot_start(ended) from None
                 self._zygotes[key] = zygote

@@ -5,7 +5,9 @@ import importlib.util
 import mmap
 import os
 import re
+import struct
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -17,6 +19,8 @@ RECORDS = "*.dist-info/RECORD"
 _VERSION = re.compile(rb"""(?<=^__version__ = ["']).+(?=["'])""", re.MULTILINE)
 # FlyDSL's module that holds a digest of its native files, which differ between Python versions.
 _IGNORED = "_native_digest.py"
+_ELF_HEADER = struct.Struct("<6s26xQ16xH")  # magic, class and byte order; the program headers' offset and count
+_SEGMENT = struct.Struct("<8xQ16xQ16x")  # its offset and size in the file
 
 
 def folder_of(package: str) -> Path:
@@ -86,10 +90,21 @@ def files_digest(files: Iterable[Path]) -> str:
     return fingerprint(list(map(file_hash, files)))
 
 
-def file_hash(path: str | Path) -> str:
+def library_hash(path: Path) -> str:
+    """Hash a 64-bit shared library as far as it is loaded. The rest, most of Triton's, is for debuggers."""
+    with path.open("rb") as file, suppress(struct.error, OSError, ValueError):
+        magic, table, count = _ELF_HEADER.unpack(file.read(_ELF_HEADER.size))
+        if magic == b"\x7fELF\x02\x01":
+            file.seek(table)
+            return file_hash(path, max(map(sum, _SEGMENT.iter_unpack(file.read(count * _SEGMENT.size)))))
+    return file_hash(path)
+
+
+def file_hash(path: str | Path, size: int = 0) -> str:
+    """Hash a file, or its first `size` bytes."""
     # In one call, because every step would wait for the interpreter lock.
     with open(path, "rb") as file:
         if not os.fstat(file.fileno()).st_size:
             return ""
-        with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
+        with mmap.mmap(file.fileno(), size, prot=mmap.PROT_READ) as content:
             return hashlib.sha256(content).hexdigest()

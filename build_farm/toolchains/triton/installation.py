@@ -4,14 +4,16 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from build_farm.model.encoding import fingerprint
 from build_farm.toolchains.base import Installation
-from build_farm.toolchains.common.packages import files_digest, folder_of, toolchain_of
+from build_farm.toolchains.common.packages import file_hash, folder_of, library_hash, toolchain_of
 
 _NATIVE_FILES = ("_C/libtriton*.so", "backends/*/bin/ptxas*", "backends/*/lib/*.bc", "backends/*/lib/libtriton*.so")
 
 
 def describe(env: Mapping[str, str]) -> Installation:
-    return Installation(toolchain_of("triton"), files_digest(native_files(env)))
+    hashes = [(library_hash if path.suffix == ".so" else file_hash)(path) for path in native_files(env)]
+    return Installation(toolchain_of("triton"), fingerprint(hashes))
 
 
 def native_files(env: Mapping[str, str]) -> list[Path]:
