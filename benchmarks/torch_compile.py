@@ -49,30 +49,32 @@ def record(folder, case):
     (folder / f"{case}.yaml").write_text(json.dumps({"version": 1, "name": case, "kernels": entries}))
 
 
-def one_round(folder, case):
+def measure(folder, case, rounds):
+    """Return the runs of each contender. The cold one runs once, and leaves the caches and the artifacts."""
     serve = ["run", case, "--store", folder / "store", "--allow-host-code"]
     with tempfile.TemporaryDirectory() as scratch:
-        artifacts = f"{scratch}/artifacts"
-        return {
-            "cold": start(case, f"{scratch}/warm", more=["--save-artifacts", artifacts]),
-            "warm caches": start(case, f"{scratch}/warm"),
-            "load_cache_artifacts": start(case, f"{scratch}/loaded", more=["--load-artifacts", artifacts]),
-            "ours": start(case, f"{scratch}/ours", under=serve),
-        }
+        warm, artifacts = f"{scratch}/warm", f"{scratch}/artifacts"
+        runs = {"cold": [start(case, warm, more=["--save-artifacts", artifacts])]}
+        for at in range(rounds):
+            runs.setdefault("warm caches", []).append(start(case, warm))
+            loaded = start(case, f"{scratch}/loaded-{at}", more=["--load-artifacts", artifacts])
+            runs.setdefault("load_cache_artifacts", []).append(loaded)
+            runs.setdefault("ours", []).append(start(case, f"{scratch}/ours-{at}", under=serve))
+    return runs
 
 
-def report(folder, case, rounds):
+def report(folder, case, runs):
     recorded = json.loads((folder / case / "results.json").read_text())
-    if any(runs["ours"]["results"] != recorded for runs in rounds):
+    if any(item["results"] != recorded for item in runs["ours"]):
         sys.exit(f"{case}: the tokens or logits differ from those of the recorded run")
     for clock, title in (("process", "from the process's start"), ("call", "from the first call")):
         print(f"{case}, {title}:")
-        ours = statistics.median(runs["ours"][clock] for runs in rounds)
-        for name in rounds[0]:
-            seconds = [runs[name][clock] for runs in rounds]
+        ours = statistics.median(item[clock] for item in runs["ours"])
+        for name, items in runs.items():
+            seconds = [item[clock] for item in items]
             print(f"  {name}: {spread(seconds)}, {statistics.median(seconds) / ours:.2f}x our time")
     for name in ("warm caches", "ours"):
-        splits = [runs[name]["split"] for runs in rounds]
+        splits = [item["split"] for item in runs[name]]
         parts = (f"{part} {statistics.median(split[part] for split in splits):.2f} s" for part in splits[0])
         print(f"{case}, {name}: {', '.join(parts)}", flush=True)
 
@@ -88,7 +90,7 @@ def main():
         if options.step == "record":
             record(options.folder, case)
         else:
-            report(options.folder, case, [one_round(options.folder, case) for _ in range(options.rounds)])
+            report(options.folder, case, measure(options.folder, case, options.rounds))
 
 
 if __name__ == "__main__":
