@@ -85,7 +85,8 @@ class Session:
         if self.policy.miss_log and line and self._is_new(self.policy.miss_log, line):
             self._append(self.policy.miss_log, replace(line, seen=_occurrence(shapes)))
         if explanation and self._is_new("log", line):
-            _warn(f"compiling, because {explanation}\nOr add this line to a recording:\n{line}")
+            remedy = f"\nOr add this line to a recording:\n{line}" if line and not line.unservable else ""
+            _warn(f"compiling, because {explanation}{remedy}")
 
     def warn_once(self, message: str) -> None:
         if self._is_new(message, None):

@@ -1,10 +1,12 @@
 """Inductor's `Server`. Triton's serves each call of `triton.compile`, and this one leaves Inductor no other work."""
 
 import importlib
+import sys
 from collections.abc import Iterable, Sequence
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
+from build_farm._patch import is_supported
 from build_farm.model.release import Shard, Variant
 from build_farm.runtime.catalog import Catalog
 from build_farm.toolchains.common.import_hooks import when_imported
@@ -33,6 +35,8 @@ def install() -> None:
 
 
 def _apply(module: str, patches: Sequence[str]) -> None:
+    if not is_supported(sys.modules["torch"]):  # Triton's server then refuses its kernels, unless they are allowed.
+        return
     for ours, _, function in (patch.partition(".") for patch in patches):
         getattr(importlib.import_module(f"{__name__}.{ours}"), function)(importlib.import_module(module))
 

@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Iterator
 
+from build_farm._patch import UnsupportedVersionError, is_supported
 from build_farm.model.results import Finding
 from build_farm.runtime.catalog import Catalog
 
@@ -14,6 +15,9 @@ def findings(catalog: Catalog, target: str) -> Iterator[Finding]:
         torch = importlib.import_module("torch")
     except ImportError as error:
         yield Finding(_SUBJECT, "mismatch", f"torch cannot be imported ({error})")
+        return
+    if not is_supported(torch):
+        yield Finding(_SUBJECT, "mismatch", str(UnsupportedVersionError("torch")))
         return
     from build_farm.toolchains.inductor.serve import graph_keys, host_files
 

@@ -4,6 +4,7 @@ The caller states what the code may assume, and may launch it by itself. So only
 """
 
 import os
+import sys
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import triton
 from msgspec.structs import replace
 
+from build_farm._patch import UnsupportedVersionError, is_supported
 from build_farm.model.arguments import Argument, BadTypeError, Constant, Group, Path, parse_type
 from build_farm.model.errors import CompileRefusedError, LaunchError, StaleKernelError
 from build_farm.model.matching import EXACT
@@ -44,6 +46,13 @@ def target_of(backend: str, arch: int | str) -> Target:
     return Target(name, wave_size_of(name), lds_bytes=0)
 
 
+class _Unpickled(dict[str, Any]):
+    """It is empty after pickling, since Inductor's workers send their kernels to the parent."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, ()
+
+
 class KernelForTarget:
     """What the active releases hold of one kernel for one target. It needs no GPU, and neither does a compile."""
 
@@ -68,7 +77,7 @@ class KernelForTarget:
 
     @classmethod
     def of(cls, jit: Any, target: Target) -> "KernelForTarget":
-        by_target: dict[str, KernelForTarget] = vars(jit).setdefault(_BY_TARGET, {})
+        by_target: dict[str, KernelForTarget] = vars(jit).setdefault(_BY_TARGET, _Unpickled())
         known = by_target.get(target.name)
         if known is None or known.policy is not SESSION.policy or not known.identity.holds():
             known = by_target[target.name] = cls(jit, target)
@@ -114,6 +123,8 @@ class DirectCompile:
         self._options = _named_options(target, options or {})
         self._wanted: Specialization | None = None
         try:
+            if source.fn.__module__.startswith("torch._inductor.") and not is_supported(sys.modules["torch"]):
+                raise _UnsupportedError(str(UnsupportedVersionError("torch")))
             arguments = _arguments(source, sized=target.backend == "hip")
         except (BadTypeError, _UnsupportedError) as error:
             self._unservable = str(error)
@@ -167,9 +178,11 @@ class DirectCompile:
     def line(self) -> Line:
         known = self._known
         if self._wanted is None:
-            kernel = f"{known.modules[1]}:{known.jit.__name__}"
-            return launches.unservable_line(kernel, known.target.name, self._unservable)
+            return launches.unservable_line(known.name, known.target.name, self._unservable)
         place = known.place(self._keep)
+        if place is None and self._keep:
+            why = "it reads a function or an object that cannot be copied"
+            return launches.unservable_line(known.name, known.target.name, why)
         line = launches.variant_line(place, known.kernel, known.target.name, self._wanted, self._options)
         return line if line.unservable else replace(line, format=NEWEST_RECORDING_FORMAT, direct=True)
 
