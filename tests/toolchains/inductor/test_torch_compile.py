@@ -96,7 +96,10 @@ def breaks_the_graph(x):
 x = torch.ones(2**16)
 attempt(make_model("cpu"), torch.arange(64), options={"epilogue_fusion": False})
 attempt(lambda x: x.sin(), x, options={"cpu_backend": "cpp"})
+frames = torch._dynamo.utils.counters["frames"]
+frames.clear()
 attempt(breaks_the_graph, x)
+print(frames["total"])
 build_farm.activate("demo", on_miss="compile", no_autotune=True)
 attempt(lambda x: x.cos(), x)
 build_farm.activate("demo", on_miss="error", allow=["torch._inductor"])
@@ -107,11 +110,11 @@ attempt(lambda x: x.cos(), x)
 def test_each_miss_says_why_and_an_allowed_kernel_compiles(recorded):
     program, env = [*ON_STAND_IN, recorded.write("p.py", MISSES)], {"PYTHONPATH": str(EXAMPLE)}
     counts, done = run(recorded, "run", "demo", "--allow-host-code", "--miss-log", "gaps", program=program, env=env)
-    other_shapes, cpp, launch, timing, allowed, _ = done.stdout.splitlines()
+    other_shapes, cpp, launch, frames, timing, allowed, _ = done.stdout.splitlines()
     assert "is stale: it differs from each kernel of that name" in other_shapes
     assert "torch._inductor.config.epilogue_fusion is False, and was recorded as True" in done.stderr
     assert "would generate and compile a C++ kernel" in cpp and "--allow torch._inductor" in cpp
-    assert launch.endswith("plain on gfx942 is not in `demo`.")
+    assert launch.endswith("plain on gfx942 is not in `demo`.") and frames == "1"  # Dynamo traced none of ours.
     assert "would time triton_poi_fused_cos_0 on gfx942, and autotuning is forbidden" in timing
     assert allowed == "ran" and counts["allowed"] == 1
     assert "only `record` can keep it" in (recorded.folder / "gaps").read_text()
