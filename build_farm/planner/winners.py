@@ -35,7 +35,12 @@ def with_winners(bindings: Sequence[Binding], entry: CallEntry, target: str) -> 
 
 def _names(pin: Pin, kernel: Kernel) -> bool:
     """A recording names a kernel by a module's variable, or by the file of its copy."""
-    return not pin.kernel or pin.kernel.rpartition(":")[2].rpartition(".")[2] == kernel.name
+    module, _, name = pin.kernel.rpartition(":")
+    if pin.kernel and name.rpartition(".")[2] != kernel.name:
+        return False
+    # A library has kernels of one name in several modules. A program may have imported one from deeper in its package.
+    shorter, longer = sorted((f".{module}", f".{kernel.module}"), key=len)
+    return not module or module.endswith(".py") or longer.endswith(shorter)
 
 
 def _winner(pin: Pin, kernel: Kernel) -> Winner:

@@ -142,6 +142,9 @@ class Catalog:
                 self._functions[key] = self.context.driver.load(code, launch, device)
             return self._functions[key]
 
+    def has_loaded(self, built: Built, device: int) -> bool:
+        return (device, built.digest, built.launch.symbol) in self._functions
+
     def _check_modes(self, code: bytes, symbol: str, device: int) -> None:
         needed = modes_needed(code)
         if needed and (pair := contradiction(needed, modes_in(self.context.driver.architecture(device)))):

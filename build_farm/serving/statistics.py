@@ -8,6 +8,10 @@ from typing import Any
 
 from msgspec import Struct
 
+from build_farm.runtime.locks import ForkSafeLock
+
+_registering = ForkSafeLock()
+
 
 class Counts(Struct):
     """Launches and warm-ups, by how they were served."""
@@ -56,7 +60,8 @@ class Statistics:
 
 
 def _metric(kernel: str, field: str) -> Any:
-    launches, load_seconds = _families()
+    with _registering:  # prometheus_client refuses a second metric of a name.
+        launches, load_seconds = _families()
     return load_seconds.labels(kernel) if field == "load_seconds" else launches.labels(kernel, field)
 
 

@@ -125,3 +125,17 @@ def test_a_call_entry_takes_winners_from_a_recording_or_from_the_manifest(librar
     problems = "\n".join(library.problems())
     assert "launches no autotuned kernel `tuner` on gfx942 | did you mean `tuned`" in problems
     assert "this winner is not one of the configs that the entry launches" in problems
+
+
+@pytest.mark.slow
+def test_a_recorded_winner_is_not_given_to_another_modules_kernel_of_the_same_name(library):
+    library.write("other.py", (library.folder / "ops.py").read_text().replace("n + EVEN", "n - EVEN"))
+    library.write("host.py", HOST.replace("ops, ", "ops, other, ") + "    other.tuned[(1,)](torch.empty(n).cuda(), n)")
+    launch = "import other; launch(128); other.tuned[(1,)](Tensor(), 128); print(other.tuned.best_config.num_warps)"
+    first_wins = "import other; other.tuned._do_bench = lambda call, quantiles: [call() or 1] * 3\n"
+    program = library.write("serve.py", PRELUDE + first_wins + launch)
+    said = library.run("record", "--to", "seen", "--", sys.executable, program, env={"TRITON_CACHE_DIR": "cache"})
+    assert said.stdout == "128 3\n1\n"
+    library.manifest("- {name: host, call: 'host:host', shapes: {n: 128}, winners: [seen]}")
+    library.build()
+    assert choices(library, launch, "--no-autotune") == [(128, 0), (1,)]

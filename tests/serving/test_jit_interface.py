@@ -148,3 +148,98 @@ attempt(ops.scale[(1,)], Tensor(), 5, BLOCK=8)
     program = f"{warm_up}; ops.scale[(1,)](torch.empty(5, device='cuda'), 5, BLOCK=64)"
     for options, code in ((["--defer-warmup"], 0), ([], 1)):
         library.run("check", "demo", "--target", "gfx942", *options, "--", sys.executable, "-c", program, expect=code)
+
+
+CORNERS = """
+@triton.autotune(CONFIGS[:2], ["n"], do_bench=time_it)
+@triton.jit
+def narrowed(x, n, BLOCK: tl.constexpr):
+    tl.store(x + tl.arange(0, BLOCK), 3)
+
+@triton.autotune(CONFIGS[:1], ["SIZES"])
+@triton.jit
+def lone(x, SIZES, BLOCK: tl.constexpr):
+    tl.store(x + tl.arange(0, BLOCK), 4)
+
+@triton.heuristics({"N": lambda args: args.pop("n"), "BLOCK": lambda args: 8 * args["n"]})
+@triton.jit
+def pops(x, n, N: tl.constexpr, BLOCK: tl.constexpr):
+    tl.store(x + tl.arange(0, BLOCK), N)
+
+if triton.__version__ >= "3.9":
+    @triton.jit
+    def starred(x, *rest):
+        tl.store(x, len(rest))
+"""
+IN_CORNERS = """
+import gc, weakref
+
+ops.narrowed[(1,)](Tensor(), 7)  # The JIT imports torch here, which leaves cycles of its own.
+gc.disable()
+freed = weakref.ref(x := Tensor())
+ops.narrowed[(1,)](x, 5)
+del x
+print("freed after timing:", freed() is None, ops.narrowed.best_config.kwargs)
+ops.narrowed.configs = ops.CONFIGS[:1]
+ops.narrowed[(1,)](Tensor(), 5)
+print(ops.narrowed.best_config.kwargs)
+
+Tensor.__hash__ = None
+ops.lone[(1,)](Tensor(), Tensor())
+print(ops.lone.cache, ops.pops[(1,)](Tensor(), 2).name)
+
+for rest in [(None,)] * 4 + [(None,) * 9] * 4 if hasattr(ops, "starred") else ():
+    ops.starred[lambda meta: (2 if meta["rest"] else 3,)](Tensor(), *rest)
+
+for hook in (triton.knobs.runtime.kernel_load_start_hook, triton.knobs.runtime.kernel_load_end_hook):
+    hook.add(lambda module, function, name, *rest: print("load", name, bool(module), module != function))
+for grid in [(5, 1, 1, 7), (6,)] * 2:
+    kernel = ops.plain[grid](Tensor(), 5, BLOCK=16)
+print(kernel.metadata.profile_scratch_align, repr(kernel.metadata.instrumentation_mode))
+
+triton.knobs.runtime.kernel_load_start_hook.calls.clear()
+try:
+    ops.plain.warmup(Tensor(), 5, BLOCK=64, num_warps=32, grid=(1,))._init_handles()
+except triton.OutOfResources:
+    print("it does not fit")
+"""
+
+
+def test_tuners_grids_and_load_hooks_behave_as_under_the_jit(app, hip):
+    app.kernels(KERNELS + CORNERS)
+    script, env = app.write("serve.py", HEAD + IN_CORNERS), {"TRITON_CACHE_DIR": "jit"}
+    expected = app.run("jit", program=[script], env=env).stdout
+    assert expected.startswith("freed after timing: True {'BLOCK': 32}\n{'BLOCK': 16}\n{} pops\nload plain False")
+    grids = [launch["grid"] for launch in hip.launches()]
+    assert app.run("record", "--to", "seen", "--", sys.executable, script, env=env).stdout == expected
+
+    app.manifest("- {name: seen, recording: seen, generalize: false}")
+    app.build()
+    before = len(hip.launches())
+    assert app.served(HEAD + IN_CORNERS).stdout == expected
+    assert [launch["grid"] for launch in hip.launches()[before:]] == grids[2:3] + grids[5:]  # No timing.
+    assert "load" not in app.served(HEAD + IN_CORNERS, "--preload").stdout
+
+
+def test_a_kernel_whose_debug_is_set_between_launches_is_stale(library):
+    script = """
+for _ in range(3):
+    ops.scale[(1,)](Tensor(), 5, BLOCK=64)
+ops.scale.debug = True
+attempt(ops.scale[(1,)], Tensor(), 5, BLOCK=64)
+"""
+    assert library.served(PRELUDE + script).stdout.startswith("StaleKernelError ops:scale")
+
+
+def test_the_interpreter_still_tunes_and_warms_up(app):
+    script = """
+import ops, torch
+
+ops.CONFIGS[0].pre_hook = ops.CONFIGS[1].pre_hook = lambda named: None
+for _ in range(2):
+    ops.adds[(1,)](x := torch.zeros(32), 3)
+print(int(x.sum()), ops.adds.warmup(x, 3, grid=(1,)))
+"""
+    command = ["record", "--to", "seen", "--", sys.executable, app.write("serve.py", script)]
+    app.edit("ops.py", ", cache_results=True", "")
+    assert app.run(*command, env={"TRITON_INTERPRET": "1"}).stdout == "32 [None, None]\n"

@@ -59,6 +59,17 @@ if __name__ == "__main__":
     assert values == [6, 3, 3]
 
 
+def test_threads_may_make_their_first_launches_at_once(library):
+    script = """
+from concurrent.futures import ThreadPoolExecutor
+
+with ThreadPoolExecutor(4) as pool:
+    list(pool.map(lambda _: launches(), range(4)))
+print(build_farm.counts().hits)
+"""
+    assert library.served(PRELUDE + LAUNCHES + script, "--metrics").stdout == "12\n"
+
+
 def test_a_miss_is_logged_with_where_it_came_from_and_the_log_still_builds(library):
     script = """import ops, fake
 fake.Tensor.shape = (3, 7)

@@ -27,6 +27,8 @@ class Driver(ABC):
     backend: ClassVar[Backend]
     # This vendor's names for the functions whose signatures are the same in HIP and CUDA.
     _names: ClassVar[dict[str, str]]
+    # By the handle of a loaded function.
+    _modules: ClassVar[dict[int, int]] = {}
 
     def __init__(self, library: ctypes.CDLL) -> None:
         self._library = library
@@ -101,9 +103,15 @@ class Driver(ABC):
     def free(self, address: int, stream: int) -> None:
         self._call(self._names["free"], c_void_p(address), c_void_p(stream))
 
+    def module_of(self, function: int) -> int:
+        """The handle of the module that `load` made for this function."""
+        return self._modules.get(function, function)
+
     def _load_function(self, code: bytes, symbol: str) -> int:
         module = self._get(c_void_p, self._names["module"], code)
-        return self._get(c_void_p, self._names["function"], c_void_p(module), symbol.encode())
+        function = self._get(c_void_p, self._names["function"], c_void_p(module), symbol.encode())
+        self._modules[function] = module
+        return function
 
     def _function(self, name: str) -> Any:
         try:

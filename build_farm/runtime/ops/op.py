@@ -29,6 +29,7 @@ class Op:
         self._devices: dict[int, OpOnDevice] = {}
         self._plans = Plans(self._call)
         self._execute = MethodType(self._plans.executor, ())
+        self.__wrapped__ = MethodType(self._call, ())  # For `inspect.signature`, to which `__call__` is opaque.
         held = next((ref for ref in catalog.held() if name in ref.entries), None)
         self._contract = self._parts(held.target)[0][1].contract if held else None
 

@@ -148,7 +148,7 @@ def make_plan(
     For each of the call's slots, `passed` has the number of the value that fills it, if any, and what filled it now.
     """
     known = [guard for guard in guards if guard]
-    if len(known) < len(guards):
+    if len(known) < max(len(guards), len(arguments) + len(keywords)):
         return None
     if max(len(known), len(call.offsets)) > MOST_ARGUMENTS or len(call.template) > MOST_BYTES:
         return None

@@ -1,5 +1,6 @@
 """Building an op, and calling it on the HIP stand-in, which can reach the host's memory."""
 
+import inspect
 import struct
 
 import pytest
@@ -260,3 +261,7 @@ def test_both_forms_compile_as_one_graph_for_every_batch_size(release, hip, back
             assert (made.shape, made.dtype) == ((padded, 192), torch.float16)
     torch._dynamo.reset()
     assert [launch["grid"][0] for launch in hip.launches()] == [6, 6, 37, 37]
+
+
+def test_an_op_has_a_signature_as_any_callable_has(release):
+    assert inspect.signature(release.op("affine")).bind(1, 2, out=3).args == (1, 2)

@@ -158,6 +158,7 @@ class Walk(ObjectWalk):
 
     def _jit(self, jit: Any) -> Any:
         self.watch.variable(vars(jit), "_src")
+        self.watch.variable(vars(jit), "debug")
         if jit.noinline:
             self.symbols.append(f"{jit.__module__}.{jit.__qualname__}")
         if not all(is_in_triton(getattr(type(jit), name)) for name in ("parse", "get_capture_scope")):

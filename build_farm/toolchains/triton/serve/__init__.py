@@ -55,3 +55,4 @@ def _patch_triton() -> None:
     warmup.install()
     tuner, kernel = triton.runtime.Autotuner, compiled_kernel.ServedKernel
     hide_from_dynamo(launch.run, tuner.run, tuner.warmup, triton.compile, kernel.run, kernel._call)
+    hide_from_dynamo(autotuner.run_heuristics, autotuner.bench)

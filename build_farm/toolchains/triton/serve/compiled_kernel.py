@@ -69,10 +69,20 @@ class ServedKernel(CompiledKernel):  # type: ignore[misc]
         def address(value: Any) -> int:
             return value.data_ptr() if getattr(value, "is_cuda", False) else address_of(value, driver)
 
+        is_new = not self._catalog.has_loaded(self._variant.built, device)
+        if is_new:
+            self._call_hook(_RUNTIME.kernel_load_start_hook)
         self._device = device
         self.launcher = self._catalog.launcher(self._variant, self._shard.target, device)
         self._gather = self.launcher.gatherer(range(len(self._jit.params)), address)
-        self.module = self.function = self.launcher.function
+        self.function = self.launcher.function
+        self.module = driver.module_of(self.function)
+        if is_new:
+            self._call_hook(_RUNTIME.kernel_load_end_hook)
+
+    def _call_hook(self, hook: Any) -> None:
+        if hook is not None:
+            hook(self.module, self.function, self.name, self.metadata_group, self.hash)
 
     def result(self, ignore_errors: bool = False) -> Self:
         """Under `AsyncCompileMode`, a warm-up returns a future."""
@@ -92,7 +102,8 @@ class ServedKernel(CompiledKernel):  # type: ignore[misc]
         target = gpu_target(shard.target, self._wave_size)
         fields |= {"name": self.name, "hash": self.hash, "target": target, "warp_size": self._wave_size}
         fields |= {"backend_name": target.backend, "arch": shard.target.replace("_", "")}
-        fields |= {"global_scratch_size": launch.workspace_bytes, "profile_scratch_size": 0}
+        fields |= {"global_scratch_size": launch.workspace_bytes}
+        fields |= {"profile_scratch_size": 0, "profile_scratch_align": 1, "instrumentation_mode": ""}
         fields |= {"global_scratch_align": launch.workspace_alignment, "triton_version": triton.__version__}
         make: Any = namedtuple
         return make("KernelMetadata", fields)(**fields)
@@ -107,6 +118,8 @@ class ServedKernel(CompiledKernel):  # type: ignore[misc]
         return {"hsaco" if self._shard.target.startswith("gfx") else "cubin": self.kernel}
 
     def launch(self, grid: Sequence[int], stream: int, arguments: Sequence[Any]) -> None:
+        if type(grid) is tuple and len(grid) > 3:  # The JIT ignores the rest.
+            grid = grid[:3]
         enter, leave = _RUNTIME.launch_enter_hook, _RUNTIME.launch_exit_hook
         # A hook is None, a function, or a chain that is most often empty.
         if getattr(enter, "calls", enter) or getattr(leave, "calls", leave) or self.launcher.launch.workspace_bytes:

@@ -91,7 +91,9 @@ def run(self: Any, /, *args: Any, grid: Any, warmup: Any, **kwargs: Any) -> Any:
         if warmup is Probe.IF_BUILT and not route.compiled:
             raise NotBuiltError(route)
         miss = partial(_miss, route, args, kwargs | {"grid": grid, "warmup": bool(warmup)})
-        return DeferredKernel(miss) if warmup and not route.compiled and is_deferred(route.miss) else miss()
+        if warmup and not route.compiled and is_deferred(route.miss):
+            return DeferredKernel(miss, fits=not route.miss.exceeds_limits)
+        return miss()
     route.count()
     for hook in self.pre_run_hooks:
         hook(*args, **kwargs)

@@ -28,6 +28,8 @@ def plan_for(route: Route, args: Sequence[Any], kwargs: Mapping[str, Any], value
     # A hook is None, a function, or a chain that is most often empty.
     if served is None or jit.pre_run_hooks or any(getattr(hook, "calls", hook) for hook in hooks):
         return None
+    if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in jit.signature.parameters.values()):
+        return None
     parameters = {parameter.name: parameter for parameter in jit.params}
     given = dict(zip(jit.arg_names, args, strict=False)) | dict(kwargs)
     sized = on_device.target.backend == "hip"

@@ -33,8 +33,11 @@ def fastest(tuner: Any, configs: Sequence[Any], args: Sequence[Any], kwargs: Map
     twin.cache_results = tuner.cache_results and _has_disk_cache()
     twin.prune_configs = lambda _: twin.configs
     twin._bench = lambda *_, config, **__: type(tuner)._bench(twin, *args, config=config, **kwargs)
-    with timing():
-        triton_run(twin, *args, **{**kwargs, "warmup": no_launch})
+    try:
+        with timing():
+            triton_run(twin, *args, **{**kwargs, "warmup": no_launch})
+    finally:  # These make a cycle, which would hold the launch's tensors until the next garbage collection.
+        del twin.prune_configs, twin._bench
     vars(tuner).update({name: vars(twin)[name] for name in vars(twin).keys() & {"configs_timings", "bench_time"}})
     return twin.best_config
 

@@ -34,14 +34,17 @@ def is_deferred(miss: Miss) -> bool:
 class DeferredKernel(CompiledKernel):  # type: ignore[misc]
     """What a deferred warm-up returns. Its miss comes when the program launches it, or asks about its code."""
 
-    def __init__(self, resolve: Callable[[], Any]) -> None:
+    def __init__(self, resolve: Callable[[], Any], *, fits: bool = True) -> None:
         self._resolve = resolve
+        self._fits = fits
 
     def __del__(self) -> None:
         """Do nothing: no code was loaded."""
 
     def _init_handles(self) -> None:
-        """Do nothing: loading is part of warming up."""
+        """Loading is part of warming up, but it is here that the JIT finds that a kernel does not fit."""
+        if not self._fits:
+            self._resolve()
 
     def result(self, ignore_errors: bool = False) -> Self:
         return self
