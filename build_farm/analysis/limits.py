@@ -10,7 +10,7 @@ from build_farm.model.variants import Resources
 # Each resource that a manifest may limit: its label in reports, its unit, and what usually lowers it.
 LIMITABLE = {
     "lds_bytes": ("LDS", " bytes", "fewer stages or smaller tiles"),
-    "threads": ("threads", "", "a lower num_warps"),
+    "threads": ("threads", "", "a lower num_warps or block"),
     "registers": ("registers", "", "smaller tiles or more warps"),
     "spills": ("spills", "", "smaller tiles or more warps"),
     "scratch_bytes": ("scratch", " bytes", "smaller tiles or more warps"),

@@ -14,6 +14,13 @@ class Recipe(Struct, frozen=True):
     flags: tuple[str, ...]
     # The base name and digest of each source, and of the headers that lie beside it or under `-I`.
     sources: tuple[tuple[str, str], ...]
+    # What a build tool was asked to make.
+    goals: tuple[str, ...] = ()
+
+    @property
+    def product(self) -> tuple[str, ...]:
+        """Of two runs with the same, the later replaces what the earlier made."""
+        return (self.place, *self.goals)
 
 
 class Capture(Struct, frozen=True, omit_defaults=True):

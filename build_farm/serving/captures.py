@@ -11,7 +11,6 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from build_farm.model.capture import CAPTURED, Capture
-from build_farm.model.encoding import digest_of
 from build_farm.model.errors import CompileRefusedError, LaunchError, MissError, StaleKernelError, listing
 from build_farm.model.targets import target_name
 from build_farm.runtime.catalog import Catalog
@@ -76,7 +75,7 @@ def why_stale(code: HostCode) -> str:
 
 def _digest_on(folders: Sequence[str], name: str) -> str | None:
     paths = (Path(folder, name) for folder in folders)
-    return next((digest_of(path.read_bytes()) for path in paths if os.path.isfile(path)), None)
+    return next((recipes.source_digest(path.read_bytes()) for path in paths if os.path.isfile(path)), None)
 
 
 def _for_this_gpu(policy: Policy, catalogs: Sequence[Catalog]) -> tuple[str, list[HostCode]]:
@@ -131,9 +130,10 @@ def _verdict(part: Command) -> tuple[bool, MissError | None]:
     ((root, codes),) = _ACTIVE
     if (place := recipes.place_of(part, root)) is None:
         return False, None
+    wanted = recipes.recipe_of(part, root)
     for code, capture in _captures(codes):
-        built = next((recipe for recipe in capture.recipes if recipe.place == place), None)
-        if built and not code.refusal and (wanted := recipes.recipe_of(part, root)):
+        built = next((recipe for recipe in capture.recipes if wanted and recipe.product == wanted.product), None)
+        if wanted and built and not code.refusal:
             why = recipes.recipe_difference(built, wanted, exact=SESSION.policy.exact)
             message = (
                 f"{place} is stale: {why} since `{code.entry}` of {code.catalog} was captured. Build again. "

@@ -43,9 +43,14 @@ def claim(rule: Rule, answer: commands.Handler | None = None) -> None:
 def handle(command: Command) -> str | None:
     if script := next(filter(None, (answer(command) for answer in _ANSWERS)), None):
         return script
+    # A dry run takes time, and make's still runs `$(shell …)`. So a build that nobody asks about gets none.
+    if not (_VIRTUAL or SESSION.policy.record or SESSION.policy.no_cpp_compiles):
+        possible = commands.compile_in(command, dry_run=False)
+        if not (possible and _claimed(possible)):
+            return None
     if not (compile_ := commands.compile_in(command)):
         return None
-    miss = next(filter(None, (rule(compile_) for rule in _RULES)), None)
+    miss = _claimed(compile_)
     if not miss and SESSION.policy.no_cpp_compiles:
         miss = Miss(compile_.modules, lambda: line_of(compile_), lambda: _refusal(compile_))
     line = (miss and miss.line()) or line_of(compile_)
@@ -57,6 +62,10 @@ def handle(command: Command) -> str | None:
         decide_miss(miss)
         miss.report_compiled()
     return None
+
+
+def _claimed(compile_: Compile) -> Miss | None:
+    return next(filter(None, (rule(compile_) for rule in _RULES)), None)
 
 
 def line_of(compile_: Compile) -> Line:

@@ -67,6 +67,12 @@ class Command(NamedTuple):
         return os.path.join(self.project, names[-1]) if self.program in _DRY_RUNS else ""
 
     @property
+    def operands(self) -> tuple[str, ...]:
+        """The goals that a build tool is given, and its `NAME=value` settings."""
+        pairs = zip(self.words, self.words[1:], strict=False) if self.is_build else ()
+        return tuple(word for flag, word in pairs if flag not in ("-C", "-f") and not re.match(r"-|[\d.]+$", word))
+
+    @property
     def sources(self) -> tuple[str, ...]:
         """The files that it compiles, with `-` for its standard input. A probe of the compiler has none."""
         if not self.is_compiler or not _PROBES.isdisjoint(self.words) or self.output == os.devnull:
@@ -122,9 +128,11 @@ class Compile(NamedTuple):
         return tuple(dict.fromkeys(caller.partition(":")[0] for caller in self.callers))
 
 
-def compile_in(command: Command) -> Compile | None:
+def compile_in(command: Command, *, dry_run: bool = True) -> Compile | None:
+    """Without `dry_run`, no program is started, and any run of a build tool counts as a compile."""
     parts = tuple(command.parts())
-    steps = [step for part in parts for step in part.steps() if step.is_compiler or step.is_build]
+    listed = (step for part in parts for step in (part.steps() if dry_run else [part]))
+    steps = [step for step in listed if step.is_compiler or step.is_build]
     if compiling := [step for step in steps if step.sources]:
         sources = tuple(source for step in compiling for source in step.sources)
         return Compile(compiling[0].program, sources, steps[-1].output or steps[-1].folder, python_callers(), parts)
@@ -233,3 +241,5 @@ def _wrap_starters() -> None:
     subprocess.Popen.__init__ = watched_popen  # type: ignore[method-assign]
     os.system = watched_system
     os.posix_spawn, os.posix_spawnp = watched_spawn(os.posix_spawn), watched_spawn(os.posix_spawnp)
+    for function in (os.system, os.posix_spawn, os.posix_spawnp):
+        function.__module__ = "os"  # pickle looks for it there, as in `pool.map(os.system, commands)`.

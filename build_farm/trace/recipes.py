@@ -1,5 +1,6 @@
 """What decides whether captured files fit a process. The build and serving both compute it here, with no compiler."""
 
+import codecs
 import importlib.util
 import os
 import re
@@ -22,6 +23,8 @@ _ARCHITECTURE = re.compile(
     r"-(gencode|arch|-generate-code|-gpu-architecture|-offload-arch)(=|$)|arch=compute_|sm_\d+[af]?$"
 )
 _BEFORE_PATHS = ("-I", "-isystem", "-ccbin")
+# The flags in make's built-in rules.
+_IMPLICIT_VARIABLES = ("CFLAGS", "CPPFLAGS", "CXXFLAGS", "LDFLAGS", "LDLIBS")
 
 
 def abi_versions() -> dict[str, str]:
@@ -34,6 +37,11 @@ def abi_versions() -> dict[str, str]:
     return versions
 
 
+def source_digest(data: bytes) -> str:
+    """Hash a source, whichever line ends a checkout has."""
+    return digest_of(data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n"))
+
+
 def place_of(command: Command, root: Path) -> str | None:
     """Where inside `root` one of a command's `parts` compiles, if it does."""
     path = Path(command.project if command.is_build else command.output if command.sources else "/")
@@ -41,28 +49,29 @@ def place_of(command: Command, root: Path) -> str | None:
 
 
 def recipe_of(command: Command, root: Path) -> Recipe | None:
-    """Describe one of a command's `parts`, if it compiles inside `root`. A build tool's file is read, and not run."""
-    if (place := place_of(command, root)) is None:
+    """Describe one of a command's `parts`, if it compiles inside `root`. A build tool's file is read, and not run.
+
+    A compile of the standard input has no recipe, since its source cannot be seen.
+    """
+    if (place := place_of(command, root)) is None or "-" in command.sources:
         return None
     words = list(command.words[1:])
+    goals = tuple(word.replace(str(root), "") for word in command.operands if "=" not in word)
     if command.is_build:
         try:
-            words = _words_in(Path(command.build_file).read_text(errors="surrogateescape"))
+            text = Path(command.build_file).read_text(errors="surrogateescape")
+            words = [*_words_in(text), *_make_settings(command, text)]
         except (OSError, ValueError):
             return None
         command = command._replace(folder=command.project)
     folders = [word[2:] or after for word, after in zip(words, [*words[1:], ""], strict=True) if word.startswith("-I")]
     sources = [command.path(word) for word in words if word.endswith(SOURCE_SUFFIXES)]
     digests = {
-        (os.path.basename(path), digest_of(data.replace(os.fsencode(root), b"")))
+        (os.path.basename(path), source_digest(data.replace(os.fsencode(root), b"")))
         for path, data in _with_headers(sources, list(map(command.path, folders)))
     }
-    flags = (
-        word
-        for word in words
-        if not (_PATH.search(word) or word in _BEFORE_PATHS or command._replace(words=(word,)).is_compiler)
-    )
-    return Recipe(place, tuple(sorted(flags)), tuple(sorted(digests)))
+    flags = (word for word in words if _is_flag(word, command))
+    return Recipe(place, tuple(sorted(flags)), tuple(sorted(digests)), goals)
 
 
 def recipe_difference(built: Recipe, wanted: Recipe, *, exact: bool) -> str:
@@ -77,6 +86,20 @@ def recipe_difference(built: Recipe, wanted: Recipe, *, exact: bool) -> str:
     return f"the command now {' and '.join(extra)}" if extra else ""
 
 
+def _make_settings(command: Command, makefile: str) -> Iterator[str]:
+    """Yield `NAME=word` for each word of the variables that make takes from its arguments or its environment."""
+    names = {*_IMPLICIT_VARIABLES, *re.findall(r"\$[({](\w+)", makefile)} if command.program != "ninja" else ()
+    settings = {name: command.env[name] for name in names if name in command.env}
+    settings |= (word.partition("=")[::2] for word in command.operands if "=" in word)
+    for name, value in settings.items():
+        yield from (f"{name}={word}" for word in value.split() if _is_flag(word, command))
+
+
+def _is_flag(word: str, command: Command) -> bool:
+    """Paths and the compiler's name differ between machines."""
+    return not (_PATH.search(word) or word in _BEFORE_PATHS or command._replace(words=(word,)).is_compiler)
+
+
 def _words_in(build_file: str) -> list[str]:
     words = shlex.split(re.sub(r"[$\\]\n", " ", build_file).replace("$ ", "\0"), comments=True)
     return [word.replace("\0", " ") for word in words]
@@ -88,6 +111,6 @@ def _with_headers(sources: Sequence[str], folders: Sequence[str]) -> Iterator[tu
         if (path := pending.pop()) not in seen:
             seen.add(path)
             yield path, (data := Path(path).read_bytes())
-            for name in map(os.fsdecode, _INCLUDE.findall(data)):
+            for name in map(os.fsdecode, _INCLUDE.findall(data.removeprefix(codecs.BOM_UTF8))):
                 places = (os.path.normpath(os.path.join(folder, name)) for folder in (os.path.dirname(path), *folders))
                 pending += list(filter(os.path.isfile, places))[:1]

@@ -39,3 +39,11 @@ def test_a_changed_header_counts_and_a_missing_one_does_not(project, tmp_path):
     assert recipe_difference(built, recipe(project, tmp_path, BUILT), exact=False) == "tile.h changed"
     header.unlink()
     assert recipe_difference(built, recipe(project, tmp_path, BUILT), exact=False) == ""
+
+
+def test_a_bom_and_crlf_change_nothing(project, tmp_path):
+    source = project.write("one.cu", "#include <tile.h>\n")
+    project.write("include/tile.h", "#define TILE 64\n")
+    built = recipe(project, tmp_path, BUILT)
+    source.write_bytes(b"\xef\xbb\xbf#include <tile.h>\r\n")
+    assert recipe(project, tmp_path, BUILT) == built

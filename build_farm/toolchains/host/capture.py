@@ -17,7 +17,7 @@ from typing import Any
 
 from build_farm.model.abi import HostFiles
 from build_farm.model.capture import CAPTURED, Capture, Recipe
-from build_farm.model.encoding import digest_of, fingerprint, hex_of
+from build_farm.model.encoding import fingerprint, hex_of
 from build_farm.model.errors import NotImportableError, listing
 from build_farm.model.manifest import CaptureEntry
 from build_farm.model.shapes import size
@@ -62,7 +62,7 @@ def capture(job: Job, entry: CaptureEntry, tracer: Tracer, watch: FileWatch) -> 
     )
     facts = Capture(
         tuple(entry.capture),
-        tuple(sorted(kept, key=lambda recipe: recipe.place)),
+        tuple(sorted(kept, key=lambda recipe: recipe.product)),
         inputs.tools,
         dict(_library_sources(inputs)),
         interruptions=tuple(sorted(run.interruptions)),
@@ -77,7 +77,7 @@ def capture(job: Job, entry: CaptureEntry, tracer: Tracer, watch: FileWatch) -> 
 
 class _Run:
     def __init__(self, entry: CaptureEntry, tracer: Tracer, inputs: CaptureInputs, root: Path) -> None:
-        self.recipes: dict[str, Recipe] = {}
+        self.recipes: dict[tuple[str, ...], Recipe] = {}
         # What compiles have made outside the variables' folders.
         self.elsewhere: set[Path] = set()
         self.interruptions: set[str] = set()
@@ -93,6 +93,7 @@ class _Run:
             (self._root / variable).mkdir()
             os.environ[variable] = str(self._root / variable)
         self._inputs.watch_children()
+        _hide_folders({sys.prefix: "/python", os.getcwd(): ".", str(self._root): "/captured"})
         commands.watch(self._note_command)
         stand_in_under(self._root, self._note_native_code)
         BRANCHES.reset()
@@ -148,11 +149,27 @@ class _Run:
             if part.is_build or part.sources:
                 self._is_after_native_code, is_compile = False, True
             if recipe := recipes.recipe_of(part, self._root):
-                self.recipes[recipe.place] = recipe
+                self.recipes[recipe.product] = recipe
         if not (is_compile and "nvcc" in self._inputs.tools):
             return None
         # nvcc writes the names of its temporary files into its output, and these hold its process id.
         return f'NVCC_APPEND_FLAGS="$NVCC_APPEND_FLAGS --objdir-as-tempdir" exec {shlex.join(command.words)}'
+
+
+def _hide_folders(names: dict[str, str]) -> None:
+    """Have GCC and clang write these names for folders into `__FILE__` and debug information, whatever starts them."""
+    # Both take the last one that matches.
+    flags = [f"-ffile-prefix-map={folder}={names[folder]}" for folder in sorted(names, key=len) if folder != "/"]
+    # clang splits this variable at spaces. `#` keeps it from printing the edits.
+    edits = (f"+{flag}" for flag in flags if " " not in flag)
+    os.environ["CCC_OVERRIDE_OPTIONS"] = " ".join(["#", os.environ.get("CCC_OVERRIDE_OPTIONS", ""), *edits])
+    # GCC has no such variable, but looks for its front ends under COMPILER_PATH.
+    folder = tempfile.mkdtemp()
+    os.environ["COMPILER_PATH"] = os.pathsep.join(filter(None, [os.environ.get("COMPILER_PATH"), folder]))
+    for name in ("cc1", "cc1plus"):
+        real = f'"$(unset COMPILER_PATH; "$COLLECT_GCC" -print-prog-name={name})"'
+        Path(folder, name).write_bytes(os.fsencode(f'#!/bin/sh\nexec {real} {shlex.join(flags)} "$@"\n'))
+        Path(folder, name).chmod(0o700)
 
 
 @contextmanager
@@ -231,4 +248,4 @@ def _library_sources(inputs: CaptureInputs) -> Iterator[tuple[str, str]]:
     folders = sorted(inputs.module_path, key=len, reverse=True)
     for path in map(Path, sorted(inputs.sources)):
         if (folder := next(filter(path.is_relative_to, folders), None)) and path.is_file():
-            yield str(path.relative_to(folder)), digest_of(path.read_bytes())
+            yield str(path.relative_to(folder)), recipes.source_digest(path.read_bytes())

@@ -132,7 +132,7 @@ class CaptureInputs:
             return
         self._note_program(step)
         self._folders.add(step.folder)
-        rules = _output([*_without_outputs(step), "-M"], step)
+        rules = _output([*_without_outputs(step), "-M", "-w"], step)  # Linker flags are now unused, despite -Werror.
         if rules is None:
             self.gaps.add(f"`{step.program} -M` cannot list the headers of {os.path.basename(step.sources[0])}")
         names = re.findall(r"(?:\\ |\S)+", (rules or "").replace("\\\n", " "))

@@ -28,7 +28,8 @@ _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long long"}
 _PRELUDE = "".join(f"typedef signed {it} int{n}_t; typedef unsigned {it} uint{n}_t;\n" for n, it in _INTEGERS.items())
 _PRELUDE += PROBE + "template <class Signature> __device__ char __build_farm_kernel;\n"
 _HEADERS = {
-    "stdint.h": "",
+    # `assert` is built in.
+    **dict.fromkeys(("stdint.h", "assert.h", "cassert"), ""),
     "cstdint": f"namespace std {{ {''.join(f'using ::int{n}_t; using ::uint{n}_t; ' for n in _INTEGERS)}}}\n",
 }
 

@@ -14,6 +14,7 @@ from tests.support.project import REPOSITORY, Project
 from tests.support.tensors import Tensor
 
 TILE = """
+#include <cassert>
 template <class T> __global__ void tile(T *x) {
   __shared__ T held[SIZE];
   held[threadIdx.x] = *x;
