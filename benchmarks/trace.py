@@ -31,7 +31,7 @@ def bare(place: str, count: int) -> None:
     import triton
 
     from build_farm.model.targets import TARGETS
-    from build_farm.toolchains.triton.virtual_driver import emulate
+    from build_farm.toolchains.triton.virtual.virtual_driver import emulate
     from build_farm.trace.gpu.products import Gpu
 
     emulate(Gpu(TARGETS["sm_90"]))

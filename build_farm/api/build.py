@@ -36,8 +36,8 @@ def plan(
     release `against`: by default, the one that has its manifest's name.
     """
     with full_install():
-        from build_farm.builder.forecast import run_plan
         from build_farm.builder.options import BuildOptions
+        from build_farm.builder.preview.forecast import run_plan
 
     options = BuildOptions(
         _paths(manifests),
@@ -118,7 +118,7 @@ def reproduce(
     """
     with full_install():
         from build_farm.builder.options import BuildOptions
-        from build_farm.builder.reproduction import run_reproduction
+        from build_farm.builder.verification.reproduction import run_reproduction
 
     options = BuildOptions(_paths(manifests), store, timeout, memory_gib, as_list(targets), jobs=jobs)
     return run_reproduction(options, against, sample, seed, progress)

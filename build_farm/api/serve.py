@@ -192,14 +192,14 @@ def preflight(
 
     With `sources` it imports modules and calls host functions that the release names, so trust the release.
     """
-    from build_farm.builder.preflight import run_preflight
+    from build_farm.builder.verification.preflight import run_preflight
 
     return run_preflight(ref, store, as_list(python_path), sources, allow_host_code)
 
 
 def doctor(*, store: Location = None) -> "list[Diagnosis]":
     """Report this machine's driver, GPUs, compilers and store, and what would keep it from serving."""
-    from build_farm.builder.doctor import diagnose
+    from build_farm.builder.verification.doctor import diagnose
 
     return diagnose(store)
 
@@ -217,7 +217,7 @@ def activate_from_environment() -> None:
 
 def emulate_from_environment() -> None:
     """Put this process on the virtual GPU that `record` or `check` has described."""
-    from build_farm.serving import cpp_compiles
+    from build_farm.serving.host import cpp_compiles
     from build_farm.serving.virtual_program import ProgramTracer, machine_in
     from build_farm.toolchains.common.import_hooks import when_imported
     from build_farm.toolchains.common.imports import import_object

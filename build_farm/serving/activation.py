@@ -32,11 +32,11 @@ def activate(policy: Policy, servers: "Servers") -> None:
     SESSION.servers, SESSION.statistics.is_exported = servers, policy.metrics
     os.environ.update(variables(policy, os.environ))
     if policy.record or policy.no_cpp_compiles:
-        from build_farm.serving import cpp_compiles
+        from build_farm.serving.host import cpp_compiles
 
         cpp_compiles.install()
     if has_host_files(SESSION.catalogs):
-        from build_farm.serving import captures
+        from build_farm.serving.host import captures
 
         captures.install()
     for server in filter(None, servers.values()):
@@ -54,7 +54,7 @@ def program_variables(policy: Policy, env: Mapping[str, str]) -> dict[str, str]:
     policy, catalogs = open_releases(policy)
     if not has_host_files(catalogs):
         return variables(policy, env) | {CAPTURE_TARGET: ""}
-    from build_farm.serving import captures
+    from build_farm.serving.host import captures
 
     return variables(policy, env) | captures.variables(policy, catalogs)
 

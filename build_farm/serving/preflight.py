@@ -19,8 +19,8 @@ from build_farm.model.errors import LaunchError, listing
 from build_farm.model.release import HostCall, Shard, Variant
 from build_farm.model.results import Finding, FindingStatus
 from build_farm.runtime.catalog import Catalog
-from build_farm.serving import captures, host_code
 from build_farm.serving.activation import variables
+from build_farm.serving.host import captures, host_code
 from build_farm.serving.host_functions import Resolver, replayable
 from build_farm.serving.policy import Policy, Source, from_environment
 from build_farm.serving.server import Servers

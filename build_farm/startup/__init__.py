@@ -32,7 +32,7 @@ if any(
     def _on_command(command: commands.Command) -> str | None:
         if not any(part.is_compiler or part.is_build for part in command.parts()):
             return None
-        from build_farm.serving import cpp_compiles
+        from build_farm.serving.host import cpp_compiles
 
         _activate()
         return cpp_compiles.handle(command)

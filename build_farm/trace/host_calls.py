@@ -13,7 +13,8 @@ from build_farm.model.shapes import points
 from build_farm.model.targets import Target
 from build_farm.model.values import Config
 from build_farm.trace.branches import BRANCHES, TraceError, raised_at
-from build_farm.trace.gpu import native_ops, reads
+from build_farm.trace.gpu import native_ops
+from build_farm.trace.gpu.operators import reads
 from build_farm.trace.operands import Operands
 from build_farm.trace.tracer import Tracer
 

@@ -89,7 +89,7 @@ class Tracer:
     def emulate_torch(self) -> None:
         """Make torch, which has just been imported, answer for the target."""
         emulation.emulate_torch(self.gpu, self._native_ops)
-        from build_farm.trace.gpu import known_values, tensors
+        from build_farm.trace.gpu.operators import known_values, tensors
 
         self.addresses, self.passed = tensors.TRUE_ADDRESSES, known_values.doubt
 

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 import build_farm
 from build_farm import api
-from build_farm.builder.reproduction import draw
 from build_farm.builder.runner import run_locally
+from build_farm.builder.verification.reproduction import draw
 from build_farm.model.encoding import digest_of
 from build_farm.workers.pool import Pool
 from tests.support.project import READS_A_FILE, REPOSITORY, SCALE

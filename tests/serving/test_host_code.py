@@ -15,7 +15,7 @@ from tests.support.project import SCALE, SCALE_ENTRY, Project
 RESTORE = """
 import json
 from build_farm.api.serve import activate_from_environment
-from build_farm.serving import host_code
+from build_farm.serving.host import host_code
 
 activate_from_environment()
 folder = host_code.restore(host_code.find("cache", "gfx942"))

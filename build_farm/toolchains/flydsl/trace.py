@@ -20,8 +20,8 @@ from build_farm.toolchains.flydsl import compat, programs, settings
 from build_farm.toolchains.flydsl.captures import state_of
 from build_farm.toolchains.flydsl.launches import BadSettingError, LaunchRequest, request_from, request_of
 from build_farm.trace.branches import BRANCHES, TraceError, raised_at
-from build_farm.trace.gpu.known_values import is_virtual, overwrite
-from build_farm.trace.gpu.tensors import on_gpu
+from build_farm.trace.gpu.operators.known_values import is_virtual, overwrite
+from build_farm.trace.gpu.operators.tensors import on_gpu
 from build_farm.trace.tracer import FoundError, Launched, Tracer
 
 

@@ -39,7 +39,7 @@ from build_farm.toolchains.triton.kernels import (
 )
 from build_farm.toolchains.triton.stages import Lowering
 from build_farm.toolchains.triton.trace import Interceptor
-from build_farm.toolchains.triton.virtual_driver import emulate
+from build_farm.toolchains.triton.virtual.virtual_driver import emulate
 from build_farm.trace.tracer import Tracer
 
 
@@ -64,7 +64,7 @@ class TritonCompiler(Compiler):
         return undecorate(function) is not None
 
     def discover(self, module: str) -> Discovery:
-        from build_farm.toolchains.triton.discovery import discover
+        from build_farm.toolchains.triton.inspection.discovery import discover
 
         return discover(module)
 

@@ -20,8 +20,8 @@ from build_farm.toolchains.triton.dynamic.arithmetic import NotDynamicError
 from build_farm.toolchains.triton.front_end import Source
 from build_farm.toolchains.triton.identity import Identity, identify
 from build_farm.toolchains.triton.kernels import describe, describe_tuner
-from build_farm.toolchains.triton.lazy_kernel import LazyKernel
 from build_farm.toolchains.triton.signatures import Binder, binder_for
+from build_farm.toolchains.triton.virtual.lazy_kernel import LazyKernel
 from build_farm.trace.branches import BRANCHES
 from build_farm.trace.tracer import FoundError, Launched, Tracer
 

@@ -32,7 +32,8 @@ def emulate_machine(gpu: Gpu, tools: Path, declared: Collection[str]) -> None:
 
 def emulate_torch(gpu: Gpu, declared: Collection[str]) -> None:
     torch = importlib.import_module("torch")
-    from build_farm.trace.gpu import autocast, collectives, dispatch_mode, known_values, tensors, torch_cuda
+    from build_farm.trace.gpu import collectives, torch_cuda
+    from build_farm.trace.gpu.operators import autocast, dispatch_mode, known_values, tensors
 
     if BRANCHES.is_program:
         known_values.STATE.generator = torch.Generator().manual_seed(0)

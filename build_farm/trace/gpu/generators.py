@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from build_farm._patch import patch
-from build_farm.trace.gpu.known_values import STATE
+from build_farm.trace.gpu.operators.known_values import STATE
 
 _HostGenerator: Any = torch.Generator
 _LAYOUT = struct.Struct("<QQ")

@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 
 from build_farm.trace.branches import BRANCHES
-from build_farm.trace.gpu.known_values import STATE
+from build_farm.trace.gpu.operators.known_values import STATE
 
 # So long that a benchmark repeats nothing.
 _ELAPSED_MILLISECONDS = 1000.0

@@ -10,7 +10,7 @@ from typing import Any
 from build_farm._patch import patch, private
 from build_farm.model.encoding import fingerprint, hex_of
 from build_farm.model.recording import RECORDING_FORMAT, Line
-from build_farm.serving import cpp_compiles
+from build_farm.serving.host import cpp_compiles
 from build_farm.serving.misses import Miss
 from build_farm.serving.session import SESSION
 from build_farm.toolchains.inductor import compat

@@ -9,7 +9,7 @@ from build_farm.model.encoding import digest_of, hex_of
 from build_farm.model.errors import LaunchError
 from build_farm.model.recording import HOST_FOLDER, NEWEST_RECORDING_FORMAT, Line
 from build_farm.runtime.catalog import Catalog
-from build_farm.serving import host_code
+from build_farm.serving.host import host_code
 from build_farm.serving.session import SESSION
 from build_farm.toolchains.inductor import SPEC
 

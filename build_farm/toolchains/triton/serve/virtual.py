@@ -6,13 +6,14 @@ from functools import partial
 from typing import Any
 
 from build_farm.serving.virtual_program import Event, ProgramTracer
-from build_farm.toolchains.triton import compat, launches, standalone, virtual_driver
-from build_farm.toolchains.triton.lazy_kernel import INSPECTING
+from build_farm.toolchains.triton import compat, launches, standalone
 from build_farm.toolchains.triton.serve import guards, launch
 from build_farm.toolchains.triton.serve.routes import Route
 from build_farm.toolchains.triton.serve.selector import ConfigSelector
 from build_farm.toolchains.triton.serve.warmup import DeferredKernel, is_deferred
 from build_farm.toolchains.triton.trace import Interceptor, KernelState, TracedLaunch
+from build_farm.toolchains.triton.virtual import virtual_driver
+from build_farm.toolchains.triton.virtual.lazy_kernel import INSPECTING
 
 
 def install(tracer: ProgramTracer) -> None:

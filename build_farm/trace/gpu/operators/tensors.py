@@ -12,10 +12,10 @@ import torch
 
 from build_farm._patch import patch, private
 from build_farm.trace.branches import BRANCHES
-from build_farm.trace.gpu import dispatch_mode, known_values
-from build_farm.trace.gpu.dispatch_bypass import end_bypass_in
-from build_farm.trace.gpu.known_values import is_virtual
-from build_farm.trace.gpu.placement import META, device_of, place
+from build_farm.trace.gpu.operators import dispatch_mode, known_values
+from build_farm.trace.gpu.operators.dispatch_bypass import end_bypass_in
+from build_farm.trace.gpu.operators.known_values import is_virtual
+from build_farm.trace.gpu.operators.placement import META, device_of, place
 from build_farm.trace.gpu.products import Gpu
 
 _FROM_DATA = ("tensor", "as_tensor", "asarray")

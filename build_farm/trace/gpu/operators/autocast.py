@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from build_farm._patch import UnsupportedVersionError, patch, private
-from build_farm.trace.gpu.known_values import is_virtual, mapped, tensors_in
+from build_farm.trace.gpu.operators.known_values import is_virtual, mapped, tensors_in
 
 _KEY = private(torch, "_C.DispatchKey.AutocastCUDA")
 _POLICIES = ("LOWER_PRECISION_FP", "FP32", "FP32_SET_OPT_DTYPE", "PROMOTE")

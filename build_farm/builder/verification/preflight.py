@@ -16,7 +16,7 @@ def run_preflight(
     findings, checks = check_machine(catalog, python_path, sources, allow_host_code)
     if pending := [check for check in checks if check.replay]:
         try:
-            from build_farm.builder.replay import replayed
+            from build_farm.builder.verification.replay import replayed
 
             pending = replayed(pending, catalog.root.targets, python_path)
         except (ModuleNotFoundError, UsageError, OSError) as error:  # A light install, or no folder to write in.

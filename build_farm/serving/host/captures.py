@@ -15,8 +15,8 @@ from build_farm.model.errors import CompileRefusedError, LaunchError, MissError,
 from build_farm.model.targets import target_name
 from build_farm.runtime.catalog import Catalog
 from build_farm.runtime.drivers.probe import first_architecture
-from build_farm.serving import cpp_compiles, host_code
-from build_farm.serving.host_code import HostCode
+from build_farm.serving.host import cpp_compiles, host_code
+from build_farm.serving.host.host_code import HostCode
 from build_farm.serving.misses import Miss
 from build_farm.serving.policy import CAPTURE_TARGET, VIRTUAL_GPU, Policy
 from build_farm.serving.session import SESSION

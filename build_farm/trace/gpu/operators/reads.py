@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from build_farm.trace.branches import BRANCHES, user_frame
-from build_farm.trace.gpu import known_values
-from build_farm.trace.gpu.known_values import Certainty, certainty_of, is_virtual, mapped, on_host, tensors_in
+from build_farm.trace.gpu.operators import known_values
+from build_farm.trace.gpu.operators.known_values import Certainty, certainty_of, is_virtual, mapped, on_host, tensors_in
 
 NOT_LISTED = object()
 # The `data` of the entry that is being traced: the values to try, by place.

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from build_farm._patch import patch, private
-from build_farm.trace.gpu import known_values, placement, reads
-from build_farm.trace.gpu.dispatch_bypass import bypass_if_safe, has_own_dispatch
-from build_farm.trace.gpu.known_values import is_virtual, tensors_in
+from build_farm.trace.gpu.operators import known_values, placement, reads
+from build_farm.trace.gpu.operators.dispatch_bypass import bypass_if_safe, has_own_dispatch
+from build_farm.trace.gpu.operators.known_values import is_virtual, tensors_in
 
 _DispatchMode: Any = private(torch, "utils._python_dispatch.TorchDispatchMode")
 _CUDA, _CPU = (private(torch, "_C.DispatchKeySet")(private(torch, f"_C.DispatchKey.{key}")) for key in ("CUDA", "CPU"))

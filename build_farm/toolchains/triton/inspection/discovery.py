@@ -11,8 +11,8 @@ from build_farm.model.errors import NotImportableError
 from build_farm.toolchains.common.guesses import Discovery, Guess, HostFunction
 from build_farm.toolchains.common.imports import import_object
 from build_farm.toolchains.triton.constants import encode
+from build_farm.toolchains.triton.inspection.type_inference import Uses
 from build_farm.toolchains.triton.kernels import Decorated, undecorate
-from build_farm.toolchains.triton.type_inference import Uses
 
 _NOT_LIBRARY = {"__main__", "conftest", "setup", "test", "tests"}
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from build_farm.trace.gpu.known_values import is_virtual, tensors_in
+from build_farm.trace.gpu.operators.known_values import is_virtual, tensors_in
 
 # What torch's own code is told of a GPU tensor. Only this very object means the GPU when it comes back.
 META = torch.device("meta")

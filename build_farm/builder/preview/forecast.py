@@ -9,7 +9,7 @@ from build_farm.analysis.tuning import timed
 from build_farm.analysis.variant_counts import explain, share_key
 from build_farm.builder import cache_keys
 from build_farm.builder.options import BuildOptions
-from build_farm.builder.probes import could_be_dynamic
+from build_farm.builder.preview.probes import could_be_dynamic
 from build_farm.manifest.reader import read_manifests
 from build_farm.model.encoding import fingerprint
 from build_farm.model.errors import ReleaseNotFoundError, StoreError, UsageError, listing

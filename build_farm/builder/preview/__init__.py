@@ -1,0 +1,1 @@
+"""What `plan` says about a build that has not run."""

@@ -1,0 +1,1 @@
+"""Checks of what was built: against this machine, and against a second compile."""

@@ -1,0 +1,1 @@
+"""Serving host code, and the C++ compiles that it replaces."""

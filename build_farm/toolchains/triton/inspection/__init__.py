@@ -1,0 +1,1 @@
+"""What `init` learns about kernels from their modules and sources."""

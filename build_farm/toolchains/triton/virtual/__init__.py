@@ -1,0 +1,1 @@
+"""What stands in for Triton's driver and compiled kernels where there is no GPU."""

@@ -1,0 +1,1 @@
+"""The virtual GPU's tensors, and what torch's operators do to them."""
