@@ -1,6 +1,6 @@
 """The time to the first token of a Llama under torch.compile: cold, from torch's own caches, and from a release.
 
-It needs a GPU, transformers and liger-kernel. The build between its two steps needs none of them:
+It needs a GPU, transformers and liger-kernel. With no arguments it takes these steps, whose second needs none of them:
 
     python -m benchmarks.torch_compile record FOLDER
     build-farm build FOLDER --store FOLDER/store
@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.measuring import run, spread
+from benchmarks.measuring import output_of, run, spread
 
 CASES = {"default": ["large"], "max-autotune": ["small", "--mode", "max-autotune"]}
 # The parts of the first call, by the names of torch's own timers.
@@ -81,16 +81,22 @@ def report(folder, case, runs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("step", choices=["record", "time"])
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("step", nargs="?", choices=["record", "time"])
+    parser.add_argument("folder", nargs="?", type=Path)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     options = parser.parse_args()
-    for case in options.cases:
-        if options.step == "record":
-            record(options.folder, case)
-        else:
-            report(options.folder, case, measure(options.folder, case, options.rounds))
+    if options.step and not options.folder:
+        parser.error("a step needs a folder")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = options.folder or Path(scratch)
+        for case in options.cases:
+            if options.step != "time":
+                record(folder, case)
+            if not options.step:
+                output_of("build_farm", "build", folder / f"{case}.yaml", "--store", folder / "store")
+            if options.step != "record":
+                report(folder, case, measure(folder, case, options.rounds))
 
 
 if __name__ == "__main__":

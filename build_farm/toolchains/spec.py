@@ -28,6 +28,7 @@ class ToolchainSpec:
         is_external: bool = False,
         decorators: tuple[str, ...] = (),
         packages: tuple[str, ...] = (),
+        label_counts: bool = False,
         has_fallbacks_in_calls: bool = False,
         generalizes: bool = False,
         env: Mapping[str, str] | None = None,
@@ -47,6 +48,8 @@ class ToolchainSpec:
         self.decorators = decorators
         # The installed packages that it compiles with. Serving starts when a program imports the first.
         self.packages = packages
+        # Its version `1.0+local` differs from `1.0`, even with the same Python sources.
+        self.label_counts = label_counts
         # Its launcher computes its own grid, so a traced launch can take another config than the host code chose.
         self.has_fallbacks_in_calls = has_fallbacks_in_calls
         # It compiles a variant that assumes less than any launch did, and can pass a constexpr at run time.

@@ -12,7 +12,8 @@ from build_farm.model.targets import TARGETS, target_name
 from build_farm.runtime.drivers.libraries import find_driver
 from build_farm.runtime.plans import executor_module
 from build_farm.store.store import Location, open_store
-from build_farm.toolchains.common.packages import folder_of, has_sources_of, shared_folder, toolchain_of
+from build_farm.toolchains.common.compiler_check import CompilerCheck
+from build_farm.toolchains.common.packages import folder_of, shared_folder, toolchain_of
 from build_farm.toolchains.registry import TOOLCHAINS
 
 
@@ -73,9 +74,8 @@ def _why_not_served(root: Root, held: Collection[str], targets: Collection[str])
     for target in sorted(set(targets) - set(held)):
         yield f"it lacks {target}: {'fetch that target' if target in built else 'add that target to its manifest'}"
     for toolchain in root.toolchains:
-        if toolchain.name in SUPPORTED and importlib.util.find_spec(toolchain.name):
-            installed = toolchain_of(toolchain.name).version
-            is_same = installed.partition("+")[0] == toolchain.version.partition("+")[0]
-            if not (is_same and has_sources_of(toolchain, root.format)):
-                other = f"{toolchain.name} {toolchain.version}{' with other sources' if is_same else ''}"
-                yield f"it was built with {other}: build with the installed one, or install that one"
+        if toolchain.name in SUPPORTED.keys() & TOOLCHAINS.keys() and importlib.util.find_spec(toolchain.name):
+            check = CompilerCheck(TOOLCHAINS[toolchain.name], toolchain_of(toolchain.name).version)
+            if installed := check.difference(root):
+                cause = f"it was built with {toolchain.name} {toolchain.version}, and this is {installed}"
+                yield f"{cause}: build with the installed one, or install that one"

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, NamedTuple
 
 from build_farm.model.errors import StaleKernelError
+from build_farm.model.release import Root
 from build_farm.runtime.catalog import Catalog
 from build_farm.serving import misses
 from build_farm.toolchains.common.packages import has_sources_of, shared_folder
@@ -16,20 +17,18 @@ class CompilerCheck(NamedTuple):
     spec: ToolchainSpec
     # As the imported package reports it.
     version: str
-    # Whether `3.8.0+rocm7` differs from `3.8.0`, even with the same sources.
-    label_counts: bool = False
 
-    def difference(self, catalog: Catalog) -> str | None:
+    def difference(self, root: Root) -> str | None:
         """Say what this compiler is, if it did not build the release."""
-        built = next(toolchain for toolchain in catalog.root.toolchains if toolchain.name == self.spec.name)
+        built = next(toolchain for toolchain in root.toolchains if toolchain.name == self.spec.name)
         # Two releases may differ in their native code alone, so the number counts beside the sources.
-        ours, theirs = (text if self.label_counts else text.partition("+")[0] for text in (self.version, built.version))
+        ours, theirs = (it if self.spec.label_counts else it.partition("+")[0] for it in (self.version, built.version))
         if ours != theirs:
             return self.version
-        return None if has_sources_of(built, catalog.root.format) else f"{self.version} with other Python sources"
+        return None if has_sources_of(built, root.format) else f"{self.version} with other Python sources"
 
     def error(self, what: str, catalog: Catalog) -> StaleKernelError:
-        installed = self.difference(catalog) or self.version
+        installed = self.difference(catalog.root) or self.version
         if conflict := shared_folder(self.spec.name):
             installed += f" ({conflict[0]})"
         return misses.stale_compiler(what, catalog, self.spec.title, catalog.built_with(self.spec.name), installed)
@@ -37,7 +36,7 @@ class CompilerCheck(NamedTuple):
     def finding(self, catalog: Catalog) -> "Finding":
         from build_farm.model.results import Finding  # A served program does not need it.
 
-        other, built = self.difference(catalog), catalog.built_with(self.spec.name)
+        other, built = self.difference(catalog.root), catalog.built_with(self.spec.name)
         detail = f"this is {other}; the release was built with {built}" if other else self.version
         if conflict := shared_folder(self.spec.name):
             detail += "; {}: {}".format(*conflict)

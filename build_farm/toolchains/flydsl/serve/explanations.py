@@ -20,7 +20,7 @@ from build_farm.toolchains.flydsl.launches import LaunchRequest, request_from
 from build_farm.toolchains.flydsl.programs import Program
 
 # The whole version is part of a program's digest.
-COMPILER_CHECK = CompilerCheck(SPEC, compat.VERSION, label_counts=True)
+COMPILER_CHECK = CompilerCheck(SPEC, compat.VERSION)
 
 
 def line_for(request: LaunchRequest, program: Program) -> Line:
@@ -71,7 +71,7 @@ def explain(request: LaunchRequest, program: Program, line: Line) -> LaunchError
     for catalog, shard in shards:
         if shard.target != program.target:
             return misses.wrong_device(what, f"the GPU is a {shard.target}. Unset ARCH and FLYDSL_GPU_ARCH.")
-        if COMPILER_CHECK.difference(catalog):
+        if COMPILER_CHECK.difference(catalog.root):
             return COMPILER_CHECK.error(what, catalog)
     for catalog, shard in shards:
         built = [item.specialization for item in shard.variants] + [item.specialization for item in shard.dropped]

@@ -80,7 +80,7 @@ def install() -> None:
 
 def preload(catalog: Catalog, shard: Shard, variant: Variant, device: int) -> bool:
     """JIT the host launcher, which loads the code object. False if this FlyDSL could never launch it."""
-    if COMPILER_CHECK.difference(catalog):
+    if COMPILER_CHECK.difference(catalog.root):
         return False
     _get_func_exe(_stored(catalog, shard, variant, device))
     return True
@@ -153,7 +153,7 @@ def find(request: LaunchRequest, program: Program) -> tuple[CompiledArtifact, st
         SESSION.preload_once(SESSION.context.device())
     matches: list[tuple[int, Catalog, Shard, Variant]] = []
     failure = None
-    for catalog, shard in (pair for pair in shards if not COMPILER_CHECK.difference(pair[0])):
+    for catalog, shard in (pair for pair in shards if not COMPILER_CHECK.difference(pair[0].root)):
         asked: tuple[Variant | Dropped, ...] = (*shard.variants, *shard.dropped)
         for item in (item for item in asked if item.specialization.program == program.digest):
             if (rank := settings_rank(catalog, shard, item.specialization.knobs, program.knobs)) is None:

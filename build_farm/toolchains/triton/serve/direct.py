@@ -72,7 +72,7 @@ class KernelForTarget:
         self.indexes = [
             Index(catalog, catalog.shard(ref))
             for catalog, ref in self._same_name
-            if ref.source == self.identity.digest and not _compiler().difference(catalog)
+            if ref.source == self.identity.digest and not _compiler().difference(catalog.root)
         ]
 
     @classmethod

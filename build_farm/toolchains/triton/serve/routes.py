@@ -153,7 +153,7 @@ class KernelOnDevice:
         self._indexes = [
             Index(catalog, catalog.shard(ref))
             for catalog, ref in self._same_name
-            if ref.source == self._source_in(catalog) and not _compiler().difference(catalog)
+            if ref.source == self._source_in(catalog) and not _compiler().difference(catalog.root)
         ]
         # Within a release, what was built with no `env` comes first.
         order = [index.catalog for index in self._indexes]
