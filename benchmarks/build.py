@@ -17,9 +17,8 @@ from build_farm.workers.machine import usable_cores
 
 def small(work: Path, rounds: int) -> None:
     builders = Builders(workloads.small(64).write_manifest(work / "bench.yaml"))
-    contest(
-        f"cold, {len(builders.jobs)} small kernels", builders.ours, "a process for each", builders.processes, rounds
-    )
+    for name, baseline in (("a process for each", builders.processes), ("pool", builders.pool)):
+        contest(f"cold, {len(builders.jobs)} small kernels", builders.ours, name, baseline, rounds)
 
 
 def gemms(work: Path, rounds: int) -> None:
