@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.project import REPOSITORY
 
+pytestmark = pytest.mark.gpu
+
 MODEL = [sys.executable, REPOSITORY / "manifests/torch_compile/model.py", "--backward"]
 
 

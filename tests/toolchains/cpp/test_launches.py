@@ -108,7 +108,7 @@ def test_a_config_gives_the_block_and_a_fallback_gives_its_own(library, cuda):
     release = build_farm.open_release("demo", library.store)
     with pytest.raises(AmbiguousVariantError, match="also name SIZE"):
         release.kernel("tile", T="float")
-    with pytest.raises(KnownFailureError, match=r"tile\.cu:3: error"):
+    with pytest.raises(KnownFailureError, match=r"tile\.cu:4: error"):
         release.kernel("broken")
     release.kernel("tile", T="short")[3](Tensor("bfloat16"))
     too_large = release.kernel("tile", T="float", SIZE=8192)

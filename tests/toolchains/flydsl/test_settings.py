@@ -97,6 +97,7 @@ def test_a_recording_keeps_the_settings_and_a_miss_and_preflight_name_them(proje
     said = project.served(script, "--exact", "--miss-log", "missed.jsonl").stdout
     assert "the setting `FLYDSL_COMPILE_OPT_LEVEL` is 3, and was built as 1" in said and len(rocm.launches()) == 1
     missed = json.loads((project.folder / "missed.jsonl").read_text())
+    assert missed.pop("seen")["shapes"] == {"VALUE": "1"}
     assert missed == line | {"settings": {"FLYDSL_COMPILE_OPT_LEVEL": "3"}}
 
     # FlyDSL 0.3 has no ktrace.

@@ -119,7 +119,7 @@ def _call(jit: Any, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Call
             if SESSION.policy.record:
                 reports.append(lambda: SESSION.record(line()))
             return result[0], name, result[1]
-        shapes = shapes_of([*((str(at), value) for at, value in enumerate(args)), *kwargs.items()])
+        shapes = shapes_of(request.call.arguments.items())
         miss = Miss(
             [request.kernel.module], line, lambda: explain(request, program, line()), result, kernel=name, shapes=shapes
         )
