@@ -50,11 +50,11 @@ def capture_warnings(results: Sequence[VariantResult]) -> Iterator[Problem]:
             continue
         subject = f"{variant.name} on {variant.target.name}"
         for what in launch.capture.interruptions:
-            cause = f"{subject}: after native code, which is not run, the call {what}"
-            remedy = "if it would go on to compile another module, capture that one in an entry of its own"
+            cause = f"{subject}: the call {what}, after using native code that a capture does not run"
+            remedy = "if it would compile another module after that, capture that module in a separate entry"
             yield Problem.of("not-covered", variant.at, cause, remedy, name=variant.name)
         if launch.capture.left_out:
-            cause = f"{subject} also compiles {listing(launch.capture.left_out, 4)}, in no folder that it captures"
+            cause = f"{subject} also compiles {listing(launch.capture.left_out, 4)}, outside the captured folders"
             remedy = "add the variable for that folder to `capture`"
             yield Problem.of("not-covered", variant.at, cause, remedy, name=variant.name)
         if launch.capture.gaps:

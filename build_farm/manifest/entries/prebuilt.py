@@ -28,9 +28,8 @@ def _signature(fields: Fields, node: Node, what: str) -> Row:
             if not re.fullmatch(r"pointer|bytes<[1-9][0-9]{0,4}>", text):
                 type_ = parse_type(text)
                 if type_.kind in ("opaque", "descriptor") or type_.values:
-                    raise BadTypeError(
-                        text, "is not a type of C++", "write, say, `*bf16`, `pointer`, `i32` or `bytes<24>`"
-                    )
+                    remedy = "write a type such as `*bf16`, `pointer`, `i32` or `bytes<24>`"
+                    raise BadTypeError(text, "is not a C++ type", remedy)
                 text = str(type_)
         except BadTypeError as error:
             fields.invalid(setting.at, f"`{name}`: {error}", error.remedy, name=name)

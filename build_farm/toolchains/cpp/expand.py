@@ -170,7 +170,7 @@ class Expander:
         if type(size) is int and least <= size < 2**31:
             return size
         where = show_config({name: values[name] for name in sorted(names)})
-        cause = f"`{setting.value}` is not a whole number from {least} to 2^31 - 1{where and f' at {where}'}"
+        cause = f"`{setting.value}` is not an integer from {least} to 2^31 - 1{where and f' at {where}'}"
         self._note("invalid-value", setting.at, cause, "change the expression, or the config", value=setting.value)
         return least
 

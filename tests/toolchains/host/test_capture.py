@@ -226,8 +226,9 @@ def test_each_failure_names_its_cause_and_an_error_after_native_code_is_a_warnin
     assert "broken.hip:2:14: error: use of undeclared identifier 'missing'" in messages.pop("syntax")
     assert "takes 1 positional argument" in messages.pop("arguments") and not messages
     assert [warning["cause"] for warning in report["warnings"]] == [
-        "checked on gfx942 also compiles other.so, in no folder that it captures",
-        "checked on gfx942: after native code, which is not run, the call raises AssertionError in checked",
+        "checked on gfx942 also compiles other.so, outside the captured folders",
+        "checked on gfx942: the call raises AssertionError in checked, after using native code that a capture does "
+        "not run",
     ]
 
 
