@@ -11,12 +11,12 @@ from build_farm.model.variants import Kernel, Specialization, Tuner, Winner
 def timed(
     kernel: Kernel, target: str, tuner: Tuner | None, variants: Iterable[Specialization], winners: Sequence[Winner]
 ) -> Timed | None:
-    """Group the variants by what they tell of the autotuner's key, and look for each group's winner."""
+    """Return which launches would be timed, or None. Variants are grouped by the known part of the autotuner's key."""
     if tuner is None:
         return None
     groups: dict[str, tuple[Config, dict[str, Config]]] = {}
     for variant in variants:
-        facts, settings = _facts(kernel, tuner, variant), variant.settings(kernel)
+        facts, settings = _key_values(kernel, tuner, variant), variant.settings(kernel)
         config = value_key([settings.get(name) for name in tuner.tuned])
         groups.setdefault(value_key(facts), (facts, {}))[1][config] = settings
     sizes, unpinned, unless = [], 0, set[str]()
@@ -34,7 +34,7 @@ def timed(
     return Timed(str(kernel), target, max(sizes), bool(unpinned), tuple(sorted(unless))) if sizes else None
 
 
-def _facts(kernel: Kernel, tuner: Tuner, variant: Specialization) -> Config:
+def _key_values(kernel: Kernel, tuner: Tuner, variant: Specialization) -> Config:
     facts = {}
     for parameter, argument in zip(kernel.parameters, variant.arguments, strict=True):
         if isinstance(argument, str) and (type_ := parse_type(argument)).kind == "pointer":

@@ -16,7 +16,7 @@ Version = tuple[str, str]
 
 
 class Libraries:
-    """Looks each module up once, and notes the state of every input first."""
+    """Finds each module's distribution once. It notes the state of each file before reading it."""
 
     def __init__(self, state: Callable[[str], str]) -> None:
         self._state = state
@@ -26,11 +26,11 @@ class Libraries:
         self._read = cache(Path.read_bytes)
 
     def versions(self, plans: Iterable[KernelPlan]) -> set[Version]:
-        """A module that no distribution has installed adds nothing."""
+        """Return the distributions that installed the plans' modules, if any did."""
         return {version for module in self._modules(plans) for version in self._find(*module)[0]}
 
     def inputs(self, plans: Iterable[KernelPlan]) -> dict[str, str]:
-        """What decides the versions, and which distributions have installed the compilers."""
+        """Return the state of each file that determines the versions, or the compilers' distributions."""
         plans = list(plans)
         packages = {name for plan in plans for name in toolchain_named(plan.kernel.toolchain).packages}
         parts = [self._find(*module)[1] for module in self._modules(plans)]

@@ -1,4 +1,4 @@
-"""What a build's stages hand back to the pipeline."""
+"""What a build's stages return to the pipeline."""
 
 from msgspec import Struct
 
@@ -8,7 +8,7 @@ from build_farm.model.results import VariantResult
 
 
 class Outcome(Struct):
-    """All but the part of the entries that were reused."""
+    """The results of the entries that were not reused."""
 
     manifests: list[Manifest]
     # When planning and compiling ended, by the monotonic clock.

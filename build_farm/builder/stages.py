@@ -33,7 +33,7 @@ def run_stages(
     workdir: Callable[[], WorkDir],
     progress: Progress | None,
 ) -> Outcome:
-    """`read` is what `read_manifests` gave. `workdir` is called only once the manifests prove valid."""
+    """Build the entries in `read`, the result of `read_manifests`. `workdir` is called only if they are valid."""
     with (
         Pool(options.threads, options.timeout, local_cache=receipts.local_cache) as pool,
         open_runner(pool, options.limits, options.scheduler) as runner,
@@ -75,7 +75,8 @@ def _plan(read: tuple[list[Manifest], list[Problem]], options: BuildOptions, rec
         kernels: dict[str, set[tuple[str, str]]] = {}
         for plan in planned.kernel_plans:
             kernels.setdefault(plan.manifest.at.file, set()).add((plan.site.target.name, plan.kernel.source))
-        if not sum(receipts.contest(*item) for item in kernels.items()):
+        overlaps = [receipts.note_planned(*item) for item in kernels.items()]
+        if not any(overlaps):
             return planned
         read = read_manifests(options.manifests, why_reserved, receipts)
 

@@ -1,6 +1,6 @@
-"""Every look that reading a manifest takes outside it: at files, folders and variables.
+"""The manifest reader's access to files, folders and environment variables.
 
-A build skips an entry while these give the same answers, so no other module of this package may look for itself.
+A build skips an entry while these give the same answers, so the rest of this package must go through them.
 """
 
 import glob
@@ -16,7 +16,7 @@ _observer: ContextVar[Callable[[str], object] | None] = ContextVar("observer", d
 
 @contextmanager
 def observed(observer: Callable[[str], object]) -> Iterator[None]:
-    """Call `observer` before each look, with an input as `workers.dependencies.state_of` takes it."""
+    """Call `observer` before each access, with an input as `workers.dependencies.state_of` takes it."""
     token = _observer.set(observer)
     try:
         yield

@@ -1,4 +1,4 @@
-"""What reading does with entries that it skips: it asks the last build for them, and counts them in its checks."""
+"""Entries that the reader skips: the last build supplies their outlines, which still count in the checks."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence

@@ -28,7 +28,8 @@ def read_manifests(
             from build_farm.manifest.top_level import read_manifest  # YAML and the tables are slow to import.
 
             manifest = read_manifest(path, problems, why_reserved, last)
-        manifests += [manifest] if manifest else []
+        if manifest:
+            manifests.append(manifest)
     check_unique([(manifest.name, manifest.at) for manifest in manifests], "manifest", problems)
     check_variant_count(manifests, problems)
     return manifests, problems

@@ -89,7 +89,7 @@ def _manifest(path: Path, fields: Fields, last: LastBuild) -> Manifest | None:
 
 @contextmanager
 def _watched(last: LastBuild) -> Iterator[dict[str, str]]:
-    """Collect the state of all that the block looks at."""
+    """Collect the state of each file and variable that the block accesses."""
     inputs: dict[str, str] = {}
     with lookups.observed(lambda item: inputs.setdefault(item, last.state(item))):
         yield inputs

@@ -97,7 +97,7 @@ class HostFiles(_Launch, frozen=True, kw_only=True, tag="files"):
     symbol: str = ""
     threads: int = 0
     dynamic_lds_bytes: int = 0
-    # Says who reads them.
+    # Identifies their reader: `captured`, or a toolchain's name.
     folder: str
     files: tuple[HostFile, ...]
     # What a process must have in order to use them, such as a version of torch.

@@ -19,7 +19,7 @@ class Recipe(Struct, frozen=True):
 
     @property
     def product(self) -> tuple[str, ...]:
-        """Of two runs with the same, the later replaces what the earlier made."""
+        """What the run makes. A later run with the same product replaces an earlier one."""
         return (self.place, *self.goals)
 
 
@@ -33,9 +33,9 @@ class Capture(Struct, frozen=True, omit_defaults=True):
     sources: dict[str, str] = {}
     # For each resource, the kernel that uses the most of it, and its file.
     peaks: dict[str, str] = {}
-    # Each error that the host function raised on the made-up result of a native call.
+    # Each error that the host function raised on the placeholder result of a native call.
     interruptions: tuple[str, ...] = ()
-    # Why its inputs are not all known, so that no cache may vouch for it.
+    # Why its inputs are not all known, so that it cannot be cached.
     gaps: tuple[str, ...] = ()
     # The names of the files that the library compiled outside the variables' folders.
     left_out: tuple[str, ...] = ()

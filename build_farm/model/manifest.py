@@ -247,7 +247,7 @@ class CaptureEntry(_Entry, frozen=True, kw_only=True, tag="capture"):
 
 
 class FilesEntry(_Entry, frozen=True, kw_only=True, tag="files"):
-    """Host code that exists already. No key of a manifest gives one: a recording names its files."""
+    """Host code that exists already. It comes from a recording, and has no manifest key."""
 
     kind: ClassVar[EntryKind] = "files"
 
@@ -311,7 +311,7 @@ class OpSpec(_Entry, frozen=True, kw_only=True):
 
 
 class Outline(Struct, frozen=True):
-    """What the rest of a manifest must know of one entry as it is written. It stands in for one that is not read."""
+    """A summary of one entry as it is written. It replaces the entry when the reader skips that."""
 
     name: str
     # Of the entry and the top-level keys. It stays the same if either only moves to other lines.

@@ -154,16 +154,16 @@ class Built(Struct, frozen=True, omit_defaults=True, tag_field="is", tag="built"
     inputs: dict[str, str] = {}
 
     def stored(self) -> "Built":
-        """As a release holds it, with nothing that tells one machine from another."""
+        """Return it as a release stores it, without machine-specific fields."""
         if not (isinstance(self.launch, HostFiles) and (capture := self.launch.capture)):
             return self
         return replace(self, inputs={}, ir_digest=fingerprint(capture.recipes, capture.sources, capture.tools))
 
     @property
     def host_code(self) -> HostCodeKind:
-        return (
-            "files" if isinstance(self.launch, HostFiles) else "launcher" if isinstance(self.launch, HostLaunch) else ""
-        )
+        if isinstance(self.launch, HostFiles):
+            return "files"
+        return "launcher" if isinstance(self.launch, HostLaunch) else ""
 
     @property
     def files(self) -> tuple[HostFile, ...]:
@@ -171,7 +171,7 @@ class Built(Struct, frozen=True, omit_defaults=True, tag_field="is", tag="built"
 
     @property
     def blobs(self) -> tuple[str, ...]:
-        """The digest of all that a store must hold for it."""
+        """The digest of each blob that a store must hold for it."""
         return self.digest, *(file.digest for file in self.files)
 
 

@@ -50,12 +50,11 @@ def release_document(contents: Contents) -> Document:
 
 
 def built_document(built: Built) -> Document:
-    document = {"digest": built.digest, "size": built.size, "resources": msgspec.to_builtins(built.resources)}
-    return (
-        document
-        | {"host_code": bool(built.host_code)}
-        | ({"files": msgspec.to_builtins(built.files)} if built.files else {})
-    )
+    document: Document = {"digest": built.digest, "size": built.size, "resources": msgspec.to_builtins(built.resources)}
+    document["host_code"] = bool(built.host_code)
+    if built.files:
+        document["files"] = msgspec.to_builtins(built.files)
+    return document
 
 
 def signature_of(member: Member) -> dict[str, str]:

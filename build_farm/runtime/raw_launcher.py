@@ -18,7 +18,7 @@ from build_farm.runtime.facts import address_of
 if TYPE_CHECKING:
     from build_farm.runtime.plans.plan import Guard, Plan
 
-# A greater one may not fit a `float`, and is then refused.
+# A larger magnitude may overflow a `float`, so the general path checks it.
 _MOST_FLOAT = 3.4e38
 
 

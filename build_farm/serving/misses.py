@@ -73,7 +73,7 @@ def decide_miss(miss: Miss, *, count_compile: bool = True) -> None:
 
 
 def shapes_of(arguments: Iterable[tuple[str, Any]]) -> dict[str, str]:
-    """Describe a launch's tensors and whole numbers for the miss log. A tensor's values are never read."""
+    """Describe a launch's tensors and integers for the miss log. A tensor's values are never read."""
     shapes = {}
     for name, value in arguments:
         if hasattr(value, "dtype") and hasattr(value, "data_ptr"):

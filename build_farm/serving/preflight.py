@@ -219,8 +219,8 @@ def _answer(servers: Servers, resolve: Resolver, device: int, sources: bool) -> 
     for name in sorted(used - {*servers}):
         yield _Line(VariantFinding(name, "mismatch", "unknown toolchain; upgrade build-farm"))
     for name, server in servers.items():
-        if server and (own := [shard for shard in shards if _is_for(name, shard)]):
-            for finding in server.preflight(catalog, own):
+        if server and (its_shards := [shard for shard in shards if _is_for(name, shard)]):
+            for finding in server.preflight(catalog, its_shards):
                 yield _Line(VariantFinding(*msgspec.structs.astuple(finding)))
 
 

@@ -155,8 +155,8 @@ class FileWatch(Protocol):
     def portable_state(self, item: str) -> str:
         """Summarize an item, alike on any machine that has the same file."""
 
-    def distrust(self) -> None:
-        """The job depends on more than these, so the local cache must not vouch for it."""
+    def mark_incomplete(self) -> None:
+        """Note that the job depends on more than these files, so the local cache must not keep its result."""
 
 
 class Compiler(ABC):

@@ -40,7 +40,7 @@ class ToolchainSpec:
         self.title = title
         # The kinds of manifest entry whose kernels may be this toolchain's.
         self.entry_kinds = entry_kinds
-        # The vendors whose targets it is offered.
+        # The vendors that it compiles for.
         self.backends = backends
         # Its compiler is not a Python package, so `installation.locate` must find it.
         self.is_external = is_external

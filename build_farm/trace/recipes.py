@@ -75,9 +75,9 @@ def recipe_of(command: Command, root: Path) -> Recipe | None:
 
 
 def recipe_difference(built: Recipe, wanted: Recipe, *, exact: bool) -> str:
-    """Say why what one recipe made does not serve another. A header that this machine lacks is no difference.
+    """Say why what one recipe made does not serve another. A header that this machine lacks is ignored.
 
-    Nor, unless `exact`, is the list of architectures: the build has checked that there is code for the target.
+    So, unless `exact`, is the list of architectures: the build has checked that there is code for the target.
     """
     if changed := [name for name, digest in wanted.sources if (name, digest) not in built.sources]:
         return f"{listing(changed, 4)} changed"
@@ -96,7 +96,7 @@ def _make_settings(command: Command, makefile: str) -> Iterator[str]:
 
 
 def _is_flag(word: str, command: Command) -> bool:
-    """Paths and the compiler's name differ between machines."""
+    """Whether a word goes into the recipe. Paths and the compiler's name do not: they differ between machines."""
     return not (_PATH.search(word) or word in _BEFORE_PATHS or command._replace(words=(word,)).is_compiler)
 
 

@@ -80,7 +80,7 @@ class Inputs:
         finally:
             self._looking = False
 
-    def distrust(self) -> None:
+    def mark_incomplete(self) -> None:
         self._complete = False
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:

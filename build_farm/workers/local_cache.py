@@ -132,7 +132,7 @@ class LocalCache:
         return None
 
     def keep_receipt(self, place: object, receipt: object) -> None:
-        """It is mostly bytes, which JSON is slow at. The rest is JSON, since MessagePack has no large integers."""
+        """Store a receipt as MessagePack, which is faster than JSON for bytes. One with a huge integer is not kept."""
         stamped = _Stamped(self._stamp(OUR_FOLDER), {}, receipt)
         with contextlib.suppress(OverflowError):
             self._write(f"receipts/{_hash(self._machine, place)}", stamped, msgspec.msgpack)

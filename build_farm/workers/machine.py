@@ -20,7 +20,7 @@ def usable_cores() -> int:
 
 
 def module_path() -> list[str]:
-    """Ours, less the current and the script's folder: a build must not depend on where it was started."""
+    """Return `sys.path` without the current and the script's folder, so a build is the same from anywhere."""
     ours = str(Path(__file__).absolute().parents[2])
     local = {os.getcwd(), os.path.dirname(os.path.realpath(sys.argv[0]))} - {ours}
     return [*(path for path in map(os.path.abspath, sys.path) if path not in local), ours]

@@ -51,9 +51,9 @@ class Pool:
         # For one import, or one step of a trace. Importing torch from a cold disk outlasts a short compile timeout.
         self.timeout = max(timeout, _LEAST_TIMEOUT)
         self.threads = ThreadPoolExecutor(jobs, "build-farm")
-        self._beside = ThreadPoolExecutor(1)
+        self._background = ThreadPoolExecutor(1)
         self.local_cache = local_cache or LocalCache(enabled=cached)
-        self._trims = local_cache is None
+        self._owns_cache = local_cache is None
         self._closed = False
         self._lock = threading.Lock()
         self._starting: defaultdict[Hashable, threading.Lock] = defaultdict(threading.Lock)
@@ -74,11 +74,11 @@ class Pool:
             self._closed = True
         for zygote in self._started:
             zygote.close()
-        for threads in (self.threads, self._beside):
+        for threads in (self.threads, self._background):
             threads.shutdown(cancel_futures=True)
         for template in self._templates.values():
             template.forget()
-        if self._trims:
+        if self._owns_cache:
             self.local_cache.trim()
 
     def installation(self, env: Env, toolchain: str) -> Installation:
@@ -173,7 +173,7 @@ class Pool:
                         raise ClosedError
                     self._started.append(zygote := Zygote(dict(site.env)))
                     # Hash the compiler while the zygote imports it, and entries are expanded.
-                    self._beside.submit(self.installation, site.env, site.toolchains[0])
+                    self._background.submit(self.installation, site.env, site.toolchains[0])
                 try:
                     zygote.ask(protocol.Preload(site.toolchains), type(None), _START_SECONDS)
                 except EndedError as ended:

@@ -31,7 +31,7 @@ def cluster_runner(pool: Pool, limits: JobLimits, address: str) -> Iterator[Runn
     wait_seconds, warn = _wait_seconds(), cache(partial(logging.getLogger("build_farm").warning, "warning: %s"))
 
     def run(tasks: Sequence[Task], store: Store) -> Iterator[tuple[int, JobResult]]:
-        """A capture reads files and runs compilers that nothing lists in advance, so it stays on this machine."""
+        """Run captures on this machine, since their inputs are not known in advance, and the rest on the cluster."""
         for is_local, runner in ((False, run_on_cluster), (True, partial(run_locally, pool, limits))):
             if places := [at for at, (_, job) in enumerate(tasks) if bool(job.capture) == is_local]:
                 yield from _run_some(runner, tasks, places, store)

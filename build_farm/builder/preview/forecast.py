@@ -48,11 +48,11 @@ def run_plan(options: BuildOptions, against: str | None, progress: PlanProgress 
 
 
 def _timed(kernel_plans: Sequence[KernelPlan]) -> tuple[Timed, ...]:
-    """One entry's winners serve another's variants, as they do in the release."""
+    """List the kernels that would be timed. As in the release, one entry's winners also serve another's variants."""
     by_kernel: dict[tuple[str, str, str], list[KernelPlan]] = {}
     for plan in kernel_plans:
         by_kernel.setdefault((plan.manifest.name, plan.site.target.name, plan.kernel.source), []).append(plan)
-    found = (
+    timings = (
         timed(
             plans[0].kernel,
             target,
@@ -62,7 +62,7 @@ def _timed(kernel_plans: Sequence[KernelPlan]) -> tuple[Timed, ...]:
         )
         for (_, target, _), plans in by_kernel.items()
     )
-    return tuple(dict.fromkeys(filter(None, found)))
+    return tuple(dict.fromkeys(filter(None, timings)))
 
 
 def _forecast_for(kernel_plans: Sequence[KernelPlan], location: Location, against: str | None) -> Forecast | None:

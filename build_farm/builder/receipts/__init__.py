@@ -1,4 +1,4 @@
-"""Receipts: what the last build of a manifest made of each entry, and all that this depended on.
+"""Receipts: each entry's results from the last build of a manifest, and the inputs that they depended on.
 
-An entry whose receipt holds is not read, planned, looked up or encoded again. Receipts lie in the local cache.
+An entry with a valid receipt is not read, planned, looked up or encoded again. Receipts are kept in the local cache.
 """

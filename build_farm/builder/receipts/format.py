@@ -50,12 +50,12 @@ class EntryReceipt(Struct, frozen=True):
 
     @property
     def kernels(self) -> set[tuple[str, str]]:
-        """Entries that have one in common may share a shard, or conflict."""
+        """Each kernel's target and identity. Entries that have one in common may share a shard, or conflict."""
         return {(shard.target, shard.source) for shard, _ in self.shards}
 
     @property
     def can_move(self) -> bool:
-        """Whether it holds on other lines. The text of a warning or a log may name a line."""
+        """Whether it stays valid if the entry moves to other lines. The text of a warning or a log may name a line."""
         return not (self.warnings or self.outline.warnings or self.messages)
 
     def unpacked(self, manifest: Manifest, line: int) -> Iterator[VariantResult]:

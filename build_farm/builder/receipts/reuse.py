@@ -1,4 +1,4 @@
-"""Decides which entries' receipts still hold."""
+"""Decides which entries' receipts are still valid."""
 
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -19,7 +19,7 @@ from build_farm.store.cache import Cache, Key, Results
 from build_farm.toolchains.registry import toolchain_named
 from build_farm.workers.local_cache import LocalCache
 
-# The state of a file that cannot be read twice, such as a pipe. No input is ever found in it.
+# The state of a file that cannot be read twice, such as a pipe. It never matches a current state.
 _UNKNOWN = "unknown"
 
 
@@ -30,7 +30,7 @@ class Receipts(LastBuild):
         self, options: BuildOptions, local_cache: LocalCache, store: Storage, workdir: Callable[[], WorkDir]
     ) -> None:
         self.local_cache = local_cache
-        # The others build in a temporary folder, or only a part of an entry.
+        # A remote store is built in a temporary folder, and --only and --shard build only part of an entry.
         self.is_enabled = not store.remote and options.only is None and options.shard is None
         # The entries that reading skipped, by name; and the manifests that it skipped whole.
         self.reused: dict[str, dict[str, EntryReceipt]] = {}
@@ -38,7 +38,7 @@ class Receipts(LastBuild):
         self._context = (os.getcwd(), store.address, sorted(options.targets), options.warnings_as_errors)
         self._store = store
         self._workdir = workdir
-        self._contested: dict[str, set[tuple[str, str]]] = {}
+        self._planned_kernels: dict[str, set[tuple[str, str]]] = {}
         self.last = cache(self._last)
         self._current = cache(self._current_entries)
         self.compiler_digest = cache(self._compiler_digest)
@@ -63,7 +63,7 @@ class Receipts(LastBuild):
             if entry.outline.digest in lines and (entry.can_move or lines[entry.outline.digest] == entry.outline.lines)
         }
         # Entries that share a kernel are built together, or not at all.
-        changed = set(self._contested.get(file, ()))
+        changed = set(self._planned_kernels.get(file, ()))
         dropped = [entry for entry in last.entries if entry.outline.name not in kept]
         while True:
             changed.update(*(entry.kernels for entry in dropped))
@@ -72,10 +72,10 @@ class Receipts(LastBuild):
         self.reused[file] = kept
         return {entry.outline.digest: entry.outline for entry in kept.values()}
 
-    def contest(self, file: str, kernels: Collection[tuple[str, str]]) -> bool:
+    def note_planned(self, file: str, kernels: Collection[tuple[str, str]]) -> bool:
         """Note kernels that were planned. True if a skipped entry has one too, so that reading must start again."""
-        self._contested.setdefault(file, set()).update(kernels)
-        return any(entry.kernels & self._contested[file] for entry in self.reused.get(file, {}).values())
+        self._planned_kernels.setdefault(file, set()).update(kernels)
+        return any(entry.kernels & self._planned_kernels[file] for entry in self.reused.get(file, {}).values())
 
     def holds(self, inputs: Mapping[str, str]) -> bool:
         return all(self.local_cache.state(item) == state for item, state in inputs.items())
@@ -93,7 +93,7 @@ class Receipts(LastBuild):
         self.local_cache.keep_receipt((self._context, receipt.manifest.at.file), receipt)
 
     def _last(self, file: str) -> Receipt | None:
-        """The manifest's receipt, if all that its entries share is as it was, and its packs are intact."""
+        """The manifest's receipt, if its shared inputs and compilers are unchanged, and its packs are intact."""
         last = self.local_cache.receipt((self._context, file), Receipt) if self.is_enabled else None
         if not last or not self.holds(last.installed):
             return None

@@ -27,7 +27,7 @@ class BuiltEntry(Struct):
 
     expanded: list[Expanded] = []
     built: list[PlanResults] = []
-    # All but those of reading it.
+    # Its outline has the warnings from reading it.
     warnings: list[Problem] = []
 
 

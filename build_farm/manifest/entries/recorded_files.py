@@ -19,7 +19,7 @@ _CONTENT = re.compile(rf"{HOST_FOLDER}/[0-9a-f]{{64}}")
 def host_entries(
     common: Common, folder: Path, lines: list[tuple[Line, Position]], fields: Fields
 ) -> Iterator[FilesEntry]:
-    """Yield the host code of each toolchain and target. It holds nothing of use to another target."""
+    """Yield the host code of each toolchain and target. It is never used for another target."""
     groups: dict[tuple[str, str], list[tuple[Line, Position]]] = {}
     for line, at in lines:
         groups.setdefault((line.kernel, line.target), []).append((line, at))

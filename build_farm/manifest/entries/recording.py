@@ -35,7 +35,8 @@ def _read(keys: Section, common: Common, fields: Fields) -> list[RecordedEntry |
         if line.compiler:
             continue
         if line.host_file:
-            host_lines += [(line, at)] if keys["host_code"] is not False else []
+            if keys["host_code"] is not False:
+                host_lines.append((line, at))
         elif line.unservable:
             cause, module = f"{line.kernel} is not built: {line.unservable}", line.kernel.partition(":")[0]
             fields.warn("unsupported", at, cause, f"run with `--allow {module}`", name=line.kernel)

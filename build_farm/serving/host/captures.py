@@ -1,4 +1,4 @@
-"""Serving captured files: their variables point at them, and a build that would only make them again is skipped."""
+"""Serves captured files: points their variables at them, and skips builds that would only recreate them."""
 
 import os
 import shlex
@@ -33,7 +33,7 @@ _ACTIVE: list[_Restored] = []
 
 
 def variables(policy: Policy, catalogs: Sequence[Catalog]) -> dict[str, str]:
-    """Restore the files for a program that is about to start, and return its variables. It gives the warnings."""
+    """Restore the files for a program that is about to start, and return its variables. Warnings come later."""
     target, codes = _for_this_gpu(policy, catalogs)
     root = host_code.restore(code for code in codes if not code.refusal) if codes else Path()
     return {CAPTURE_TARGET: target} | _folders(root, codes)
@@ -46,7 +46,7 @@ def install() -> None:
     if codes:
         _ACTIVE[:] = [_Restored(root := host_code.restore(codes), codes)]
         os.environ |= _folders(root, codes)
-        cpp_compiles.claim(_miss_of, _answer)
+        cpp_compiles.claim(_miss_of, _replacement_script)
         if os.environ.get(VIRTUAL_GPU):
             from build_farm.trace.gpu.native_files import stand_in_under
 
@@ -79,7 +79,7 @@ def _digest_on(folders: Sequence[str], name: str) -> str | None:
 
 
 def _for_this_gpu(policy: Policy, catalogs: Sequence[Catalog]) -> tuple[str, list[HostCode]]:
-    """The target, and its captures. A stale one has that as its refusal."""
+    """Return the target and its captures. A stale capture's `refusal` says why it is stale."""
     if not (codes := host_code.find(CAPTURED, None, catalogs, policy)):
         return "", []
     held = {ref.target for catalog in catalogs for ref in catalog.held()}
@@ -110,7 +110,7 @@ def _folders(root: Path, codes: Sequence[HostCode]) -> dict[str, str]:
     return folders
 
 
-def _answer(command: Command) -> str | None:
+def _replacement_script(command: Command) -> str | None:
     """Return a script to run in place of a build whose results are restored, or of a missing build tool's probe."""
     parts, codes = list(command.parts()), _ACTIVE[0].codes
     if len(parts) != 1:

@@ -1,4 +1,4 @@
-"""What becomes of a C, C++, CUDA or HIP compile that a program starts: it is listed, refused, or left alone."""
+"""Records, refuses or permits each C, C++, CUDA or HIP compile that a program starts."""
 
 import os
 import re
@@ -28,7 +28,8 @@ _VIRTUAL: "list[ProgramTracer]" = []
 
 def install(tracer: "ProgramTracer | None" = None) -> None:
     """Watch this process. On the virtual GPU, `tracer` takes the compiles and their misses."""
-    _VIRTUAL.extend([tracer] if tracer else [])
+    if tracer:
+        _VIRTUAL.append(tracer)
     commands.watch(handle)
 
 
@@ -36,14 +37,15 @@ def claim(rule: Rule, answer: commands.Handler | None = None) -> None:
     """Watch this process, and ask `rule` about each compile. `answer` comes first, and may serve any command."""
     if rule not in _RULES:
         _RULES.append(rule)
-        _ANSWERS.extend([answer] if answer else [])
+        if answer:
+            _ANSWERS.append(answer)
     install()
 
 
 def handle(command: Command) -> str | None:
     if script := next(filter(None, (answer(command) for answer in _ANSWERS)), None):
         return script
-    # A dry run takes time, and make's still runs `$(shell …)`. So a build that nobody asks about gets none.
+    # A dry run takes time, and make's still runs `$(shell …)`. So skip it unless its result is needed.
     if not (_VIRTUAL or SESSION.policy.record or SESSION.policy.no_cpp_compiles):
         possible = commands.compile_in(command, dry_run=False)
         if not (possible and _claimed(possible)):

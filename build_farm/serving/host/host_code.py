@@ -95,7 +95,7 @@ def restore(codes: Iterable[HostCode]) -> Path:
 
 
 def _private_folder() -> Path:
-    """What another user could write to might change between its check and its use."""
+    """Return a folder that only this user can write, so that no file changes between its check and its use."""
     folder = Path(tempfile.gettempdir(), f"build-farm-host-code-{os.getuid()}")
     folder.mkdir(0o700, exist_ok=True)
     status = folder.lstat()

@@ -128,9 +128,11 @@ def _run(command: Sequence[str], text: str, folder: Path) -> Failed | None:
     if not done.returncode:
         return None
     cause = failure.cause if failure else f"the compiler ended with status {done.returncode}"
-    # A signal that is not a fault of the compiler's own came from outside.
-    is_own = failure is not None and not re.search(r"command: (Terminated|Interrupt|Hangup)", log)
-    return Failed("crash", failure.message if failure else f"{cause}\n{log[-400:]}".strip(), cause, cacheable=is_own)
+    # These signals come from outside, so they say nothing about the source.
+    is_compiler_fault = failure is not None and not re.search(r"command: (Terminated|Interrupt|Hangup)", log)
+    return Failed(
+        "crash", failure.message if failure else f"{cause}\n{log[-400:]}".strip(), cause, cacheable=is_compiler_fault
+    )
 
 
 def _prerequisites(rule: str) -> list[str]:

@@ -35,10 +35,10 @@ class Tools(Struct, frozen=True):
 def locate(env: Mapping[str, str]) -> list[str]:
     """Return the compiler, the folder of HIP's headers, and the device libraries."""
     rocm = Path(env.get("ROCM_PATH") or os.environ.get("ROCM_PATH") or "/opt/rocm").absolute()
-    own = (
+    in_rocm = (
         shutil.which(rocm / folder / name) for folder in ("llvm/bin", "lib/llvm/bin") for name in ("clang++", "clang")
     )
-    clang = next(filter(None, own), None)
+    clang = next(filter(None, in_rocm), None)
     headers, bitcode = rocm / "include", rocm / "amdgcn/bitcode"
     if not (clang and (headers / "hip/hip_runtime.h").is_file() and (bitcode / "ocml.bc").is_file()):
         headers, bitcode = (folder_of("triton") / "backends/amd" / name for name in ("include", "lib"))

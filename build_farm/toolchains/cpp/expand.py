@@ -179,7 +179,7 @@ class Expander:
         return {word for text in (self._source.function, *self._texts.values()) for word in _IDENTIFIER.findall(text)}
 
     def _unused_keys(self) -> Iterator[Problem]:
-        """A misspelled macro would compile, with the source's default."""
+        """Warn of keys that nothing uses. A misspelled macro would compile, with the source's default."""
         settings = (
             *self._cpp.block,
             self._cpp.dynamic_lds_bytes,

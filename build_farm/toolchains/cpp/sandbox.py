@@ -36,7 +36,8 @@ class Sandbox:
     def __init__(self, root: Path, source: Source, files: Mapping[str, str]) -> None:
         self._root = root
         # Deep enough that no `..` leads out.
-        self.folder = root.joinpath(*"_" * (1 + max(name.split("/").count("..") for name in (*files, *source.include))))
+        depth = 1 + max(name.split("/").count("..") for name in (*files, *source.include))
+        self.folder = root.joinpath(*["_"] * depth)
 
     @classmethod
     def of(

@@ -35,19 +35,19 @@ _COMPILER_ERROR = re.compile(
     r"\S+(?::\d+(?::\d+)?|\(\d+\)): (?:fatal |catastrophic )?error\b.*|\bl?ld(?:\.\w+)?: (?:error|cannot find).*"
 )
 _COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
-_MOST_ERRORS, _LOG_BYTES = 8, 2**22
+_MAX_ERRORS, _LOG_BYTES = 8, 2**22
 
 
 def capture(job: Job, entry: CaptureEntry, tracer: Tracer, watch: FileWatch) -> Ir | Failed:
-    """The whole capture is the front end, for only then are its inputs known. It needs a process of its own."""
-    watch.distrust()
+    """Run a capture as the front end, since its inputs are known only afterwards. It needs its own process."""
+    watch.mark_incomplete()
     tools, _, rest = os.environ["PATH"].partition(os.pathsep)  # The virtual GPU's tools stay first.
     os.environ |= entry.tool_variables
     os.environ["PATH"] = os.pathsep.join(filter(None, [tools, entry.tool_variables.get("PATH"), rest]))
     inputs = CaptureInputs(watch, entry.tool_variables)
     if isinstance(job.previous, Built) and job.previous.inputs and inputs.are_current(job.previous.inputs):
         return Ir(job.previous.ir_digest, lambda: SOURCE_CHANGED)
-    with _build_folder(fingerprint(job.source, tracer.target.name)) as root, _one_log():
+    with _build_folder(fingerprint(job.source, tracer.target.name)) as root, _stderr_to_stdout():
         run = _Run(entry, tracer, inputs, root)
         if failure := run.call():
             return failure
@@ -113,7 +113,7 @@ class _Run:
         return None
 
     def _call_once(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Native code is not run, so an error that follows its call is no failure of the build."""
+        """Call the host function. Native code is not run, so an error after a native call does not fail the build."""
         function: Any = self._tracer.function
         self._tracer.launches += 1
         self._is_after_native_code = False
@@ -173,8 +173,8 @@ def _hide_folders(names: dict[str, str]) -> None:
 
 
 @contextmanager
-def _one_log() -> Iterator[None]:
-    """Keep descriptor 2 clear. A library tries flags that the compiler rejects, so a printed error is no failure."""
+def _stderr_to_stdout() -> Iterator[None]:
+    """Redirect stderr. A library probes flags that the compiler rejects, so a printed error is not a failure."""
     saved = os.dup(2)
     os.dup2(1, 2)
     try:
@@ -185,7 +185,7 @@ def _one_log() -> Iterator[None]:
 
 @contextmanager
 def _build_folder(key: str) -> Iterator[Path]:
-    """An empty folder. Compilers write its path into their output, so that is the same in every build if it can be."""
+    """Yield an empty folder, at the same path in every build if possible, since compilers embed that path."""
     folder = Path(tempfile.gettempdir()).parent / f"build-farm-capture-{hex_of(key)[:16]}"
     lock = None
     with suppress(OSError):
@@ -205,13 +205,13 @@ def _build_folder(key: str) -> Iterator[Path]:
 
 
 def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
-    """A pattern matches at any depth, unless it starts with `/`."""
+    """List the matching files. A pattern matches at any depth, unless it starts with `/`."""
     files = (path for path in folder.rglob("*") if path.is_file())
     return [path for path in files if any(map(PurePosixPath("/", path.relative_to(folder)).match, patterns))]
 
 
 def _is_left_out(path: Path, contents: dict[str, bytes]) -> bool:
-    """A library may build elsewhere, and then link or copy the result into its folder."""
+    """Whether an output outside the captured folders is lost. A library may link or copy it into one."""
     return path.suffix != ".o" and path.is_file() and path.read_bytes() not in contents.values()
 
 
@@ -231,9 +231,9 @@ def _print_error(error: BaseException) -> None:
 
 
 def _failure(message: str, remedy: str) -> Failed:
-    """If a compiler has reported errors, they are the cause."""
+    """Return the failure. If a compiler has reported errors, they are its cause."""
     log = os.pread(1, _LOG_BYTES, max(os.fstat(1).st_size - _LOG_BYTES, 0)).decode(errors="replace")
-    errors = list(dict.fromkeys(_COMPILER_ERROR.findall(_COLOUR.sub("", log))))[:_MOST_ERRORS]
+    errors = list(dict.fromkeys(_COMPILER_ERROR.findall(_COLOUR.sub("", log))))[:_MAX_ERRORS]
     if errors:
         return Failed(
             "compile",

@@ -45,7 +45,7 @@ sys.addaudithook(note)
 
 
 class CaptureInputs:
-    """Make it before any of the library is imported."""
+    """Collects a capture's inputs. Create it before any of the library is imported."""
 
     def __init__(self, watch: FileWatch, tool_variables: Mapping[str, str]) -> None:
         self._watch = watch
@@ -76,7 +76,7 @@ class CaptureInputs:
         os.environ |= {"CC_PRINT_HEADERS": "1", "CC_PRINT_HEADERS_FILE": str(self._logs / "headers")}
 
     def note(self, part: Command, steps: Sequence[Command]) -> None:
-        """Call it before a program starts, since a library may delete what it has compiled."""
+        """Note a program's inputs. Call this before it starts, since a library may delete its sources afterwards."""
         if part.is_build:
             self._note_program(part)
             self._items[f"read:{part.build_file}"] = None
@@ -86,7 +86,7 @@ class CaptureInputs:
             elif step.program.startswith("python"):
                 if str(self._logs) not in step.env.get("PYTHONPATH", "") or {"-I", "-E", "-S"} & {*step.words[1:2]}:
                     self.gaps.add("it starts a Python program in an environment of its own")
-            elif not (_TRANSPARENT.fullmatch(step.program) or _is_label(step)):
+            elif not (_TRANSPARENT.fullmatch(step.program) or _is_version_query(step)):
                 self.gaps.add(f"it runs `{step.program}`")
             named = (step.path(word.removeprefix("@")) for word in step.words[1:])
             self._items |= {f"read:{path}": None for path in named if os.path.isfile(path)}
@@ -149,18 +149,18 @@ class CaptureInputs:
     def _state(self, item: str) -> str:
         how, _, path = item.partition(":")
         if how == "path":
-            return _short(
+            return _short_hash(
                 list(map(self._portable, self.module_path)), {k: self._portable(v) for k, v in self._variables.items()}
             )
         if how == "which":
             return self._portable(shutil.which(path) or "")
         if how == "program":
             with suppress(OSError):
-                return _short(digest_of(Path(path).read_bytes()), _output([path, "--version"]))
+                return _short_hash(digest_of(Path(path).read_bytes()), _output([path, "--version"]))
             return "absent"
         if how == "list" and path in self.module_path:  # Python lists these for metadata, and any file may lie there.
             names = os.listdir(path) if os.path.isdir(path) else []
-            return _short(sorted(name for name in names if name.endswith(SOURCE_SUFFIXES)))
+            return _short_hash(sorted(name for name in names if name.endswith(SOURCE_SUFFIXES)))
         return self._watch.portable_state(item)
 
     def _portable(self, text: str) -> str:
@@ -174,8 +174,8 @@ class CaptureInputs:
         return item
 
 
-def _is_label(step: Command) -> bool:
-    """Whether it only asks for a version. A commit's id is one: else each commit would rebuild every module."""
+def _is_version_query(step: Command) -> bool:
+    """Whether it only asks for a version. A commit id counts as one, or each commit would rebuild every module."""
     return step.words[1:] == ("--version",) or (step.program, *step.words[1:2]) in (
         ("git", "rev-parse"),
         ("git", "describe"),
@@ -202,5 +202,5 @@ def _output(words: list[str], like: Command | None = None) -> str | None:
     return None
 
 
-def _short(*values: object) -> str:
+def _short_hash(*values: object) -> str:
     return hex_of(fingerprint(*values))[:24]

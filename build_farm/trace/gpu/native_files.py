@@ -63,8 +63,8 @@ def stand_in_under(root: Path, used: Callable[[], None] = lambda: None) -> None:
             initialize(self, name)  # Not lazily, or a missing symbol would end the process.
         except OSError:
             initialize(self, None)
-        # ctypes makes each function from this. Zero is C's word for success.
-        self._FuncPtr = lambda found: function(str(found[0]), None, lambda *args: 0)
+        # ctypes makes each function from this. Zero means success in C.
+        self._FuncPtr = lambda spec: function(str(spec[0]), None, lambda *args: 0)
         return None
 
     create, execute = patch(loader, "create_module", create_module), patch(loader, "exec_module", exec_module)

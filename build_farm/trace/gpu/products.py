@@ -144,8 +144,8 @@ class Gpu:
 def _version_of_torch(target: Target) -> str:
     """What the installed torch was built for, if that is the target's vendor. torchvision refuses any other."""
     text = "".join(Path(file).read_text() for file in package_files("torch", "version.py"))
-    found = re.search(rf"(?m)^{target.backend}\b[^=]*= *['\"]([\d.]+)", text)
-    return found[1] if found else ""
+    match = re.search(rf"(?m)^{target.backend}\b[^=]*= *['\"]([\d.]+)", text)
+    return match[1] if match else ""
 
 
 def runtime_version(target: Target) -> str:

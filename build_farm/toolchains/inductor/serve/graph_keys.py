@@ -1,4 +1,4 @@
-"""What keys a graph entry beside its graph: the versions, the GPU and the settings. torch keeps only their hash."""
+"""The rest of a graph entry's key: the versions, the GPU and the settings. torch keeps only their hash."""
 
 import importlib
 import re

@@ -15,7 +15,7 @@ from build_farm.toolchains.inductor import SPEC
 
 
 def current_target() -> str | None:
-    """Return None on a machine with no GPU, where torch.compile may still generate C++."""
+    """Return the GPU's target, or None on a machine with no GPU, where torch.compile may still generate C++."""
     try:
         return SESSION.target(may_start=True)
     except LaunchError:
@@ -44,7 +44,7 @@ def files_of(catalogs: tuple[Catalog, ...], target: str, prefix: str) -> list[Pa
 
 @cache
 def _restore(catalogs: tuple[Catalog, ...], target: str, allow_host_code: bool) -> dict[str, Path]:
-    """Only the releases' own names count, and no other file that the folder may have."""
+    """Restore the files, and return the path of each by name. Other files in the folder are ignored."""
     if not (codes := host_code.find(SPEC.name, target, catalogs)):
         return {}
     folder = host_code.restore(codes)

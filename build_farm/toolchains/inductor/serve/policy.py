@@ -32,5 +32,5 @@ def refuse(message: str) -> None:
 
 
 def refuse_without_graph(work: str) -> None:
-    """Refuse something that a graph entry would have spared."""
+    """Refuse work that a graph entry would have avoided."""
     refuse(f"torch.compile would {work}, since no graph entry serves this graph. {_SERVE_GRAPH}")

@@ -1,4 +1,4 @@
-"""Refuses the choices that Inductor makes by timing, beside that of a config. Replicas could disagree on them."""
+"""Refuses Inductor's timed choices other than a kernel's config, since replicas could disagree on them."""
 
 from collections.abc import Callable
 from typing import Any

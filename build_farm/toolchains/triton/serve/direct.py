@@ -47,7 +47,7 @@ def target_of(backend: str, arch: int | str) -> Target:
 
 
 class _Unpickled(dict[str, Any]):
-    """It is empty after pickling, since Inductor's workers send their kernels to the parent."""
+    """A dict that pickles as empty, since Inductor's workers send their kernels to the parent."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, ()

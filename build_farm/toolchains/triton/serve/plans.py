@@ -1,4 +1,4 @@
-"""The launch plan for a served Triton launch: it passes exactly the calls that would take the same route."""
+"""The launch plan for a served Triton launch: it accepts exactly the calls that would take the same route."""
 
 import enum
 from collections.abc import Mapping, Sequence

@@ -74,7 +74,7 @@ class ConfigSelector:
         return [winner] if (winner := self._untimed(candidates)) else candidates
 
     def time(self, config: Any) -> Any:
-        """Answer a library's own tuner. As for a config that does not fit the GPU, an unbuilt one takes forever."""
+        """Time a config for a library's own tuner. An unbuilt one gets infinity, like one that does not fit."""
         if not (self._may_compile or self.is_built(config)):
             return [math.inf] * 3
         candidates = self.candidates()
