@@ -88,10 +88,11 @@ class Command(NamedTuple):
         words = self.words
         while words and (re.match(r"\w+=|-|[\d.]+[smh]?$", words[0]) or os.path.basename(words[0]) in _WRAPPERS):
             words = words[1:]
+        env = _assigning(self.words[: len(self.words) - len(words)], self.env)
         if len(words) > 2 and os.path.basename(words[0]) in _SHELLS and re.fullmatch(r"-[a-z]*c", words[1]):
-            yield from _script_parts(words[2], self.folder, self.env)
+            yield from _script_parts(words[2], self.folder, env)
         elif words:
-            yield self._replace(words=words)
+            yield Command(words, self.folder, env)
 
     def steps(self) -> list["Command"]:
         """List what one of `parts` would run. A build tool is asked with a dry run; if that fails, it is one step."""
@@ -140,6 +141,12 @@ def compile_in(command: Command, *, dry_run: bool = True) -> Compile | None:
     return opaque and Compile(opaque.program, (), opaque.project, python_callers(), parts)
 
 
+def _assigning(words: Sequence[str], env: Mapping[str, str]) -> Mapping[str, str]:
+    """Return `env` with each `NAME=value` among these words."""
+    assigned = dict(word.partition("=")[::2] for word in words if re.match(r"\w+=", word))
+    return {**env, **assigned} if assigned else env
+
+
 def _script_parts(script: str, folder: str, env: Mapping[str, str]) -> Iterator[Command]:
     expanded = re.sub(r"\$(\w+)|\$\{(\w+)\}", lambda match: env.get(match[1] or match[2], match[0]), script)
     lexer = shlex.shlex(expanded.replace("\\\n", " "), posix=True, punctuation_chars="();|&\n")
@@ -155,6 +162,8 @@ def _script_parts(script: str, folder: str, env: Mapping[str, str]) -> Iterator[
             continue
         if len(words) == 2 and words[0] == "cd":
             folder = os.path.normpath(os.path.join(folder, words[1]))
+        elif words[:1] == ["export"]:
+            env = _assigning(words, env)
         else:
             yield from Command(tuple(words), folder, env).parts()
         words = []

@@ -71,7 +71,7 @@ def recipe_of(command: Command, root: Path) -> Recipe | None:
         for path, data in _with_headers(sources, list(map(command.path, folders)))
     }
     flags = (word for word in words if _is_flag(word, command))
-    return Recipe(place, tuple(sorted(flags)), tuple(sorted(digests)), goals)
+    return Recipe(place, tuple(sorted(flags, key=_subject)), tuple(sorted(digests)), goals)
 
 
 def recipe_difference(built: Recipe, wanted: Recipe, *, exact: bool) -> str:
@@ -81,9 +81,20 @@ def recipe_difference(built: Recipe, wanted: Recipe, *, exact: bool) -> str:
     """
     if changed := [name for name, digest in wanted.sources if (name, digest) not in built.sources]:
         return f"{listing(changed, 4)} changed"
-    old, new = (Counter(flag for flag in it.flags if exact or not _ARCHITECTURE.match(flag)) for it in (built, wanted))
-    extra = [f"{verb} {listing(flags, 6, ' ')}" for verb, flags in (("has", new - old), ("lacks", old - new)) if flags]
-    return f"the command now {' and '.join(extra)}" if extra else ""
+    flags = [[flag for flag in it.flags if exact or not _ARCHITECTURE.match(flag)] for it in (built, wanted)]
+    old, new = map(Counter, flags)
+    extra = [f"{verb} {listing(some, 6, ' ')}" for verb, some in (("has", new - old), ("lacks", old - new)) if some]
+    if extra:
+        return f"the command now {' and '.join(extra)}"
+    moved = [now for before, now in zip(*flags, strict=True) if before != now]
+    return f"the command now has {listing(moved, 6, ' ')} in that order" if moved else ""
+
+
+def _subject(flag: str) -> str:
+    """What a flag sets, as `-DN` does for `-DN=1` and `-UN`. The last on one subject wins, so their order counts."""
+    plain = flag.replace("-U", "-D", 1).replace("no-", "", 1)
+    subject = re.match(r"\w+=(-O|-[^=]*)?|-O|-[^=]*", plain)
+    return subject[0] if subject else flag
 
 
 def _make_settings(command: Command, makefile: str) -> Iterator[str]:

@@ -47,3 +47,20 @@ def test_a_bom_and_crlf_change_nothing(project, tmp_path):
     built = recipe(project, tmp_path, BUILT)
     source.write_bytes(b"\xef\xbb\xbf#include <tile.h>\r\n")
     assert recipe(project, tmp_path, BUILT) == built
+
+
+@pytest.mark.parametrize("flags", ["-DN=1 -DN=2", "-DN -UN", "-O0 -O3", "-ffast-math -fno-fast-math", "-D N=1 -D N=2"])
+def test_the_order_of_flags_counts_where_the_last_one_wins(project, tmp_path, flags):
+    words = flags.split()
+    swapped = " ".join(words[len(words) // 2 :] + words[: len(words) // 2])
+    built = recipe(project, tmp_path, f"cc -g {flags}")
+    assert recipe(project, tmp_path, f"cc {flags} -g") == built
+    assert "in that order" in recipe_difference(built, recipe(project, tmp_path, f"cc -g {swapped}"), exact=False)
+
+
+@pytest.mark.parametrize("script", ["CFLAGS={} make", "env CFLAGS={} make", "export CFLAGS={}; make"])
+def test_a_variable_that_a_shell_gives_to_make_counts(tmp_path, script):
+    (tmp_path / "Makefile").write_text("one.so:")
+    commands = (Command(("sh", "-c", script.format(flag)), str(tmp_path), {}) for flag in ("-DN=1", "-DN=2"))
+    built, wanted = (recipe_of(part, tmp_path) for command in commands for part in command.parts())
+    assert recipe_difference(built, wanted, exact=False) == "the command now has CFLAGS=-DN=2 and lacks CFLAGS=-DN=1"

@@ -108,7 +108,7 @@ def _entries(common: Common, target: Target, lines: list[tuple[Line, Position]])
             pins.setdefault((line.kernel, line.direct), []).append(Pin(row_of(line.when, at), row_of(line.winner, at)))
     for (kernel, direct, knobs), pairs in configs.items():
         rows, tunings = zip(*pairs, strict=True)
-        failing = [_rule(line, at) for line, at in failed if line.kernel == kernel]
+        failing = [_rule(line, at) for line, at in failed if (line.kernel, line.settings) == (kernel, dict(knobs))]
         shared: Common = common | {"kernel": kernel, "kernel_at": rows[0].at, "targets": (target,)}
         shared["known_failures"] = (*common["known_failures"], *failing)
         if direct:  # Only the exact variant can serve such a call.

@@ -243,7 +243,7 @@ def _arguments(source: Any, *, sized: bool) -> tuple[Argument, ...]:
             items = tuple(argument((*path, at), item) for at, item in enumerate(type_))
             return Group(items, getattr(type_, "_fields", ()))
         attributes = set(map(tuple, source.attrs.get(path, ())))
-        for name, value in attributes - {_ALIGNED, *[_SMALL] * sized}:
+        for name, value in attributes - ({_ALIGNED, _SMALL} if sized else {_ALIGNED}):
             raise _UnsupportedError(f"`{parameter.name}` has the unsupported attribute {name} = {value}")
         size = (":small" if _SMALL in attributes else ":large") if sized and type_.startswith("*") else ""
         return str(parse_type(f"{type_}{':16' if _ALIGNED in attributes else ''}{size}"))
