@@ -57,6 +57,7 @@ def link(folder, dependencies):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_an_install_outside_the_checkout_builds(project, tmp_path, wheel, clone, source):
     requirements = [line for line in distribution("build-farm").requires if "extra" not in line]
     names = [line.replace("<", ">").partition(">")[0] for line in requirements]

@@ -44,6 +44,7 @@ def test_versions_are_compared_as_numbers(library, version, expected):
     ("module", "name"),
     [("torch.overrides", "_get_current_function_mode_stack"), ("flydsl.compiler.jit_function", "_compile_impl")],
 )
+@pytest.mark.slow
 def test_a_build_reports_a_missing_name_as_a_problem_of_the_entry(project, module, name):
     # The submodule finishes importing first, so the name is gone before the build patches its package.
     project.write(

@@ -16,7 +16,7 @@ import signal
 import socket
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NoReturn, TypeVar
 
@@ -97,8 +97,9 @@ class _Server:
     def _answer(self, request: protocol.Request, descriptors: list[int]) -> object:
         match request:
             case protocol.Preload(toolchains):
-                for name in toolchains:
-                    toolchain_named(name).compiler()
+                with _no_collections():
+                    for name in toolchains:
+                        toolchain_named(name).compiler()
             case protocol.Fork():
                 return self._fork(*descriptors)
             case protocol.Reap(pid):
@@ -110,7 +111,8 @@ class _Server:
                 for compiler in self._compilers.by_name.values():
                     compiler.watch = self._inputs
             case protocol.Import(module):
-                import_module(module)
+                with _no_collections():
+                    import_module(module)
                 self._inputs.seen()  # Once here, and not in each process that is forked from this one.
             case protocol.Used():
                 return protocol.UsedInputs(self._inputs.used(), self._inputs.seen())
@@ -175,6 +177,16 @@ class _Server:
         if isinstance(output, Failed):
             return explain(output, read_log(2), memory_bytes)
         return unreported_error(read_log(2)) or output
+
+
+@contextlib.contextmanager
+def _no_collections() -> Iterator[None]:
+    """An import leaves little garbage, and looking for it would take a fifth of torch's import."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _memory() -> tuple[int, int]:

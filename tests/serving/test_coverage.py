@@ -119,6 +119,7 @@ attempt(kernel[(1,)], Tensor(), 17)
     assert said.count("NoVariantError") == 2 and "is missing the argument `TILES`" in said
 
 
+@pytest.mark.slow
 def test_plan_advises_and_every_report_says_what_is_covered(covered, hip):
     covers = "2 of 2 configs for any shape and alignment; TILES from 1 to 536,870,911"
     assert covers in covered.run("plan", "demo.yaml").stdout

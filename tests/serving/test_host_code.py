@@ -46,6 +46,7 @@ def restored(app, *options):
     return Path(folder), files
 
 
+@pytest.mark.slow
 def test_show_and_diff_mark_it_and_only_a_changed_file_is_moved(app):
     assert "host code  graphs on gfx942: 3 files, 11 bytes: empty, graphs/a/key" in app.run("show", "demo").stdout
     marks = {variant["name"]: variant["host_code"] for variant in app.json("show", "demo")["variants"]}

@@ -108,6 +108,7 @@ print(build_farm.counts())
     assert json.loads((app.folder / "gaps").read_text().splitlines()[0])["config"] == {"STEP": 3}
 
 
+@pytest.mark.slow
 def test_a_permitted_compile_is_counted_and_recorded_and_the_miss_log_then_covers_it(app, rocm, tmp_path):
     body = """
 for step in (1, 3, 3):

@@ -29,6 +29,7 @@ def empty(store):
 
 
 @on_both_servers
+@pytest.mark.slow
 def test_tags_are_set_listed_and_rolled_back_and_gc_keeps_what_that_needs(tmp_path, bucket, project):
     digests = []
     for number in range(4):

@@ -26,6 +26,7 @@ def everything(bucket):
     return {folder: open_storage(bucket).scan(folder).keys() for folder in ("cache", "packs", "claims")}
 
 
+@pytest.mark.slow
 def test_a_fresh_runner_compiles_only_what_changed_and_a_read_only_one_adds_nothing(built, bucket):
     assert built.build("--cache", bucket)["compiled"] == 0  # What was cached here is shared too.
     built.edit("demo.yaml", "[64, 128]", "[64, 128, 256]")

@@ -259,6 +259,7 @@ def test_a_server_that_rejects_checksum_trailers_is_sent_none(ci, bucket, proxy,
 
 
 @pytest.mark.parametrize("behaviour", ["conflicts", "ignores", "refuses", "refuses with 400", "throttles", "hangs up"])
+@pytest.mark.slow
 def test_a_ref_never_names_what_is_missing_however_the_server_behaves(ci, bucket, proxy, site, behaviour):
     seen, direct = set(), open_storage(bucket)
 

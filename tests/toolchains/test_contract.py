@@ -197,6 +197,7 @@ def test_its_entry_has_no_other_owner(name, sample):
     assert sample.python(script, env={"PYTHONDONTWRITEBYTECODE": "1"}).stdout.split() == [name]
 
 
+@pytest.mark.slow
 def test_another_folder_gives_the_same_code_and_ir(name, sample, tmp_path):
     other = new_project(tmp_path / "somewhere/else", name)
     report = other.build(env={"XDG_CACHE_HOME": str(tmp_path / "cache")})
@@ -223,6 +224,7 @@ def test_a_failure_is_a_result_with_a_message(name, project):
 
 
 @pytest.mark.parametrize("traced", marked(name for name, spec in TOOLCHAINS.items() if "call" in spec.entry_kinds))
+@pytest.mark.slow
 def test_the_printed_command_rebuilds_a_traced_closure_after_its_fix(traced, project):
     SAMPLES[traced].write(project, 0)
     project.manifest('- {name: host, call: "ops:host", args: ["fp32[64]"]}')

@@ -194,6 +194,7 @@ def test_mistakes_in_a_call_entry_are_named(project):
         assert phrase in problems
 
 
+@pytest.mark.slow
 def test_a_plan_is_cached_on_all_that_it_read_sought_or_listed(project):
     code = """
         import os, pathlib

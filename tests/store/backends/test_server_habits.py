@@ -44,6 +44,7 @@ def remote(request, tmp_path):
 @pytest.mark.parametrize(
     ("answer", "message"), [(s3_error(403, "AccessDenied"), "403"), ((200, {}, SIGN_IN), "HTML page")]
 )
+@pytest.mark.slow
 def test_a_session_that_ends_at_any_request_is_not_reported_as_damage(remote, answer, message):
     remote.fetch()
     for last in range(len(remote.proxy.requests)):

@@ -64,6 +64,7 @@ def test_paths_comments_and_environment_variables_do_not_change_the_release(farm
     assert (again["releases"], again["compiled"]) == (farm.report["releases"], farm.report["compiled"])
 
 
+@pytest.mark.slow
 def test_a_constant_of_a_helper_in_another_folder_rebuilds_only_its_readers(farm):
     farm.edit("elsewhere/helpers.py", "3.0", "4.0")
     report = farm.build()
@@ -90,6 +91,7 @@ def failures(tmp_path_factory):
 
 @pytest.mark.flydsl
 @pytest.mark.parametrize(("name", "kind"), [("abort", "crash"), ("silent", "crash" if IS_FLYDSL_0_3 else "compile")])
+@pytest.mark.slow
 def test_a_load_that_the_target_lacks_is_named_whether_llvm_aborts_or_drops_it(failures, name, kind):
     failure = failures[name, "gfx1250"].failure
     assert (failure.kind, failures[name, "gfx1250"].builds_on) == (kind, ("gfx950",))
