@@ -100,8 +100,12 @@ build_farm.open_release("demo").kernel("scale", BLOCK=64)[(1,)](array, 5)
         assert (refused.returncode, b"need `urllib3`, which is not installed" in refused.stderr) == (2, True)
         link(tmp_path / "env", ["urllib3"])
         assert "4 code objects moved" in run(*fetch)
-    refused = subprocess.run([scripts / "build-farm", "build", "demo.yaml"], cwd=built.folder, capture_output=True)
-    assert (refused.returncode, b"this install cannot build" in refused.stderr) == (2, True)
+    for_building = re.search(r"# Building\.(.*?)\"triton", (REPOSITORY / "pyproject.toml").read_text(), re.DOTALL)[1]
+    remedy = "pip install " + " ".join(re.findall(r'"(\w+)>=', for_building))
+    for command in ("build", "plan", "reproduce"):
+        refused = subprocess.run([scripts / "build-farm", command, "demo.yaml"], cwd=built.folder, capture_output=True)
+        assert (refused.returncode, b"this install cannot build" in refused.stderr) == (2, True)
+        assert remedy in refused.stderr.decode()
 
 
 def test_with_no_c_compiler_the_wheel_is_pure(clone, tmp_path, monkeypatch):

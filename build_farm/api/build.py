@@ -49,7 +49,8 @@ def plan(
         jobs=jobs,
         warnings_as_errors=warnings_as_errors,
     )
-    return run_plan(options, against, progress)
+    with full_install():
+        return run_plan(options, against, progress)
 
 
 def build(
@@ -121,7 +122,8 @@ def reproduce(
         from build_farm.builder.verification.reproduction import run_reproduction
 
     options = BuildOptions(_paths(manifests), store, timeout, memory_gib, as_list(targets), jobs=jobs)
-    return run_reproduction(options, against, sample, seed, progress)
+    with full_install():
+        return run_reproduction(options, against, sample, seed, progress)
 
 
 def _paths(manifests: Manifests) -> list[str | os.PathLike[str]]:
@@ -143,5 +145,6 @@ def full_install() -> Iterator[None]:
     except ModuleNotFoundError as error:
         raise UsageError(
             f"this install cannot build: it lacks `{error.name}`. "
-            "`pip install psutil pyelftools pyyaml rich` adds what building needs, and leaves Triton as it is."
+            "`pip install psutil pycxxfilt lz4 pyelftools pyyaml rich` adds what building needs, "
+            "and leaves Triton as it is."
         ) from None
