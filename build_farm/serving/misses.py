@@ -132,6 +132,10 @@ def no_variant(
     lines = [f"{what} has no variant for this launch in {names}." if shards else f"{what} is not in {names}."]
     if nearest := nearest_variant(shards, wanted, exact=exact):
         lines += nearest
+        if exact and not all(
+            _differences(s.kernel, v.specialization, wanted, False) for s in shards for v in s.variants
+        ):
+            lines.append("  note     a variant could serve it, but not under `--exact`")
         lines += [f"  note     the setting `{variable}` sets `{option}`" for option, variable in set_by.items()]
     remedy = "To cover it, trace its host function with a `call` entry." if line.unservable else _covering_entry(line)
     return MissError("\n".join([*lines, remedy]))

@@ -38,6 +38,7 @@ def test_rows_that_no_warm_up_saw_are_served_and_counted_as_inexact(library, hip
     assert [hip.slots(at)[1] for at in range(4)] == [struct.pack("<i", rows) for rows in (17, 1, 32, 17)]
     exact = library.served(script(body.replace("(17, 1, 32, 17)", "[17]").replace("2**31", "32")), "--exact").stdout
     assert "`n` is i32:16, and was built as i32" in exact
+    assert "not under `--exact`" in exact and "--exact" not in said
 
 
 def test_a_more_specialized_variant_never_serves(library, hip):
