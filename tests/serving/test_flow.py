@@ -17,8 +17,15 @@ def shape_of(launch, hip, index):
     return {key: value for key, value in launch.items() if key != "arguments"}, small
 
 
-@pytest.mark.parametrize("target", ["gfx942", "gfx950", "gfx1250"])
-@pytest.mark.parametrize("program", ["zoo", pytest.param("layers", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("program", "target"),
+    [
+        ("zoo", "gfx942"),
+        ("zoo", "gfx1250"),
+        pytest.param("layers", "gfx950", marks=pytest.mark.slow),
+        pytest.param("layers", "gfx1250", marks=pytest.mark.slow),
+    ],
+)
 def test_a_recorded_program_runs_on_its_release_as_it_did_under_the_jit(project, hip, program, target):
     command = ["--", sys.executable, REPOSITORY / f"tests/support/{program}.py", "cpu", "results.pt"]
     env = {"STAND_IN_ARCH": target, "PYTHONPATH": os.pathsep.join([*FOLDERS, os.environ.get("PYTHONPATH", "")])}

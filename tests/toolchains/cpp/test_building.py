@@ -168,7 +168,7 @@ def test_mistakes_in_an_entry_are_reported_together(project):
         "9: unsupported flag `-lineinfo`",
         "10: `N` cannot be '1\\n#error' in C++",
         "10: `a-b` is not a valid name for a macro",
-        "11: `N / 2` is not an integer from 1 to 2^31 - 1",
+        "11: `N / 2` is not an integer from 1 to 2^31 - 1 at ",
         "11: unknown name `THREADS` in `THREADS`",
     ]
 
