@@ -46,7 +46,9 @@ def compare(rounds: int) -> None:
         def start(name: str, *prefix: str, repeats: int = REPEATS, **more: str) -> None:
             command = [*prefix, sys.executable, "-m", "benchmarks.decode", "--measure", str(time.time()), str(repeats)]
             said = subprocess.run(command, env=env | more, check=True, stdout=subprocess.PIPE, text=True).stdout
-            for figure, value in json.loads(said.splitlines()[-1]).items() if name else ():
+            figures = json.loads(said.splitlines()[-1]) if name else {}
+            print(name or "recorded", figures, flush=True)
+            for figure, value in figures.items():
                 results.setdefault(figure, {}).setdefault(name, []).append(value)
 
         start("cold", repeats=0)
