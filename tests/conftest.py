@@ -21,8 +21,6 @@ for name in [
 ]:
     del os.environ[name]
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_CONFIG_FILE": os.devnull} | servers.CREDENTIALS
-# Huge pages for malloc make each process that the tests start import torch about a tenth faster.
-os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=16777216")
 
 # A shell starts a background job with SIGINT ignored. Children inherit that, so no test could interrupt one.
 # They do not inherit a handler.

@@ -14,6 +14,8 @@ import pytest
 from tests.support import servers, vendor_triton
 from tests.support.project import REPOSITORY, SCALE, SCALE_ENTRY
 
+pytestmark = pytest.mark.slow
+
 
 def run(*command, **options):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
@@ -57,7 +59,6 @@ def link(folder, dependencies):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-@pytest.mark.slow
 def test_an_install_outside_the_checkout_builds(project, tmp_path, wheel, clone, source):
     requirements = [line for line in distribution("build-farm").requires if "extra" not in line]
     names = [line.replace("<", ">").partition(">")[0] for line in requirements]

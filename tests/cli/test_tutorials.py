@@ -9,6 +9,8 @@ import pytest
 
 from tests.support.project import REPOSITORY
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", ["edit", "ci", "deploy"])
 def test_a_tutorial_does_what_it_says(name, project, tmp_path, hip):

@@ -5,6 +5,8 @@ import pytest
 from build_farm import api
 from tests.support.browser import chromium, find_chromium, large_result
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def browser():

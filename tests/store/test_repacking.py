@@ -19,6 +19,8 @@ from build_farm.store.store import open_store
 from tests.support import servers, synthetic
 from tests.support.project import wait_for
 
+pytestmark = pytest.mark.slow
+
 SHAPE = {"targets": ["gfx942"], "kernels": 4, "size": 5000}
 
 

@@ -13,6 +13,8 @@ from tests.support import servers, synthetic
 from tests.support.servers import on_both_servers, s3_error
 from tests.support.tensors import Tensor
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def ci(tmp_path):
@@ -44,7 +46,6 @@ def test_a_pushed_release_is_fetched_for_the_local_gpu_and_launches(built, bucke
     assert is_intact(built.folder / "site", 4) and is_intact(bucket, 4)
 
 
-@pytest.mark.slow
 def test_ten_thousand_objects_take_few_requests_and_an_edit_moves_little(tmp_path, bucket, proxy, site):
     shape = {"kernels": 50, "variants": 100, "size": 1000}
     synthetic.release(tmp_path / "first", **shape)
@@ -259,7 +260,6 @@ def test_a_server_that_rejects_checksum_trailers_is_sent_none(ci, bucket, proxy,
 
 
 @pytest.mark.parametrize("behaviour", ["conflicts", "ignores", "refuses", "refuses with 400", "throttles", "hangs up"])
-@pytest.mark.slow
 def test_a_ref_never_names_what_is_missing_however_the_server_behaves(ci, bucket, proxy, site, behaviour):
     seen, direct = set(), open_storage(bucket)
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.project import statuses
 
-pytestmark = pytest.mark.triton
+pytestmark = [pytest.mark.triton, pytest.mark.slow]
 
 PRELUDE = """
 import torch
@@ -194,7 +194,6 @@ def test_mistakes_in_a_call_entry_are_named(project):
         assert phrase in problems
 
 
-@pytest.mark.slow
 def test_a_plan_is_cached_on_all_that_it_read_sought_or_listed(project):
     code = """
         import os, pathlib

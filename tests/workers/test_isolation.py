@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.project import SCALE, SCALE_ENTRY, statuses, wait_for
 
-pytestmark = pytest.mark.triton
+pytestmark = [pytest.mark.triton, pytest.mark.slow]
 
 # A constexpr_function runs inside the compile, so it can simulate a compiler that hangs or prints.
 FAULTY = """

@@ -14,6 +14,8 @@ from build_farm.store.backends.registry import open_remote
 from build_farm.store.store import open_store
 from tests.support import registries, servers, synthetic
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def ci(tmp_path):

@@ -16,6 +16,8 @@ from build_farm.store.store import Store
 from build_farm.store.wheels.installed import installed_wheels
 from tests.support import servers, synthetic
 
+pytestmark = pytest.mark.slow
+
 ABSENT = "0" * 64
 WRITABLE = ["directory", "minio", "registry"]
 READ_ONLY = ["http", "bundle", "wheels"]

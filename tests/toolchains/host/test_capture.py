@@ -8,6 +8,8 @@ import pytest
 from tests.support.clang import CLANG, PRELUDE
 from tests.support.project import Project, statuses
 
+pytestmark = pytest.mark.slow
+
 LIBRARY = """
 import ctypes, os, subprocess, sys
 
@@ -181,7 +183,6 @@ def test_a_gpu_only_header_a_generators_input_a_flag_and_the_compiler_are_in_the
     assert "changed MY_JIT_DIR/norm.so" in app.run("diff", app.report["releases"]["demo"], "demo").stdout
 
 
-@pytest.mark.slow
 def test_a_program_whose_reads_are_unknown_is_captured_again_and_the_bytes_reproduce(app):
     app.edit(
         "my_ops/__init__.py", "        os.makedirs(", "        os.system('sed -n 1q /dev/null')\n        os.makedirs("
@@ -193,7 +194,6 @@ def test_a_program_whose_reads_are_unknown_is_captured_again_and_the_bytes_repro
     app.run("reproduce", "demo.yaml", env=with_compiler(app))
 
 
-@pytest.mark.slow
 def test_each_target_has_its_own_files_and_serving_asks_the_driver(app, hip, monkeypatch):
     app.manifest(ENTRY % "", targets="gfx942, gfx950")
     build(app)
@@ -206,7 +206,6 @@ def test_each_target_has_its_own_files_and_serving_asks_the_driver(app, hip, mon
     )
 
 
-@pytest.mark.slow
 def test_each_failure_names_its_cause_and_an_error_after_native_code_is_a_warning(project):
     write_library(project)
     project.write("my_ops/broken.hip", "\nint broken = missing;\n")
@@ -269,7 +268,6 @@ def norm(x):
 """
 
 
-@pytest.mark.slow
 def test_a_module_that_compiles_its_own_text_at_import_is_stale_after_an_edit(tmp_path, monkeypatch):
     (tmp_path / "my tmp").mkdir()
     monkeypatch.setenv("TMPDIR", str(tmp_path / "my tmp"))

@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.project import Project
 
+pytestmark = pytest.mark.slow
+
 LIBRARY = """
 import ctypes, os, subprocess
 
