@@ -7,20 +7,25 @@ import pytest
 from build_farm.trace.commands import Command, compile_in
 
 
-def compile_of(script, folder="/work", **env):
+def compile_of(script, folder="/project", **env):
     return compile_in(Command(("sh", "-c", script), str(folder), {"PATH": os.environ["PATH"]} | env))
 
 
 @pytest.mark.parametrize(
     ("script", "compiler", "sources", "output"),
     [
-        ("g++ -shared a.cpp 'b c.cc' -o m.so", "g++", ["/work/a.cpp", "/work/b c.cc"], "/work/m.so"),
-        ("cd sub && A=1 ccache /opt/bin/hipcc -c a.hip -o a.o 2>&1", "hipcc", ["/work/sub/a.hip"], "/work/sub/a.o"),
-        ("nvcc -c a.cu -o a.o\nc++ a.o -shared -o /out/m.so", "nvcc", ["/work/a.cu"], "/out/m.so"),
-        ("env -i timeout 5 x86_64-linux-gnu-gcc-12 -xc - -o a", "x86_64-linux-gnu-gcc-12", ["-"], "/work/a"),
-        ('"$CXX" a.cpp', "my-compiler", ["/work/a.cpp"], "/work"),
-        ("bash -lc 'clang++-22 a.cpp -o a'", "clang++-22", ["/work/a.cpp"], "/work/a"),
-        ("cmake --build .", "cmake", [], "/work"),
+        ("g++ -shared a.cpp 'b c.cc' -o m.so", "g++", ["/project/a.cpp", "/project/b c.cc"], "/project/m.so"),
+        (
+            "cd sub && A=1 ccache /opt/bin/hipcc -c a.hip -o a.o 2>&1",
+            "hipcc",
+            ["/project/sub/a.hip"],
+            "/project/sub/a.o",
+        ),
+        ("nvcc -c a.cu -o a.o\nc++ a.o -shared -o /out/m.so", "nvcc", ["/project/a.cu"], "/out/m.so"),
+        ("env -i timeout 5 x86_64-linux-gnu-gcc-12 -xc - -o a", "x86_64-linux-gnu-gcc-12", ["-"], "/project/a"),
+        ('"$CXX" a.cpp', "my-compiler", ["/project/a.cpp"], "/project"),
+        ("bash -lc 'clang++-22 a.cpp -o a'", "clang++-22", ["/project/a.cpp"], "/project/a"),
+        ("cmake --build .", "cmake", [], "/project"),
     ],
 )
 def test_a_compile_is_found_with_its_sources_and_output(script, compiler, sources, output):

@@ -9,6 +9,7 @@ SPEC = ToolchainSpec(
     decorators=("@flyc.jit",),
     # It links with Triton's linker and bitcode.
     packages=("flydsl", "triton"),
+    # The whole version is part of a program's digest.
     label_counts=True,
     has_fallbacks_in_calls=True,
     reserved_env={

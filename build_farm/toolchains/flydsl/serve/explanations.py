@@ -19,7 +19,6 @@ from build_farm.toolchains.flydsl import SPEC, compat, programs, settings
 from build_farm.toolchains.flydsl.launches import LaunchRequest, request_from
 from build_farm.toolchains.flydsl.programs import Program
 
-# The whole version is part of a program's digest.
 COMPILER_CHECK = CompilerCheck(SPEC, compat.VERSION)
 
 
