@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cache, reduce
 from typing import Any, NamedTuple
 
-from build_farm.model.expressions import FUNCTIONS, Formula, parse_with
+from build_farm.model.shapes.expressions import FUNCTIONS, Formula, parse_with
 
 
 class Interval(NamedTuple):

@@ -10,10 +10,10 @@ from build_farm.manifest.fields import Fields
 from build_farm.manifest.keys import TEXT, Key, Section, list_of, located, mapping_of
 from build_farm.manifest.notation import SHAPES, parse_tensor
 from build_farm.model.errors import Position, did_you_mean
-from build_farm.model.expressions import FUNCTIONS, parse_formula
 from build_farm.model.manifest import Setting
 from build_farm.model.ops import Contract, Tensor, size_given_by
 from build_farm.model.shapes import ENDLESS, Shape
+from build_farm.model.shapes.expressions import FUNCTIONS, parse_formula
 from build_farm.model.values import ELEMENTS, element_of
 
 _RESERVED = ("dtype", "self", *FUNCTIONS)

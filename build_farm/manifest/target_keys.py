@@ -8,8 +8,6 @@ from msgspec.structs import replace
 from build_farm.manifest.fields import Fields, Node, Scalar
 from build_farm.manifest.keys import TEXT, Key, Section, Type, integer, mapping_of, section, text_where
 from build_farm.model.errors import Position
-from build_farm.model.modes import FEATURES, modes_in, overlaid
-from build_farm.model.products import target_hint
 from build_farm.model.targets import (
     MAX_DEVICES,
     RUNTIME_VERSION,
@@ -20,6 +18,8 @@ from build_farm.model.targets import (
     target_name,
     wave_size_of,
 )
+from build_farm.model.targets.modes import FEATURES, modes_in, overlaid
+from build_farm.model.targets.products import target_hint
 
 
 def find_target(fields: Fields, text: str, at: Position) -> Target | None:

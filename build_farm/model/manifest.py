@@ -10,9 +10,9 @@ from msgspec import Struct
 
 from build_farm.model.calls import Call
 from build_farm.model.errors import Position, Problem
-from build_farm.model.expressions import parse_formula
 from build_farm.model.ops import Contract, Op
 from build_farm.model.shapes import ENDLESS, Shape, Values
+from build_farm.model.shapes.expressions import parse_formula
 from build_farm.model.targets import Target
 from build_farm.model.values import Config, Value, value_key
 from build_farm.model.variants import EntryKind

@@ -4,7 +4,7 @@ import os
 
 from msgspec.structs import replace
 
-from build_farm.model.atomic import write_atomically
+from build_farm._atomic import write_atomically
 from build_farm.model.encoding import fingerprint, hex_of
 from build_farm.model.errors import Problem
 from build_farm.workers.local_cache import cache_folder

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from build_farm.model.encoding import digest_of
 from build_farm.model.errors import ManifestError, Position, Problem, UsageError, did_you_mean, listing
 from build_farm.model.manifest import CallEntry, Entry, Manifest, OpEntry
-from build_farm.model.products import target_hint
 from build_farm.model.results import PlannedVariant, PlanProgress, variant_id
 from build_farm.model.targets import TARGETS, Target, target_name
+from build_farm.model.targets.products import target_hint
 from build_farm.model.variants import Kernel
 from build_farm.planner.expansion import expand
 from build_farm.planner.generalization import general_variants

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from build_farm.model.atomic import write_atomically
+from build_farm._atomic import write_atomically
 from build_farm.model.encoding import hex_of
 from build_farm.model.errors import BuildFarmError, UsageError
 from build_farm.model.release import Contents

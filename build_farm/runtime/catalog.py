@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, TypeVar
 
 from build_farm.model.abi import DirectLaunch, HostLaunch, Launch, RawLaunch, TypedLaunch
 from build_farm.model.errors import DamagedStoreError, KnownFailureError, NoDeviceError, WrongDeviceError, listing
-from build_farm.model.modes import contradiction, modes_in, modes_needed
 from build_farm.model.release import Dropped, Shard, ShardRef, Variant
 from build_farm.model.targets import target_name
+from build_farm.model.targets.modes import contradiction, modes_in, modes_needed
 from build_farm.model.variants import Built
 from build_farm.runtime.devices import Context
 from build_farm.runtime.launcher import Launcher

@@ -13,9 +13,9 @@ from build_farm.builder.options import BuildOptions
 from build_farm.builder.pipeline import run_build
 from build_farm.manifest.schema import manifest_schema
 from build_farm.model.errors import ManifestError, UsageError
-from build_farm.model.products import target_hint
 from build_farm.model.results import Progress, Starter
 from build_farm.model.targets import DEFAULT_TARGETS, TARGETS, target_name
+from build_farm.model.targets.products import target_hint
 from build_farm.scaffold import template
 from build_farm.scaffold.search import discover
 from build_farm.toolchains.common.guesses import Discovery, Guess

@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from build_farm.model.atomic import write_atomically
+from build_farm._atomic import write_atomically
 from build_farm.model.recording import Line
 
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from build_farm.model.calls import NATIVE_OP, NATIVE_OP_FORMS
 from build_farm.model.errors import UsageError, listing
-from build_farm.model.modes import modes_in
 from build_farm.model.targets import MAX_DEVICES, RUNTIME_VERSION, TARGETS, Target, target_name
+from build_farm.model.targets.modes import modes_in
 
 # The greatest value of each number. The keys are those of `define_targets`.
 _NUMBERS = {"compute_units": 2**16, "memory_gib": 2**20, "device_count": MAX_DEVICES}

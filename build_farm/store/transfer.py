@@ -9,9 +9,9 @@ from msgspec import structs
 
 from build_farm.model.encoding import is_digest
 from build_farm.model.errors import DamagedStoreError, UsageError, listing
-from build_farm.model.products import target_hint
 from build_farm.model.release import Ref, parse_ref
 from build_farm.model.results import Transfer, TransferProgress
+from build_farm.model.targets.products import target_hint
 from build_farm.store.backends.bundle import write_bundle
 from build_farm.store.backends.directory import os_errors
 from build_farm.store.backends.registry import Location, open_remote

@@ -7,8 +7,8 @@ import torch
 
 from build_farm.model.arguments import SMALL_BYTES
 from build_farm.model.calls import AnyOperand, Collection, TensorOperand
-from build_farm.model.expressions import parse_formula
 from build_farm.model.ops import contiguous_strides, element_on
+from build_farm.model.shapes.expressions import parse_formula
 from build_farm.model.targets import Target
 from build_farm.model.values import TORCH_DTYPES
 from build_farm.trace.branches import TraceError

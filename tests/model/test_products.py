@@ -1,7 +1,7 @@
 import pytest
 
-from build_farm.model.products import architecture_of, target_hint
 from build_farm.model.targets import TARGETS
+from build_farm.model.targets.products import architecture_of, target_hint
 
 
 @pytest.mark.parametrize(

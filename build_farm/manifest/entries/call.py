@@ -11,9 +11,9 @@ from build_farm.manifest.keys import BOOLEAN, ROW, TEXT, Key, Section, Type, lis
 from build_farm.manifest.notation import SHAPES, parse_tensor
 from build_farm.model.calls import AnyOperand, Call, Collection, Operand, TensorOperand
 from build_farm.model.errors import Position
-from build_farm.model.expressions import FUNCTIONS, parse_formula
 from build_farm.model.manifest import CallEntry, CaptureEntry
 from build_farm.model.shapes import MAX_POINTS, Shape, size
+from build_farm.model.shapes.expressions import FUNCTIONS, parse_formula
 from build_farm.model.values import TORCH_DTYPES
 
 _ARITHMETIC = f"use shape variables, numbers, + - * / // %, and {', '.join(FUNCTIONS)}"

@@ -14,8 +14,8 @@ from build_farm.manifest.tables.json_table import read_buckets
 from build_farm.manifest.tables.sources import MAX_BYTES, Record, Source
 from build_farm.model.errors import ManifestError, Position, did_you_mean, listing
 from build_farm.model.manifest import Row, Setting
-from build_farm.model.products import backends_of
 from build_farm.model.targets import Target, target_name
+from build_farm.model.targets.products import backends_of
 from build_farm.model.values import Config, Value, value_key
 
 MAX_ROWS = 250_000

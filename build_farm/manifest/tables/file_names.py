@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from build_farm.model.products import architecture_of
 from build_farm.model.targets import Target, is_architecture, target_name
+from build_farm.model.targets.products import architecture_of
 from build_farm.model.values import Value
 
 _ARCH = re.compile(r"(?<![a-z0-9])(gfx\d{1,2}[0-9a-f]{2}(-strict)?|sm_?\d{2,3}a?)(?![a-z0-9])", re.I | re.ASCII)

@@ -8,10 +8,10 @@ from build_farm.analysis.intervals import Interval, around, interval_of, joined
 from build_farm.manifest.fields import fatal
 from build_farm.model.arguments import SMALL_BYTES
 from build_farm.model.errors import ManifestError, Position, Problem, did_you_mean
-from build_farm.model.expressions import parse_formula
 from build_farm.model.manifest import OpRow, OpSpec, Setting
 from build_farm.model.ops import Choices, Contract, Tensor, element_on, elements_spanned, show_choices, variables_of
 from build_farm.model.shapes import Shape
+from build_farm.model.shapes.expressions import parse_formula
 from build_farm.model.targets import Target
 from build_farm.model.values import Config, element_bytes, show_value, value_key
 from build_farm.planner.ops.regions import show_region, split_by_rows, split_by_value

@@ -8,9 +8,9 @@ from functools import cache, lru_cache
 from typing import Any
 
 from build_farm.model.errors import listing
-from build_farm.model.expressions import OPERATIONS, Formula, parse_with
 from build_farm.model.manifest import OpRow
 from build_farm.model.shapes import Shape, Values, show_range, size
+from build_farm.model.shapes.expressions import OPERATIONS, Formula, parse_with
 
 MAX_TRIES = 1_000_000
 _MAX_OPERAND = 2**128

@@ -5,8 +5,8 @@ from itertools import product
 from typing import Any
 
 from build_farm.model.errors import DamagedStoreError
-from build_farm.model.expressions import parse_formula
 from build_farm.model.ops import Case, Choices, Op, show_choices, variables_of
+from build_farm.model.shapes.expressions import parse_formula
 from build_farm.model.values import value_key
 
 

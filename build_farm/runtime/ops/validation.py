@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from build_farm.model.errors import ArgumentError, listing
-from build_farm.model.expressions import parse_formula
 from build_farm.model.ops import Choices, Contract, contiguous_strides, element_on, size_given_by
 from build_farm.model.shapes import Shape
+from build_farm.model.shapes.expressions import parse_formula
 from build_farm.model.values import element_of
 
 # The tensors that a call gives, by name. Each has torch's `shape`, `stride()` and `dtype`.

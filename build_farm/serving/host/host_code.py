@@ -12,8 +12,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from build_farm._atomic import write_atomically
 from build_farm.model.abi import HostFile, HostFiles
-from build_farm.model.atomic import write_atomically
 from build_farm.model.encoding import fingerprint, hex_of
 from build_farm.model.errors import DamagedStoreError, LaunchError
 from build_farm.runtime.catalog import Catalog, launch_of

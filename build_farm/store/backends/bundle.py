@@ -4,7 +4,7 @@ import os
 import tarfile
 from pathlib import Path
 
-from build_farm.model.atomic import open_atomically
+from build_farm._atomic import open_atomically
 from build_farm.model.errors import StoreError
 from build_farm.store.backends.base import Stat, Storage
 from build_farm.store.backends.directory import LocalFile, os_errors

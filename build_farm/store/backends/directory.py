@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from build_farm.model.atomic import write_atomically
+from build_farm._atomic import write_atomically
 from build_farm.model.errors import StoreError
 from build_farm.store.backends.base import Change, Stat, Storage
 

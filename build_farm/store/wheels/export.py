@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 
-from build_farm.model.atomic import open_atomically
+from build_farm._atomic import open_atomically
 from build_farm.model.encoding import hex_of
 from build_farm.model.errors import UsageError
 from build_farm.model.release import Ref, parse_ref

@@ -13,8 +13,8 @@ from build_farm.model.arguments import Argument, Constant, parse_type
 from build_farm.model.cpp_names import without_template_arguments
 from build_farm.model.encoding import fingerprint
 from build_farm.model.errors import Code, Position, Problem, did_you_mean
-from build_farm.model.expressions import parse_formula
 from build_farm.model.manifest import PLACEHOLDER, KernelEntry, OpEntry, Setting
+from build_farm.model.shapes.expressions import parse_formula
 from build_farm.model.targets import Target
 from build_farm.model.values import Config, show_config
 from build_farm.model.variants import Kernel, Origin, Parameter, Specialization

@@ -16,8 +16,8 @@ from build_farm.model.cpp_names import is_named, split_function
 from build_farm.model.encoding import digest_of, fingerprint
 from build_farm.model.errors import Problem, did_you_mean, listing
 from build_farm.model.manifest import Entry, PrebuiltEntry, Row
-from build_farm.model.modes import contradiction, modes_needed
 from build_farm.model.targets import Target
+from build_farm.model.targets.modes import contradiction, modes_needed
 from build_farm.model.values import Config
 from build_farm.model.variants import Failed, Kernel, Origin, Parameter, Specialization
 from build_farm.toolchains.base import SOURCE_CHANGED, Binding, Bound, Compiled, Compiler, Ir, Job, KeepIr

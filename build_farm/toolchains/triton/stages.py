@@ -15,7 +15,7 @@ import msgspec
 import zstandard
 from msgspec import Struct
 
-from build_farm.model.atomic import write_atomically
+from build_farm._atomic import write_atomically
 
 Metadata = dict[str, Any]
 Stage = Callable[[Any, Metadata], Any]

@@ -6,8 +6,8 @@ import uuid
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from build_farm.model.modes import overlaid
 from build_farm.model.targets import KIB, TARGETS, Target, version_of
+from build_farm.model.targets.modes import overlaid
 from build_farm.runtime.drivers.libraries import package_files
 from build_farm.trace.branches import BRANCHES
 

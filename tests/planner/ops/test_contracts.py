@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from build_farm import ManifestError
 from build_farm.analysis.intervals import around, interval_of
 from build_farm.manifest.reader import read_manifests
-from build_farm.model.expressions import parse_formula
+from build_farm.model.shapes.expressions import parse_formula
 from build_farm.planner.ops.op_entries import expand_ops
 from build_farm.runtime.ops.dispatch import dispatch
 from tests.support.sample_op import TABLE, write_sample

@@ -6,8 +6,8 @@ from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
+from build_farm._atomic import write_atomically
 from build_farm._patch import patch, private
-from build_farm.model.atomic import write_atomically
 from build_farm.serving.session import SESSION
 from build_farm.toolchains.common.import_hooks import when_imported
 from build_farm.toolchains.inductor import compat

@@ -1,6 +1,6 @@
 import pytest
 
-from build_farm.model.atomic import open_atomically, write_atomically
+from build_farm._atomic import open_atomically, write_atomically
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_temporary_one(tmp_path):

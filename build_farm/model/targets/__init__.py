@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 from msgspec.structs import replace
 
-from build_farm.model.modes import overlaid
+from build_farm.model.targets.modes import overlaid
 
 Backend: TypeAlias = Literal["hip", "cuda"]
 KIB = 1024
