@@ -1,4 +1,6 @@
-"""Selects one code object of a release."""
+"""Selects one code object of a release, and tells similar ones apart."""
+
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -44,10 +46,28 @@ def select(contents: Contents, word: str, target: str | None) -> list[Member]:
     if not objects:
         raise UsageError(f"`{word}` failed and was dropped, so it has no code object. `show` with no VARIANT says why.")
     if len(objects) > 1:
-        choices = (f"{hex_of(key)[:12]}  {m.target.name}  {show_config(m.origin.config)}" for key, m in objects.items())
+        labels = distinct_labels(list(objects.values()), lambda m: f"{m.target.name}  {show_config(m.origin.config)}")
+        choices = (f"{hex_of(digest)[:12]}  {label}" for digest, label in zip(objects, labels, strict=True))
         listed = listing(choices, 20, "\n  ")
         raise UsageError(f"`{word}` has {len(objects):,} code objects. Name one of them:\n  {listed}")
     return [member for member in matches if member.built]
+
+
+def distinct_labels(members: Sequence[Member], label_of: Callable[[Member], str]) -> list[str]:
+    """Label each member. Where an entry's members on a target get one label, add what tells them apart."""
+    labels = list(map(label_of, members))
+    alike: dict[tuple[str, str, str], dict[str, list[int]]] = {}
+    for at, member in enumerate(members):
+        by_kernel = alike.setdefault((member.origin.entry, member.target.name, labels[at]), {})
+        by_kernel.setdefault(member.kernel.name, []).append(at)
+    for by_kernel in alike.values():
+        for kernel, group in by_kernel.items():
+            shared = frozenset.intersection(*(members[at].cells for at in group))
+            for at in group:
+                words = [kernel] if len(by_kernel) > 1 else []
+                words += map("=".join, sorted(members[at].cells - shared))
+                labels[at] += f"  [{' '.join(words)}]" if words else ""
+    return labels
 
 
 def _ids(release: str, member: Member) -> list[str]:

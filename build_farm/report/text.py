@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from shlex import quote
 
 from build_farm.analysis.coverage import stored_coverage
+from build_farm.analysis.inspection import distinct_labels
 from build_farm.analysis.pairing import Member, members_of
 from build_farm.model import results
 from build_farm.model.arguments import leaves, parse_type
@@ -220,8 +221,9 @@ def contents_lines(contents: Contents) -> Iterator[str]:
     yield f"targets    {', '.join(t.name if t.name in held else f'{t.name} (not in this store)' for t in root.targets)}"
     yield ""
     rows, dropped = [], []
-    for member in sorted(members_of(contents), key=lambda member: (member.origin.entry, member.target.name)):
-        entry, target, config = member.origin.entry, member.target.name, config_line(member)
+    members = sorted(members_of(contents), key=lambda member: (member.origin.entry, member.target.name))
+    for member, config in zip(members, distinct_labels(members, config_line), strict=True):
+        entry, target = member.origin.entry, member.target.name
         if member.built:
             usage = member.built.resources
             figures = (f"{usage.lds_bytes:,}", str(usage.registers), str(usage.spills))
