@@ -80,6 +80,17 @@ class ManifestError(UsageError):
         return "\n".join(map(str, self.problems))
 
 
+class NoCompilerError(UsageError):
+    """A compiler is not installed, or does not work."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(cause, remedy)
+        self.cause, self.remedy = cause, remedy
+
+    def __str__(self) -> str:
+        return f"{self.cause}\n{self.remedy}"
+
+
 class ReleaseNotFoundError(UsageError):
     """The store is valid, but has no such ref."""
 

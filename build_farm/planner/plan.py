@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from build_farm.model.encoding import digest_of
-from build_farm.model.errors import ManifestError, Position, Problem, UsageError, did_you_mean, listing
+from build_farm.model.errors import ManifestError, NoCompilerError, Position, Problem, UsageError, did_you_mean, listing
 from build_farm.model.manifest import CallEntry, Entry, Manifest, OpEntry
 from build_farm.model.results import PlannedVariant, PlanProgress, variant_id
 from build_farm.model.targets import TARGETS, Target, target_name
@@ -152,9 +152,10 @@ def _with_compilers(
     for manifest, entry, site in work:
         try:
             yield manifest, entry, pool.located(site)
-        except UsageError as error:
-            cause, _, remedy = str(error).partition("\n")
-            problems.append(Problem.of("not-found", entry.kernel_at, cause, remedy, name=site.toolchains[0]))
+        except NoCompilerError as error:
+            problems.append(
+                Problem.of("not-found", entry.kernel_at, error.cause, error.remedy, name=site.toolchains[0])
+            )
 
 
 def _proofs(

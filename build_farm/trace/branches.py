@@ -27,6 +27,14 @@ class TraceError(Exception):
         self.example = example
 
 
+class RefusalError(TraceError):
+    """Host code does something that the virtual GPU cannot follow."""
+
+    def __init__(self, limit: Limit, remedy: str) -> None:
+        super().__init__(str(limit), remedy)
+        self.limit = limit
+
+
 def _is_user_code(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES
 
@@ -64,7 +72,7 @@ class Branches:
 
     def __init__(self) -> None:
         # Kept here as well as raised, because host code may swallow an exception and carry on wrongly.
-        self.refusal: TraceError | None = None
+        self.refusal: RefusalError | None = None
         self.limits: set[Limit] = set()
         # A whole program takes one path, and goes on wherever it can. `report` then takes each limit as it is met.
         self.is_program = False
@@ -93,7 +101,7 @@ class Branches:
             raise TraceError(f"{call_site()} {what}: {remedy}", remedy)
         if not self._is_calling:  # A module that is being imported may catch the error.
             self.warn(f"{what}, and gets an error")
-        self.refusal = TraceError(f"{call_site()} {what}", remedy)
+        self.refusal = RefusalError(Limit(call_site(), what), remedy)
         raise self.refusal
 
     def warn(self, what: str) -> None:
@@ -110,7 +118,7 @@ class Branches:
         if loop := self.loops.endless(user_frame()):
             limit = _stopped_loop(*loop)
             if not self.is_program:
-                self.refusal = TraceError(str(limit), "list the values that end it under `data`")
+                self.refusal = RefusalError(limit, "list the values that end it under `data`")
                 raise self.refusal
             self.report(limit)
             raise SystemExit(f"build-farm: {limit}")  # So that `except Exception` lets it pass.

@@ -88,7 +88,7 @@ class Pool:
             return self._installations[env, toolchain]
 
     def located(self, site: Site) -> Site:
-        """Add where the site's external compiler is, since workers do not have the user's PATH. Raises UsageError."""
+        """Add where the site's external compiler is, since workers lack the user's PATH. Raises NoCompilerError."""
         external = [name for name in site.toolchains if toolchain_named(name).is_external]
         return replace(site, tools=self.installation(site.env, external[0]).tools) if external else site
 

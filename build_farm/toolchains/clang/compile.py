@@ -20,6 +20,7 @@ from build_farm.model.errors import listing
 from build_farm.model.targets import Target, version_of
 from build_farm.model.variants import Failed
 from build_farm.toolchains.clang.installation import DEVICE_ONLY, Tools, environment
+from build_farm.toolchains.common.make_rules import prerequisites
 from build_farm.toolchains.cpp.compiler import CppCompiler, Output, failure_in
 from build_farm.toolchains.cpp.includes import Place
 from build_farm.toolchains.cpp.sandbox import Sandbox, shared_folder
@@ -71,7 +72,7 @@ class ClangCompiler(CppCompiler):
                 return failure
             if not (output.exists() and dependencies.exists()):
                 raise InvalidObjectError("it wrote no file")
-            code, headers = output.read_bytes(), _prerequisites(os.fsdecode(dependencies.read_bytes()))
+            code, headers = output.read_bytes(), prerequisites(os.fsdecode(dependencies.read_bytes()))
         ours = (str(prepared), *tools.bitcode)
         if unlisted := sandbox.unlisted([header for header in headers if not header.startswith(ours)]):
             message = f"the compiler read {listing(unlisted, 3)}, which no #include names directly"
@@ -133,12 +134,6 @@ def _run(command: Sequence[str], text: str, folder: Path) -> Failed | None:
     return Failed(
         "crash", failure.message if failure else f"{cause}\n{log[-400:]}".strip(), cause, cacheable=is_compiler_fault
     )
-
-
-def _prerequisites(rule: str) -> list[str]:
-    """List the files in a rule for `make`."""
-    words = re.findall(r"(?:\\[ #]|\S)+", rule.replace("\\\n", " "))
-    return [re.sub(r"\\([ #])|\$(\$)", r"\1\2", word) for word in words[1:]]
 
 
 def _probed(code: bytes) -> tuple[str, str]:

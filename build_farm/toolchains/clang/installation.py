@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from build_farm.model.encoding import fingerprint
-from build_farm.model.errors import UsageError
+from build_farm.model.errors import NoCompilerError
 from build_farm.model.variants import Toolchain
 from build_farm.toolchains.base import Installation
 from build_farm.toolchains.common.packages import file_hash, folder_of
@@ -55,7 +55,7 @@ def _clang_on(search_path: str) -> str:
         for _, _, name in sorted((-int(match[2] or 0), len(match[0]), match[0]) for match in names if match):
             if path := shutil.which(name, path=folder):
                 return os.path.abspath(path)
-    raise UsageError(f"no HIP compiler found: there is no ROCm, and no clang on PATH.\n{_INSTALL}")
+    raise NoCompilerError("no HIP compiler found: there is no ROCm, and no clang on PATH.", _INSTALL)
 
 
 def describe(env: Mapping[str, str]) -> Installation:
@@ -65,10 +65,10 @@ def describe(env: Mapping[str, str]) -> Installation:
     binary = re.search(r'^ "([^"]+)" -cc1 ', report, re.M)
     folders = re.search(r"<\.\.\.> search starts here:\n(.*?)\nEnd of search list", report, re.S)
     if not (version and binary and folders):
-        raise UsageError(f"{clang} cannot compile HIP: {report.strip().rpartition(os.linesep)[2]}\n{_INSTALL}")
+        raise NoCompilerError(f"{clang} cannot compile HIP: {report.strip().rpartition(os.linesep)[2]}", _INSTALL)
     linker = _ask([clang, "-print-prog-name=lld"]).strip()
     if not os.path.isabs(linker):
-        raise UsageError(f"{clang} cannot link AMD code: lld was not found beside it.\n{_INSTALL}")
+        raise NoCompilerError(f"{clang} cannot link AMD code: lld was not found beside it.", _INSTALL)
     # Most of a distribution's clang is in shared libraries, which the dynamic loader lists.
     loaded = _ask([binary[1]], LD_TRACE_LOADED_OBJECTS="1")
     programs = [binary[1], linker, *re.findall(r"lib(?:LLVM|clang)\S* => (/.+) \(0x", loaded)]
@@ -101,5 +101,5 @@ def _ask(command: Sequence[str], **variables: str) -> str:
             timeout=_TIMEOUT_SECONDS,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise UsageError(f"{command[0]} cannot be run: {error}\n{_INSTALL}") from None
+        raise NoCompilerError(f"{command[0]} cannot be run: {error}", _INSTALL) from None
     return os.fsdecode(done.stdout + done.stderr)

@@ -5,28 +5,25 @@ import importlib.util
 import mmap
 import os
 import re
-import struct
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from build_farm.model.encoding import fingerprint
-from build_farm.model.errors import UsageError, listing
+from build_farm.model.errors import NoCompilerError, listing
 from build_farm.model.variants import Toolchain
 
 RECORDS = "*.dist-info/RECORD"
 _VERSION = re.compile(rb"""(?<=^__version__ = ["']).+(?=["'])""", re.MULTILINE)
 # FlyDSL's module that holds a digest of its native files, which differ between Python versions.
 _IGNORED = "_native_digest.py"
-_ELF_HEADER = struct.Struct("<6s26xQ16xH")  # magic, class and byte order; the program headers' offset and count
-_SEGMENT = struct.Struct("<8xQ16xQ16x")  # its offset and size in the file
 
 
 def folder_of(package: str) -> Path:
     spec = importlib.util.find_spec(package)
     if spec is None or spec.origin is None:
-        raise UsageError(f"this install cannot build: it lacks `{package}`. Install it with pip.")
+        raise NoCompilerError(f"this install cannot build: it lacks `{package}`.", "Install it with pip.")
     return Path(spec.origin).parent
 
 
@@ -91,12 +88,12 @@ def files_digest(files: Iterable[Path]) -> str:
 
 
 def library_hash(path: Path) -> str:
-    """Hash a 64-bit shared library as far as it is loaded. The rest, most of Triton's, is for debuggers."""
-    with path.open("rb") as file, suppress(struct.error, OSError, ValueError):
-        magic, table, count = _ELF_HEADER.unpack(file.read(_ELF_HEADER.size))
-        if magic == b"\x7fELF\x02\x01":
-            file.seek(table)
-            return file_hash(path, max(map(sum, _SEGMENT.iter_unpack(file.read(count * _SEGMENT.size)))))
+    """Hash a shared library as far as it is loaded. The rest, most of Triton's, is for debuggers."""
+    from elftools.common.exceptions import ELFError  # A light install lacks it, and never builds.
+    from elftools.elf.elffile import ELFFile
+
+    with path.open("rb") as file, suppress(ELFError, OSError, ValueError):
+        return file_hash(path, max(part["p_offset"] + part["p_filesz"] for part in ELFFile(file).iter_segments()))
     return file_hash(path)
 
 

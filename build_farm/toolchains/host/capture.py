@@ -121,8 +121,8 @@ class _Run:
             return function(*args, **kwargs)
         except Exception as error:
             *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-            cause = str(BRANCHES.refusal or "").partition(" ")[2]
-            cause = cause or f"raises {type(error).__name__} in {frame.f_code.co_qualname}"
+            raised = f"raises {type(error).__name__} in {frame.f_code.co_qualname}"
+            cause = BRANCHES.refusal.limit.cause if BRANCHES.refusal else raised
             if not (self._is_after_native_code or cause in self.interruptions):
                 raise
             self.interruptions.add(cause)

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from build_farm.model.encoding import digest_of, fingerprint, hex_of
 from build_farm.toolchains.base import FileWatch
+from build_farm.toolchains.common.make_rules import prerequisites
 from build_farm.toolchains.common.packages import folder_of
 from build_farm.trace.commands import SOURCE_SUFFIXES, Command, unwatched
 from build_farm.trace.gpu.vendor_tools import TOOLS
@@ -135,8 +136,7 @@ class CaptureInputs:
         rules = _output([*_without_outputs(step), "-M", "-w"], step)  # Linker flags are now unused, despite -Werror.
         if rules is None:
             self.gaps.add(f"`{step.program} -M` cannot list the headers of {os.path.basename(step.sources[0])}")
-        names = re.findall(r"(?:\\ |\S)+", (rules or "").replace("\\\n", " "))
-        paths = (step.path(re.sub(r"\\([ #])", r"\1", name).replace("$$", "$")) for name in names)
+        paths = map(step.path, prerequisites(rules or ""))
         self.sources.update(filter(os.path.isfile, [*paths, *step.sources]))
 
     def _note_program(self, command: Command) -> None:

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from build_farm.model.encoding import fingerprint
-from build_farm.model.errors import UsageError
+from build_farm.model.errors import NoCompilerError
 from build_farm.model.variants import Toolchain
 from build_farm.toolchains.base import Installation
 from build_farm.toolchains.common.packages import files_digest
@@ -29,9 +29,9 @@ def locate(env: Mapping[str, str]) -> list[str]:
         root = Path(str(distribution.locate_file(_FOLDER))).absolute()
         for builtins in sorted(root.glob("lib/libnvrtc-builtins.so.*")):
             return [str(root / "include"), str(builtins), str(root / "lib/libnvrtc.so.13")]
-    raise UsageError(
-        "no CUDA compiler found: NVRTC 13 is not installed.\n"
-        "Install build-farm with its `nvrtc` extra: pip install '.[nvrtc]'"
+    raise NoCompilerError(
+        "no CUDA compiler found: NVRTC 13 is not installed.",
+        "Install build-farm with its `nvrtc` extra: pip install '.[nvrtc]'",
     )
 
 

@@ -53,6 +53,13 @@ def _patch_triton() -> None:
     launch.install()
     autotuner.install()
     warmup.install()
-    tuner, kernel = triton.runtime.Autotuner, compiled_kernel.ServedKernel
-    hide_from_dynamo(launch.run, tuner.run, tuner.warmup, triton.compile, kernel.run, kernel._call)
-    hide_from_dynamo(autotuner.run_heuristics, autotuner.bench)
+    hide_from_dynamo(
+        launch.run,
+        triton.runtime.Autotuner.run,
+        triton.runtime.Autotuner.warmup,
+        autotuner.run_heuristics,
+        autotuner.bench,
+        triton.compile,
+        compiled_kernel.ServedKernel.run,
+        compiled_kernel.ServedKernel._call,
+    )

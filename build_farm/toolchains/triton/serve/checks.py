@@ -20,12 +20,11 @@ from build_farm.runtime.catalog import Catalog
 from build_farm.serving.host_functions import LIBRARY_CODE, has_host_module, names_library_code
 from build_farm.serving.preflight import STALE, UNCHECKED, Verdict
 from build_farm.serving.settings_check import SettingsCheck
-from build_farm.toolchains.common.compiler_check import CompilerCheck
 from build_farm.toolchains.common.imports import import_object
-from build_farm.toolchains.triton import SPEC, identity, settings
+from build_farm.toolchains.triton import identity, settings
 from build_farm.toolchains.triton.front_end import Source
 from build_farm.toolchains.triton.launches import kernels_in
-from build_farm.toolchains.triton.serve.index import Index
+from build_farm.toolchains.triton.serve.index import Index, compiler_check
 
 _LANGUAGE = ("triton.language", "triton.experimental.gluon.language")
 _NO_DIGEST = "only its identity was compared, since a release of format 1 holds no digest of the IR"
@@ -34,7 +33,7 @@ _GENERATED: Verdict = ("unchecked", "each is compared with its recorded source w
 
 
 def findings(catalog: Catalog, shards: Sequence[Shard]) -> Iterator[Finding]:
-    yield CompilerCheck(SPEC, triton.__version__).finding(catalog)
+    yield compiler_check().finding(catalog)
     by_name: dict[tuple[str, str], list[Shard]] = {}
     for shard in shards:
         by_name.setdefault((shard.kernel.module, shard.kernel.name), []).append(shard)

@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
-import triton
 from msgspec.structs import replace
 
 from build_farm._patch import UnsupportedVersionError, is_supported
@@ -23,15 +22,14 @@ from build_farm.model.values import value_key
 from build_farm.model.variants import Specialization
 from build_farm.serving import misses
 from build_farm.serving.session import SESSION
-from build_farm.toolchains.common.compiler_check import CompilerCheck
 from build_farm.toolchains.common.imports import module_name
-from build_farm.toolchains.triton import SPEC, launches, settings, standalone
+from build_farm.toolchains.triton import launches, settings, standalone
 from build_farm.toolchains.triton.constants import encode
 from build_farm.toolchains.triton.front_end import Source
 from build_farm.toolchains.triton.identity import identify
 from build_farm.toolchains.triton.kernels import RESERVED_OPTIONS, backend_for, changed_options, describe
 from build_farm.toolchains.triton.serve.compiled_kernel import ServedKernel
-from build_farm.toolchains.triton.serve.index import Index, Match
+from build_farm.toolchains.triton.serve.index import Index, Match, compiler_check
 
 # Takes the path and the text of a file to write beside the recording.
 Keep = Callable[[str, str], None]
@@ -72,7 +70,7 @@ class KernelForTarget:
         self.indexes = [
             Index(catalog, catalog.shard(ref))
             for catalog, ref in self._same_name
-            if ref.source == self.identity.digest and not _compiler().difference(catalog.root)
+            if ref.source == self.identity.digest and not compiler_check().difference(catalog.root)
         ]
 
     @classmethod
@@ -97,7 +95,7 @@ class KernelForTarget:
         """Explain why a release's kernel of this name is not this one, if that is so."""
         for catalog, ref in () if self.indexes else self._same_name:
             if ref.source == self.identity.digest:
-                return _compiler().error(str(self), catalog)
+                return compiler_check().error(str(self), catalog)
         for catalog, ref in () if self.indexes else self._same_name:
             if is_recorded_copy(ref.module) and not standalone.importable_as(self.jit):
                 why = f"it differs from each kernel of that name that was recorded for {catalog}"
@@ -249,7 +247,3 @@ def _arguments(source: Any, *, sized: bool) -> tuple[Argument, ...]:
         return str(parse_type(f"{type_}{':16' if _ALIGNED in attributes else ''}{size}"))
 
     return tuple(argument((at,), source.signature.get(name)) for at, name in enumerate(source.fn.arg_names))
-
-
-def _compiler() -> CompilerCheck:
-    return CompilerCheck(SPEC, triton.__version__)

@@ -1,9 +1,11 @@
-"""A shard's variants by config, and which of them may serve a launch under the settings in force."""
+"""A shard's variants by config, and which of them may serve a launch under the compiler and settings in force."""
 
 import itertools
 import os
 from collections.abc import Iterator
 from typing import NamedTuple
+
+import triton
 
 from build_farm.model.encoding import fingerprint
 from build_farm.model.matching import EXACT, OTHER_SETTINGS, match
@@ -11,6 +13,8 @@ from build_farm.model.release import Shard, Variant
 from build_farm.model.values import value_key
 from build_farm.model.variants import Specialization
 from build_farm.runtime.catalog import Catalog
+from build_farm.toolchains.common.compiler_check import CompilerCheck
+from build_farm.toolchains.triton import SPEC
 from build_farm.toolchains.triton.settings import Settings, same_numerics
 
 _NO_ENV = fingerprint(())
@@ -21,6 +25,10 @@ class Match(NamedTuple):
     catalog: Catalog
     shard: Shard
     variant: Variant
+
+
+def compiler_check() -> CompilerCheck:
+    return CompilerCheck(SPEC, triton.__version__)
 
 
 def _config_key(specialization: Specialization, positions: tuple[int, ...]) -> str:

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-import triton
 from triton.runtime.errors import OutOfResources
 
 from build_farm.model.arguments import Path
@@ -19,14 +18,13 @@ from build_farm.model.variants import Kernel, Specialization
 from build_farm.runtime.catalog import Catalog
 from build_farm.serving import misses
 from build_farm.serving.session import SESSION
-from build_farm.toolchains.common.compiler_check import CompilerCheck
 from build_farm.toolchains.common.imports import module_name
-from build_farm.toolchains.triton import SPEC, launches, settings, standalone
+from build_farm.toolchains.triton import launches, settings, standalone
 from build_farm.toolchains.triton.front_end import Source, constants_of
 from build_farm.toolchains.triton.identity import identify, version
 from build_farm.toolchains.triton.kernels import describe
 from build_farm.toolchains.triton.serve.compiled_kernel import ServedKernel
-from build_farm.toolchains.triton.serve.index import Index, Match
+from build_farm.toolchains.triton.serve.index import Index, Match, compiler_check
 from build_farm.toolchains.triton.signatures import binder_for
 
 # Each value of a dynamic constexpr has a route, and a server may meet ever more of them.
@@ -153,7 +151,7 @@ class KernelOnDevice:
         self._indexes = [
             Index(catalog, catalog.shard(ref))
             for catalog, ref in self._same_name
-            if ref.source == self._source_in(catalog) and not _compiler().difference(catalog.root)
+            if ref.source == self._source_in(catalog) and not compiler_check().difference(catalog.root)
         ]
         # Within a release, what was built with no `env` comes first.
         order = [index.catalog for index in self._indexes]
@@ -233,7 +231,7 @@ class KernelOnDevice:
             return misses.wrong_device(what, self._wrong_device)
         for catalog, ref in () if self.shards else self._same_name:
             if ref.source == self._source_in(catalog):
-                return _compiler().error(what, catalog)
+                return compiler_check().error(what, catalog)
             if is_recorded_copy(ref.module) and not standalone.importable_as(self.jit):
                 return misses.stale_copy(what, catalog)
             if ref.module.rpartition(".")[2] == module.rpartition(".")[2]:
@@ -244,7 +242,3 @@ class KernelOnDevice:
             return MissError(f"{what} cannot be served: {route.line.unservable}. To let it compile, allow its module.")
         set_by = settings.current().variables_of_options
         return misses.no_variant(what, self.shards, route.wanted, route.line, exact=self.policy.exact, set_by=set_by)
-
-
-def _compiler() -> CompilerCheck:
-    return CompilerCheck(SPEC, triton.__version__)
