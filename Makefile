@@ -7,7 +7,7 @@ FLYDSL ?=
 PYTEST_ARGS ?=
 PIP = $(VENV)/bin/python -m pip install --quiet $(if $(TRITON),triton==$(TRITON)) $(if $(FLYDSL),flydsl==$(FLYDSL))
 
-.PHONY: build test lint bench
+.PHONY: build test lint bench bench-cpu bench-gpu
 
 build: $(VENV)/.build
 	$(VENV)/bin/build-farm build manifests
@@ -21,8 +21,15 @@ lint: $(VENV)/.lint
 	$(VENV)/bin/mypy --strict
 	$(VENV)/bin/lint-imports
 
-bench: $(VENV)/.bench
+# One after the other, even with -j: a benchmark needs the machine to itself.
+bench:
+	$(MAKE) bench-cpu
+	$(MAKE) bench-gpu
+
+bench-cpu: $(VENV)/.bench
 	set -e; for name in build footprint churn trace scale fetch review cpp record; do $(VENV)/bin/python -m benchmarks.$$name; done
+
+bench-gpu: $(VENV)/.bench
 	set -e; if nvidia-smi -L 2>/dev/null; then \
 	  $(VENV)/bin/build-farm build benchmarks manifests/ops.yaml --target sm_90 --tag bench; \
 	  for name in 'launch launch:bench' decode torch_compile; do $(VENV)/bin/python -m benchmarks.$$name; done; \

@@ -27,6 +27,8 @@ from tests.support import registries, servers
 
 # Each archive, and the files of the cache that it takes. The second has what TRITON_STORE_BINARY_ONLY=1 keeps.
 ARCHIVES = {"cache.tar.gz": "*", "binaries.tar.gz": "*.hsaco *.json *.source"}
+# The size of each suite. 10,000 GEMMs would take hours to compile.
+OBJECTS = {"small": 10_000, "gemms": 480}
 STREAM_FROM_S3 = """
 import boto3, shutil, sys
 shutil.copyfileobj(boto3.client("s3").get_object(Bucket=sys.argv[1], Key=sys.argv[2])["Body"], sys.stdout.buffer)
@@ -189,7 +191,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"of: {', '.join(SUITES)}. Default: all.")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--objects", type=int, default=10_000, help="10,000 GEMMs take hours of CPU time to compile")
+    parser.add_argument("--objects", type=int, help=f"default: {OBJECTS}")
     parser.add_argument("--work", type=Path, help="keep the compiled kernels here, for the next run")
     options = parser.parse_args()
     if missing := [tool for tool in ("minio", "docker-registry", "oras") if not servers.find_tool(tool)]:
@@ -198,6 +200,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as default:
         for name in options.suites or SUITES:
             work = (options.work or Path(default)).absolute() / name
-            if not (work / f"prepared-{options.objects}").exists():
-                prepare(work, SUITES[name], options.objects)
+            objects = options.objects or OBJECTS[name]
+            if not (work / f"prepared-{objects}").exists():
+                prepare(work, SUITES[name], objects)
             measure(name, work, options.rounds)
