@@ -62,6 +62,8 @@ def distinct_labels(members: Sequence[Member], label_of: Callable[[Member], str]
         by_kernel.setdefault(member.kernel.name, []).append(at)
     for by_kernel in alike.values():
         for kernel, group in by_kernel.items():
+            if len(by_kernel) == len(group) == 1:
+                continue
             shared = frozenset.intersection(*(members[at].cells for at in group))
             for at in group:
                 words = [kernel] if len(by_kernel) > 1 else []

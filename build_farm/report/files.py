@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -81,7 +82,8 @@ def _logs(result: BuildResult) -> dict[str, str]:
 
 def _write(file: str | os.PathLike[str], mode: str, text: str) -> None:
     try:
-        Path(file).parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError):  # If it is not a folder, `open` says so.
+            Path(file).parent.mkdir(parents=True)
         with open(file, mode, encoding="utf-8", errors="backslashreplace") as opened:
             opened.write(text)
     except OSError as error:

@@ -66,11 +66,13 @@ def _warning_lines(warnings: Iterable[Problem]) -> Iterator[str]:
 
 
 def plan_lines(plan: Plan) -> Iterator[str]:
-    variants, rows = plan.variants, []
+    def label(member: Member) -> str:
+        return config_line(member) + (f"  for {show_shapes(member.origin.shapes)}" if member.origin.covers else "")
+
+    variants = plan.variants
     yield from _warning_lines(plan.warnings)
-    for v in variants:
-        shapes = f"  for {show_shapes(v.origin.shapes)}" if v.origin.covers else ""
-        rows.append((v.id, v.release, v.name, v.target.name, config_line(v) + shapes))
+    labels = distinct_labels([Member(v.target, v.kernel, "", (), v.specialization, v.origin) for v in variants], label)
+    rows = [(v.id, v.release, v.name, v.target.name, text) for v, text in zip(variants, labels, strict=True)]
     yield from table(("id", "release", "entry", "target", "config"), rows)
     yield ""
     for share in plan.shares:

@@ -1,6 +1,8 @@
 """`kernel[grid](...)`: one config of one entry, ready to launch."""
 
 import itertools
+import sys
+import traceback
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -29,6 +31,8 @@ class Route:
     def __init__(self, launcher: Launcher, gather: Callable[[Sequence[Any]], Sequence[Any]], settings: Config) -> None:
         self.launcher, self.gather, self.settings = launcher, gather, settings
         self.launches = itertools.count(1)
+        # For its first launch with a fixed grid.
+        self.warning = ""
 
 
 class Kernel:
@@ -56,13 +60,27 @@ class Kernel:
         on_device = self._devices.get(device) or self._on(device)
         arguments = on_device.bind(given, named) if named or len(given) != len(on_device.names) else given
         key = on_device.classify(arguments)
-        route = on_device.routes.get(key) or on_device.route(key, arguments, grid)
+        route = on_device.routes.get(key) or on_device.route(key, arguments)
+        if route.warning:
+            self._warn_of_fixed_grid(route, grid)
         axes = grid(route.settings | dict(zip(on_device.names, arguments, strict=True))) if callable(grid) else grid
         axes = (axes,) if isinstance(axes, int) else axes
         handle = context.stream(device) if stream is None else stream_handle(stream)
         route.launcher.launch_with_workspace(axes, handle, route.gather(arguments))
         if is_due(route.launches):
             self._plans.add(on_device.plan(route, given, keywords, arguments))
+
+    def _warn_of_fixed_grid(self, route: Route, grid: Any) -> None:
+        if callable(grid):  # This route's plan would take a fixed grid too.
+            self._execute = self._plan_only_grid_functions
+            return
+        callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+        ours = sum(1 for _ in itertools.takewhile(lambda module: module.startswith("build_farm."), callers))
+        warnings.warn(route.warning, stacklevel=ours + 1)
+        route.warning = ""
+
+    def _plan_only_grid_functions(self, grid: Any, /, *given: Any, **keywords: Any) -> None:
+        (self._plans.executor if callable(grid) else self._launch)(grid, *given, **keywords)
 
 
 class _OnDevice:
@@ -105,22 +123,21 @@ class _OnDevice:
                 raise ArgumentError(f"{self._what} was chosen with {name}={built}, not {value!r}. {expected}")
         return (*arguments, *rest)
 
-    def route(self, key: object, arguments: Sequence[Any], grid: Any) -> Route:
+    def route(self, key: object, arguments: Sequence[Any]) -> Route:
         chosen = self._candidates[self._classifier.choose(key, arguments, self._what)]
         if chosen.variant is None:
             raise self._catalog.known_failure(self._what, chosen.dropped)
         settings = chosen.variant.specialization.settings(chosen.kernel) if chosen.dropped else self.settings
         changed = {p.name: settings[p.name] for p in self._parameters if chosen.dropped and p.name not in self.names}
         changed = {name: value for name, value in changed.items() if not agrees({name: value}, self.settings)}
-        if changed and not callable(grid):
-            message = (
-                f"{self._what} falls back to {show_config(changed)}. If the grid depends on that, pass a function."
-            )
-            warnings.warn(message, stacklevel=4)
         launcher = self._catalog.launcher(chosen.variant, self._target, self._device)
         address = partial(address_of, driver=self._catalog.context.driver)
-        self.routes[key] = Route(launcher, launcher.gatherer(self._classifier.positions, address), settings)
-        return self.routes[key]
+        route = Route(launcher, launcher.gatherer(self._classifier.positions, address), settings)
+        if changed:
+            advice = "If the grid depends on that, pass a function."
+            route.warning = f"{self._what} falls back to {show_config(changed)}. {advice}"
+        self.routes[key] = route
+        return route
 
     def plan(
         self, route: Route, given: Sequence[Any], keywords: Mapping[str, Any], arguments: Sequence[Any]

@@ -137,6 +137,12 @@ def no_variant(
         ):
             lines.append("  note     a variant could serve it, but not under `--exact`")
         lines += [f"  note     the setting `{variable}` sets `{option}`" for option, variable in set_by.items()]
+        always_set = set.intersection(*(set(v.specialization.knobs) for s in shards for v in s.variants))
+        lines += [
+            f"  note     every variant was built with `{name}` set. If the manifest's top-level `env` sets it, "
+            "a new entry inherits it too: set it for this program instead"
+            for name in sorted(always_set - wanted.knobs.keys())
+        ]
     remedy = "To cover it, trace its host function with a `call` entry." if line.unservable else _covering_entry(line)
     return MissError("\n".join([*lines, remedy]))
 

@@ -5,8 +5,11 @@ from msgspec.structs import replace
 
 from build_farm import UsageError, api
 from build_farm.analysis.inspection import select
+from build_farm.analysis.pairing import members_of
 from build_farm.model.arguments import Constant
-from build_farm.report.text import contents_lines
+from build_farm.model.errors import Position
+from build_farm.model.results import Plan, PlannedVariant
+from build_farm.report.text import contents_lines, plan_lines
 from tests.support import synthetic
 
 
@@ -33,6 +36,15 @@ LABELS = ["0  [k0 x=i32]", "0  [k0 x=i32:16]", "0  [k0 x=1]", "1", "0  [other]"]
 
 def test_show_adds_only_what_differs_to_rows_with_the_same_config(contents):
     assert [line.partition("BLOCK=")[2] for line in contents_lines(contents) if "BLOCK=" in line] == LABELS
+
+
+def test_so_does_plan(contents):
+    at = Position("demo.yaml", 1)
+    variants = [
+        PlannedVariant("", "demo", at, m.target, m.kernel, m.specialization, m.origin) for m in members_of(contents)
+    ]
+    lines = plan_lines(Plan(tuple(variants), warnings=(), shares=(), cores=1, traced=0))
+    assert [line.partition("BLOCK=")[2] for line in lines if "BLOCK=" in line] == LABELS
 
 
 def test_so_does_the_list_of_an_entrys_code_objects(contents):

@@ -82,12 +82,17 @@ def test_the_first_fallback_that_builds_takes_a_failed_configs_place(project, hi
     assert project.build()["compiled"] == 0
 
     release = build_farm.open_release("demo", project.store)
-    release.kernel("fill")[lambda meta: (640 // meta["BLOCK"],)](Tensor(), 5)
-    with pytest.warns(UserWarning, match="falls back to BLOCK=64"):
-        release.kernel("fill", BLOCK=16)[(3,)](Tensor(), 5)
+    warmed = release.kernel("fill")
+    for _ in range(3):  # Enough for it to have a launch plan.
+        warmed[lambda meta: (640 // meta["BLOCK"],)](Tensor(), 5)
+    for kernel in (warmed, release.kernel("fill", BLOCK=16)):
+        with pytest.warns(UserWarning, match="falls back to BLOCK=64") as caught:
+            kernel[(3,)](Tensor(), 5)
+            kernel[(3,)](Tensor(), 5)
+        assert [warning.filename for warning in caught] == [__file__]
     release.kernel("fill", BLOCK=64)[(2,)](Tensor(), 5)
     assert [(x["digest"], x["grid"][0]) for x in hip.launches()] == [
-        (report["variants"][1]["digest"], n) for n in (10, 3, 2)
+        (report["variants"][1]["digest"], n) for n in (10, 10, 10, 3, 3, 3, 3, 2)
     ]
 
 

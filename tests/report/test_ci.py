@@ -119,5 +119,5 @@ def test_plan_summarizes_what_would_compile(edited, tmp_path):
 def test_a_report_that_cannot_be_written_hides_no_result(edited):
     flags = ("--json", "--junit", "ops.py/junit.xml", "--no-github")
     done = edited.run("build", "demo.yaml", *flags, env={"GITHUB_ACTIONS": "true"}, expect=2)
-    assert "cannot write ops.py/junit.xml" in done.stderr and not commands(done.stderr)
+    assert "cannot write ops.py/junit.xml: Not a directory" in done.stderr and not commands(done.stderr)
     assert json.loads(done.stdout)["releases"] == edited.report["releases"]

@@ -120,6 +120,15 @@ def test_a_setting_that_may_change_the_numerics_is_a_miss_even_after_a_hit(trace
     assert named in said
 
 
+def test_a_miss_for_want_of_the_manifests_env_says_to_set_the_variable(traced):
+    program, advice = PRELUDE + "attempt(ops.square)", "every variant was built with `TRITON_F32_DEFAULT` set"
+    entry = '- {name: square, kernel: "ops:square", signature: {x: "*fp32:16:small"}}'
+    traced.manifest(entry, top="env: {TRITON_F32_DEFAULT: ieee}\n")
+    traced.build()
+    assert advice in traced.served(program).stdout
+    assert "hits=1," in traced.served(program, env={"TRITON_F32_DEFAULT": "ieee"}).stdout
+
+
 def test_a_setting_that_changes_only_the_speed_is_never_an_exact_hit(traced):
     program, env = PRELUDE + "attempt(ops.square)", {"AMDGCN_USE_BUFFER_OPS": "0", "MLIR_ENABLE_TIMING": "1"}
     assert "hits=0, inexact_hits=1" in traced.served(program, env=env).stdout

@@ -220,7 +220,8 @@ class KernelOnDevice:
                 built = dropped.specialization
                 same_options = value_key(built.options) == value_key(wanted.options) and built.knobs == wanted.knobs
                 if same_options and isinstance(match(built.arguments, wanted.arguments), int):
-                    what = f"{self.jit.__name__} on {self.target.name} with {show_config(dropped.origin.config)}"
+                    config = f" with {show_config(dropped.origin.config)}" if dropped.origin.config else ""
+                    what = f"{self.jit.__name__} on {self.target.name}{config}"
                     return _DroppedError(*index.catalog.known_failure(what, dropped).args), dropped.kind
         return None, ""
 
