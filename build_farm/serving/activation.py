@@ -66,7 +66,7 @@ def has_host_files(catalogs: Sequence[Catalog]) -> bool:
 def open_releases(policy: Policy) -> tuple[Policy, tuple[Catalog, ...]]:
     """Open each release and pin it to its digest, so that a child gets the same one even if the ref moves."""
     if policy.metrics and not importlib.util.find_spec("prometheus_client"):
-        raise UsageError("metrics need prometheus_client. Install `build-farm[metrics]`.")
+        raise UsageError("metrics need prometheus_client: pip install prometheus-client")
     active = {Source(catalog.digest, catalog.location): catalog for catalog in SESSION.catalogs}
     catalogs: dict[Source, Catalog] = {}
     for source in policy.releases:

@@ -63,7 +63,7 @@ def _refusal(catalog: Catalog, entry: str, policy: Policy) -> str:
         return ""
     return (
         f"the host code of `{entry}` in {catalog} is refused, because no trusted key has signed the release. "
-        "Sign it and name the key with --trust, or pass --allow-host-code."
+        "Sign it and name the key in $BUILD_FARM_TRUSTED_KEYS or with `run --trust`, or pass --allow-host-code."
     )
 
 

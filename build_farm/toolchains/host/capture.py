@@ -235,12 +235,11 @@ def _failure(message: str, remedy: str) -> Failed:
     log = os.pread(1, _LOG_BYTES, max(os.fstat(1).st_size - _LOG_BYTES, 0)).decode(errors="replace")
     errors = list(dict.fromkeys(_COMPILER_ERROR.findall(_COLOUR.sub("", log))))[:_MAX_ERRORS]
     if errors:
-        return Failed(
-            "compile",
-            "\n".join([*errors, textwrap.shorten(message, 120)]),
-            errors[0],
-            "fix the source, or the flags in `env`",
-        )
+        if re.search(r"find (library )?-l", errors[0]):
+            remedy = "install that library (torch's are in its GPU build), or set CUDA_HOME or ROCM_PATH"
+        else:
+            remedy = "fix the source, or the flags in `env`"
+        return Failed("compile", "\n".join([*errors, textwrap.shorten(message, 120)]), errors[0], remedy)
     return Failed("source", message, message, remedy, cacheable=False)
 
 

@@ -38,6 +38,10 @@ def norm(x):
     first(x.data_ptr())
 
 
+def linked():
+    subprocess.run(["cc", "-shared", "-lnowhere", "-o", f"{FOLDER}/linked.so"], check=True)
+
+
 def checked(x):
     subprocess.run(["cc", "-shared", "-xc", "-", "-o", os.path.expanduser("~/other.so")], input=b"")
     assert first(x.data_ptr()) == 7
@@ -214,6 +218,7 @@ def test_each_failure_names_its_cause_and_an_error_after_native_code_is_a_warnin
         - {name: limit, call: "my_ops:first", args: [0], capture: {MY_JIT_DIR: "*.so"}, limits: {lds_bytes: 100}}
         - {name: pattern, call: "my_ops:first", args: [0], capture: {MY_JIT_DIR: "*.dll"}}
         - {name: syntax, call: "my_ops:module", args: [broken], capture: {MY_JIT_DIR: "*.so"}}
+        - {name: link, call: "my_ops:linked", args: [], capture: {MY_JIT_DIR: "*.so"}}
         - {name: arguments, call: "my_ops:first", args: [0, 1], capture: {MY_JIT_DIR: "*.so"}}
         - {name: checked, call: "my_ops:checked", args: ["int32[4]"], capture: {MY_JIT_DIR: "*.so"}}
     """)
@@ -223,6 +228,7 @@ def test_each_failure_names_its_cause_and_an_error_after_native_code_is_a_warnin
     assert messages.pop("limit") == "LDS: needs 256 bytes; the manifest's limit is 100 (norm in MY_JIT_DIR/norm.so)"
     assert messages.pop("pattern") == "no file under $MY_JIT_DIR matches *.dll; it holds generated.h, norm.so"
     assert "broken.hip:2:14: error: use of undeclared identifier 'missing'" in messages.pop("syntax")
+    assert "cannot find -lnowhere" in messages.pop("link") and "install that library" in str(report)
     assert "takes 1 positional argument" in messages.pop("arguments") and not messages
     assert [warning["cause"] for warning in report["warnings"]] == [
         "checked on gfx942 also compiles other.so, outside the captured folders",
