@@ -228,7 +228,9 @@ def test_each_failure_names_its_cause_and_an_error_after_native_code_is_a_warnin
     assert messages.pop("limit") == "LDS: needs 256 bytes; the manifest's limit is 100 (norm in MY_JIT_DIR/norm.so)"
     assert messages.pop("pattern") == "no file under $MY_JIT_DIR matches *.dll; it holds generated.h, norm.so"
     assert "broken.hip:2:14: error: use of undeclared identifier 'missing'" in messages.pop("syntax")
-    assert "cannot find -lnowhere" in messages.pop("link") and "install that library" in str(report)
+    assert "cannot find -lnowhere" in messages.pop("link")
+    linked = project.run("build", "demo.yaml", "--only", "link", env=with_compiler(project), expect=1)
+    assert "install that library" in linked.stdout
     assert "takes 1 positional argument" in messages.pop("arguments") and not messages
     assert [warning["cause"] for warning in report["warnings"]] == [
         "checked on gfx942 also compiles other.so, outside the captured folders",
