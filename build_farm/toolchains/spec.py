@@ -65,7 +65,7 @@ class ToolchainSpec:
         return installation
 
     def locate(self, env: Mapping[str, str]) -> list[str]:
-        """The paths of an external compiler, found without running it. Raises UsageError if there is none."""
+        """The paths of an external compiler, found without running it. Raises NoCompilerError if there is none."""
         return self._module("installation").locate(env) if self.is_external else []
 
     def compiler(self) -> type[Compiler]:
